@@ -1,0 +1,4 @@
+// Hello is a program for the test of Build.
+package main
+
+func main() { println("hello") }
