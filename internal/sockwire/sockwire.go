@@ -1,0 +1,124 @@
+// Package sockwire is the codec of socklnd, LNet's protocol over TCP.
+//
+// A connection runs: the dialer's acceptor [Request], the dialer's [Hello],
+// the listener's Hello, then a stream of [Frame] values each way. A sender
+// uses its own byte order, which its magic numbers reveal. Decoders return
+// io.ErrUnexpectedEOF, unwrapped, when they need more bytes.
+package sockwire
+
+import (
+	"encoding/binary"
+	"fmt"
+	"io"
+	"math/bits"
+
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+const (
+	// DefaultPort is the acceptor's TCP port.
+	DefaultPort = 988
+	// PrefixSize is the magic number and version that open a Request or Hello.
+	PrefixSize = 8
+
+	// RequestMagic opens an acceptor request.
+	RequestMagic = 0xacce7100
+	// HelloMagic opens a HELLO of version 2 or later.
+	HelloMagic = 0x45726963
+
+	helloV1Magic = 0xeebc0ded
+)
+
+// MagicError means that the other end does not speak the expected protocol.
+// The kernel answers it by closing in silence.
+type MagicError struct {
+	Want  string  // "acceptor request" or "HELLO"
+	Bytes [4]byte // what came instead of the magic number
+}
+
+func (e *MagicError) Error() string {
+	return fmt.Sprintf("not an LNet %s: it starts with %+q", e.Want, e.Bytes[:])
+}
+
+// VersionError means that the other end speaks LNet in a version we lack. The
+// kernel answers it with a version of its own before closing.
+type VersionError struct {
+	Of      string // "acceptor request" or "HELLO"
+	Version uint32 // 0 for a HELLO in place of an acceptor request
+}
+
+func (e *VersionError) Error() string {
+	return fmt.Sprintf("unsupported %s version %d", e.Of, e.Version)
+}
+
+// order is a sender's byte order: true for big-endian. Unlike
+// binary.ByteOrder it inlines and lets no buffer escape.
+type order bool
+
+// orderOf reports whether b starts with magic, and in which byte order.
+func orderOf(b []byte, magic uint32) (o order, ok bool) {
+	got := binary.LittleEndian.Uint32(b)
+	return got != magic, got == magic || got == bits.ReverseBytes32(magic)
+}
+
+func (o order) swap32(v uint32) uint32 {
+	if o {
+		return bits.ReverseBytes32(v)
+	}
+	return v
+}
+
+func (o order) swap64(v uint64) uint64 {
+	if o {
+		return bits.ReverseBytes64(v)
+	}
+	return v
+}
+
+func (o order) get32(b []byte) uint32 { return o.swap32(binary.LittleEndian.Uint32(b)) }
+func (o order) get64(b []byte) uint64 { return o.swap64(binary.LittleEndian.Uint64(b)) }
+
+func (o order) append32(b []byte, v uint32) []byte {
+	return binary.LittleEndian.AppendUint32(b, o.swap32(v))
+}
+
+func (o order) append64(b []byte, v uint64) []byte {
+	return binary.LittleEndian.AppendUint64(b, o.swap64(v))
+}
+
+// cutNID reads a NID of either form and returns what follows it.
+func (o order) cutNID(b []byte, large bool) (wire.NID, []byte) {
+	if large {
+		return wire.NIDFromBytes([20]byte(b)), b[20:]
+	}
+	return wire.NIDFromUint64(o.get64(b)), b[8:]
+}
+
+// appendNID needs a NID that fits the form.
+func (o order) appendNID(b []byte, nid wire.NID, large bool) []byte {
+	if large {
+		raw := nid.Bytes()
+		return append(b, raw[:]...)
+	}
+	v, _ := nid.Uint64()
+	return o.append64(b, v)
+}
+
+// readWhole reads exactly one handshake message, and nothing beyond it. size
+// says, from the bytes so far, how many there must be at least.
+func readWhole(r io.Reader, size func([]byte) (int, error)) ([]byte, error) {
+	b := make([]byte, 0, MaxHelloSize)
+	for {
+		need, err := size(b)
+		if err != nil || need <= len(b) {
+			return b, err
+		}
+		if _, err := io.ReadFull(r, b[len(b):need]); err != nil {
+			if err == io.EOF && len(b) > 0 {
+				err = io.ErrUnexpectedEOF
+			}
+			return nil, err
+		}
+		b = b[:need]
+	}
+}
