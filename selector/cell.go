@@ -1,0 +1,178 @@
+package selector
+
+import (
+	"math"
+	"sync"
+	"sync/atomic"
+
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// state is all that the usual selection reads of an interface.
+type state struct {
+	// status is zero for a flawless interface: the health that it lacks, and flags.
+	status  atomic.Uint32
+	credits atomic.Int32
+}
+
+const (
+	deficitMask = 1<<10 - 1
+	flagDown    = 1 << 10
+	flagRemoved = 1 << 11
+	flagSuspect = 1 << 12 // some pair with this peer NI is suspect
+
+	unusable = flagDown | flagRemoved
+)
+
+func (st *state) setFlag(flag uint32, on bool) {
+	if on {
+		st.status.Or(flag)
+	} else {
+		st.status.And(^flag)
+	}
+}
+
+func healthOf(status uint32) int { return MaxHealth - int(status&deficitMask) }
+
+// changeHealth replaces the health h with next(h), kept within its range.
+func (st *state) changeHealth(next func(h int) int) {
+	for {
+		old := st.status.Load()
+		h := min(max(next(healthOf(old)), 0), MaxHealth)
+		if st.status.CompareAndSwap(old, old&^deficitMask|uint32(MaxHealth-h)) {
+			return
+		}
+	}
+}
+
+// newState packs the states of peer NIs side by side, so that those of a whole
+// cluster fit the cache and those of one peer tend to share a line of it.
+func (s *Selector) newState() *state {
+	if len(s.spare) == 0 {
+		s.spare = make([]state, 16)
+	}
+	st := &s.spare[0]
+	s.spare = s.spare[1:]
+	return st
+}
+
+// Cell is what a Local and a PeerNI have in common.
+type Cell struct {
+	nid    wire.NID
+	state  *state
+	policy atomic.Pointer[resolved] // nil if no policy matches
+
+	// Owner is for the caller's own state. The selector never reads it.
+	Owner any
+}
+
+// NID returns the interface's address.
+func (c *Cell) NID() wire.NID { return c.nid }
+
+// Health returns a value from 0 to MaxHealth.
+func (c *Cell) Health() int { return healthOf(c.state.status.Load()) }
+
+// SetHealth forces the health to h, or to the nearest value in range.
+func (c *Cell) SetHealth(h int) { c.state.changeHealth(func(int) int { return h }) }
+
+// Down reports whether the interface was set down or has been removed.
+func (c *Cell) Down() bool { return c.state.status.Load()&unusable != 0 }
+
+// SetDown records that the link is lost or advertised down, or no longer is.
+func (c *Cell) SetDown(down bool) { c.state.setFlag(flagDown, down) }
+
+// Removed reports whether the interface has left its Selector.
+func (c *Cell) Removed() bool { return c.state.status.Load()&flagRemoved != 0 }
+
+// Credits returns what SetCredits last published.
+func (c *Cell) Credits() int { return int(c.state.credits.Load()) }
+
+// SetCredits publishes the free send credits, or minus the number of messages
+// that wait for one.
+func (c *Cell) SetCredits(n int) {
+	c.state.credits.Store(int32(min(max(n, math.MinInt32), math.MaxInt32)))
+}
+
+// Priority returns the priority that a policy gives the interface, if any does.
+func (c *Cell) Priority() (int, bool) { return c.resolved().nid.get() }
+
+// NetPriority returns the priority that a policy gives the interface's network,
+// if any does.
+func (c *Cell) NetPriority() (int, bool) { return c.resolved().net.get() }
+
+func (c *Cell) resolved() *resolved {
+	if r := c.policy.Load(); r != nil {
+		return r
+	}
+	return &noPolicy
+}
+
+// Local is an interface of this node.
+type Local struct {
+	Cell
+	own      state
+	received atomic.Uint32 // messages, for H5
+	slot     uint8
+	numaNode int
+
+	mu sync.Mutex
+	// Two generations of the incidents charged, so that the set stays bounded.
+	incidents, oldIncidents map[uint64]struct{}
+	receivedAtTimeout       atomic.Uint32
+}
+
+func (l *Local) bit() localSet { return 1 << (l.slot % MaxLocals) }
+
+// PeerNI is an interface of a peer.
+type PeerNI struct {
+	// Lookup and Select find all they need in the first cache line.
+	peer   atomic.Pointer[Peer]
+	pid    wire.PID
+	serial uint32 // names it in a History
+	Cell
+
+	pin       atomic.Pointer[Local] // used only in the cell that pinHolder returns
+	suspectBy atomic.Uint64         // a localSet
+	heardBy   atomic.Uint64         // a localSet
+	lastHeard atomic.Pointer[Local]
+	failures  atomic.Pointer[failureCounts] // nil until the first
+	_         [16]byte                      // fills two cache lines, which makes the allocator align it
+}
+
+// ID returns the address to send to. Its PID is wire.LustrePID unless the peer's
+// has the user flag.
+func (ni *PeerNI) ID() wire.ProcessID { return wire.ProcessID{NID: ni.nid, PID: ni.pid} }
+
+// Peer returns the present record of the interface's node. A removed interface
+// keeps the record from the time of its removal, which may not list it.
+func (ni *PeerNI) Peer() *Peer { return ni.peer.Load() }
+
+// Counters counts the messages that failed to reach a peer NI, by cause.
+type Counters struct {
+	AddressError, Unreachable, ConnectError, Rejected uint64
+}
+
+// Counters returns the interface's failure counters.
+func (ni *PeerNI) Counters() Counters {
+	c := ni.failures.Load()
+	if c == nil {
+		return Counters{}
+	}
+	return Counters{c[AddressError].Load(), c[Unreachable].Load(), c[ConnectError].Load(), c[Rejected].Load()}
+}
+
+type failureCounts [Rejected + 1]atomic.Uint64
+
+// EverHeard reports whether a message has ever come from the interface.
+func (ni *PeerNI) EverHeard() bool { return ni.lastHeard.Load() != nil }
+
+// LastHeardBy returns the local interface that received its latest message, or
+// nil if there was none or that interface has been removed.
+func (ni *PeerNI) LastHeardBy() *Local { return present(ni.lastHeard.Load()) }
+
+func present(l *Local) *Local {
+	if l == nil || l.Removed() {
+		return nil
+	}
+	return l
+}

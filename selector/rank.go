@@ -1,0 +1,110 @@
+package selector
+
+import "math"
+
+// A rank orders paths (S36). It is a row of penalties packed into three words,
+// the weightiest in the highest bits, and the lower rank wins.
+type rank struct {
+	path, policy, load uint64
+}
+
+func (r rank) beats(o rank) bool {
+	if r.path != o.path {
+		return r.path < o.path
+	}
+	if r.policy != o.policy {
+		return r.policy < o.policy
+	}
+	return r.load < o.load
+}
+
+// The fields of rank.path.
+const (
+	shiftRemoved       = 60 // the peer NI is
+	shiftDown          = 59 // the peer NI is
+	shiftUnhealthy     = 58 // either end is
+	shiftSuspect       = 57
+	shiftStray         = 56 // a resend does not keep the end that S5 or S43 would have it keep
+	shiftUsed          = 54 // 2 bits: how many of source, peer NI and pair have been tried
+	shiftUnwanted      = 53 // a forwarded message leaves the NI it names
+	shiftOtherGateway  = 52 // no policy prefers the gateway
+	shiftRoutePriority = 20 // 32 bits
+	shiftHops          = 12 // 8 bits
+	shiftHealth        = 0  // 12 bits: what both ends lack, summed
+)
+
+// The fields of rank.policy: places of priorities, then the NUMA distance.
+const (
+	placeBits    = 12
+	distanceBits = 16
+
+	shiftPeerNet  = distanceBits + 3*placeBits
+	shiftLocalNet = distanceBits + 2*placeBits
+	shiftLocalNI  = distanceBits + placeBits
+	shiftPeerNI   = distanceBits
+	shiftDistance = 0
+)
+
+// The fields of rank.load.
+const (
+	shiftUnpaired = 40 // no policy pairs the source with this peer NI
+	shiftCredits  = 0  // what both ends lack of the most possible, summed
+)
+
+func bit(b bool) uint64 {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+// rankLocal returns the source's share of a rank.
+func (c *chooser) rankLocal(l *Local) rank {
+	status, policy := l.own.status.Load(), l.resolved()
+	return rank{
+		path: bit(!c.s.healthy(status))<<shiftUnhealthy | uint64(status&deficitMask),
+		policy: uint64(policy.net.place)<<shiftLocalNet | uint64(policy.nid.place)<<shiftLocalNI |
+			uint64(c.s.distance(c.request.NUMANode, l)),
+		load: uint64(math.MaxInt32 - int64(l.own.credits.Load())),
+	}
+}
+
+// rankPair adds the share of the peer NI, and of the two together.
+func (c *chooser) rankPair(r rank, l *Local, ni *PeerNI, status uint32, h *hop) rank {
+	if status != 0 {
+		r.path += uint64(status & deficitMask)
+		r.path |= bit(status&flagRemoved != 0)<<shiftRemoved | bit(status&unusable != 0)<<shiftDown |
+			bit(!c.s.healthy(status))<<shiftUnhealthy | bit(ni.suspectBy.Load()&l.bit() != 0)<<shiftSuspect
+	}
+	if history := &c.request.History; history.count > 0 {
+		local, next, pair := history.used(l, ni)
+		stray := history.afterPeerFailure() && (l != history.local || next) || // S5, S49
+			history.afterLocalFailure() && ni != history.next // S43
+		r.path |= bit(stray)<<shiftStray | (bit(local)+bit(next)+bit(pair))<<shiftUsed
+	}
+	r.path |= bit(h.wanted != nil && h.wanted != ni) << shiftUnwanted
+	policy := ni.resolved()
+	r.policy |= uint64(policy.net.place)<<shiftPeerNet | uint64(policy.nid.place)<<shiftPeerNI
+	r.load += uint64(math.MaxInt32 - int64(ni.state.credits.Load()))
+	r.load |= bit(!policy.rules.meets(l.resolved().rules)) << shiftUnpaired
+	return r
+}
+
+// distance returns the NUMA distance to l from Request.NUMANode. An adapter on
+// no known node counts as near.
+func (s *Selector) distance(memory int, l *Local) int {
+	if memory <= 0 {
+		return 0
+	}
+	from, to := memory-1, l.numaNode
+	if to < 0 {
+		to = from
+	}
+	d := 10
+	if s.config.Distance != nil {
+		d = s.config.Distance(from, to)
+	} else if from != to {
+		d = 20
+	}
+	return min(max(d, s.config.NUMARange, 0), 1<<distanceBits-1)
+}

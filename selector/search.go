@@ -1,0 +1,273 @@
+package selector
+
+import "math/bits"
+
+// search finds the best path from c.locals. A shared network beats every route.
+func (c *chooser) search(p *Path) error {
+	r := c.request
+	named := [1]*PeerNI{r.Dst}
+	nis := c.peer.nis
+	if c.exact {
+		nis = named[:]
+	}
+	direct := hop{}
+	if r.Forward {
+		direct.wanted = r.Dst // F22
+	}
+	var best ties
+	err := c.rankLocals(nis, &direct, &best)
+	if err == nil && c.pickPair(nis, &direct, &best, p) {
+		p.Dst = p.Next
+		return nil
+	}
+	if err == nil {
+		return c.search(p) // the winner failed between the two looks
+	}
+
+	// S42: the destination's NIs are not ranked. Others than the named one serve
+	// only when that cannot be reached.
+	if !r.Dst.Removed() || c.exact {
+		if err = worse(err, c.searchRoutes(r.Dst, p)); err == nil {
+			return nil
+		}
+	}
+	for _, dst := range nis {
+		if dst != r.Dst || dst.Removed() {
+			if err = worse(err, c.searchRoutes(dst, p)); err == nil {
+				return nil
+			}
+		}
+	}
+	return err
+}
+
+// worse returns the outcome of two searches: success if the second had it, and
+// otherwise the error of the one that came closer to a path.
+func worse(first, second error) error {
+	if second == nil || first == ErrNoRoute || second == ErrPeerUnhealthy {
+		return second
+	}
+	return first
+}
+
+// A hop has what is known of a next hop before its interfaces are compared.
+type hop struct {
+	route  *Route
+	base   uint64  // the route's share of rank.path
+	wanted *PeerNI // preferred to the hop's other NIs, or nil
+}
+
+func (c *chooser) searchRoutes(dst *PeerNI, p *Path) error {
+	routes := c.view.routesTo[dst.nid.Net()]
+	var named [1]*PeerNI
+	var best, locals ties
+	err := ErrNoRoute
+	for i, route := range routes {
+		if !route.Alive() {
+			continue
+		}
+		nis, h := c.gateway(route, dst, &named)
+		if e := c.rankLocals(nis, &h, &locals); e != nil {
+			err = worse(err, e)
+		} else {
+			best.offer(i, locals.rank)
+		}
+	}
+
+	// Via wins unless a route has a gateway in a better state.
+	if via := c.request.Via; via != nil && via.Peer() != c.peer {
+		named[0] = via
+		var h hop
+		for _, route := range routes {
+			if route.gateway.Load().Peer() == via.Peer() {
+				h.route = route
+			}
+		}
+		var own ties
+		if e := c.rankLocals(named[:], &h, &own); e != nil {
+			err = worse(err, e)
+		} else if (best.count == 0 || own.rank.path>>shiftUsed <= best.rank.path>>shiftUsed) && c.pickPair(named[:], &h, &own, p) {
+			c.note("the gateway was asked for")
+			p.Dst = dst
+			return nil
+		}
+	}
+	if best.count == 0 {
+		return err
+	}
+	route := routes[best.nth(c.pick(best.count))]
+	nis, h := c.gateway(route, dst, &named)
+	if len(routes) > 1 && c.rankLocals(nis, &h, &locals) != nil || !c.pickPair(nis, &h, &locals, p) {
+		return c.searchRoutes(dst, p) // the winner failed between the two looks
+	}
+	p.Dst = dst
+	return nil
+}
+
+// gateway returns the NIs that a route may use, in named if there is just one.
+func (c *chooser) gateway(route *Route, dst *PeerNI, named *[1]*PeerNI) ([]*PeerNI, hop) {
+	h := hop{route: route}
+	h.base = uint64(route.spec.Priority)<<shiftRoutePriority | uint64(max(route.spec.Hops, 1))<<shiftHops
+	if rules := route.rules.Load(); rules == nil || !rules.meets(dst.resolved().rules) {
+		h.base |= 1 << shiftOtherGateway
+	}
+	named[0] = route.gateway.Load()
+	if peer := named[0].Peer(); peer.multiRail {
+		return peer.nis, h
+	}
+	return named[:], h
+}
+
+// rankLocals stores in best the sources whose best pair with one of nis ranks
+// first (S41).
+func (c *chooser) rankLocals(nis []*PeerNI, h *hop, best *ties) error {
+	best.count = 0
+	var reaching localSet
+	for _, ni := range nis {
+		reaching |= c.view.localsOn(ni.nid.Net())
+	}
+	if reaching &= c.locals; reaching == 0 {
+		return ErrNoRoute
+	}
+	if connected := c.connected(nis); connected != 0 {
+		reaching &= connected
+	}
+	history := &c.request.History
+	err := ErrNoHealthyLocal
+	var next ties
+	for ; reaching != 0; reaching &= reaching - 1 {
+		l := c.view.first(reaching)
+		if l.Down() || l.Health() < c.leastHealth { // S26
+			continue
+		}
+		if !c.fixed && history.afterLocalFailure() && l == history.local { // S24
+			continue
+		}
+		err = ErrPeerUnhealthy
+		if c.rankNext(l, nis, h, &next); next.count > 0 {
+			// Which peer NI a source prefers says nothing about the source.
+			next.rank.load &^= 1 << shiftUnpaired
+			best.offer(int(l.slot), next.rank)
+		}
+	}
+	if best.count == 0 {
+		return err
+	}
+	return nil
+}
+
+// connected returns the allowed sources that have heard from a peer that cannot
+// be dialled. It is empty for any other peer.
+func (c *chooser) connected(nis []*PeerNI) (set localSet) {
+	if nis[0].pid.IsUser() {
+		for _, ni := range nis {
+			set |= ni.heardBy.Load() & c.view.localsOn(ni.nid.Net())
+		}
+	}
+	return set & c.locals
+}
+
+// rankNext stores in best the indexes of the NIs that rank first for l.
+func (c *chooser) rankNext(l *Local, nis []*PeerNI, h *hop, best *ties) {
+	best.count = 0
+	connectedOnly := c.connected(nis)&l.bit() != 0
+	history := &c.request.History
+	base := c.rankLocal(l)
+	base.path |= h.base
+	for i, ni := range nis {
+		if ni.nid.Net() != l.nid.Net() || l == c.barredLocal && ni == c.barredNext {
+			continue
+		}
+		status := ni.state.status.Load()
+		if history.resend && !c.s.healthy(status) { // S10, S18, S33
+			continue
+		}
+		if connectedOnly && ni.heardBy.Load()&l.bit() == 0 {
+			continue
+		}
+		rank := c.rankPair(base, l, ni, status, h)
+		best.offer(i, rank)
+		if c.notes != nil {
+			c.notes.consider(l, ni, h.route, rank)
+		}
+	}
+}
+
+// pickPair breaks the ties among sources and then among nis, and fills in p but
+// for its Dst. It reports false if the source has lost its last peer NI since it
+// was ranked.
+func (c *chooser) pickPair(nis []*PeerNI, h *hop, locals *ties, p *Path) bool {
+	l := c.view.slots[locals.nth(c.pick(locals.count))]
+	ni := nis[0]
+	if len(nis) > 1 {
+		var best ties
+		if c.rankNext(l, nis, h, &best); best.count == 0 {
+			return false
+		}
+		ni = nis[best.nth(c.pick(best.count))]
+	}
+	p.set(l, ni, nil, h.route)
+	return true
+}
+
+// pick chooses one of n equals by round robin. One turn of the destination's
+// counter serves all the choices of a selection.
+func (c *chooser) pick(n int) int {
+	if n == 1 {
+		return 0
+	}
+	if !c.hasTurn {
+		c.hasTurn = true
+		if c.dry {
+			c.turn = c.peer.turn.Load()
+		} else {
+			c.turn = c.peer.turn.Add(1) - 1
+		}
+	}
+	var i int
+	i, c.turn = splitTurn(c.turn, n)
+	return i
+}
+
+// splitTurn takes a choice among n from a turn, and returns the turn for the next
+// choice. That moves on with every turn, so that both ends of a path change from
+// one message to the next, and slips by one each round, so that all pairs are used.
+func splitTurn(turn uint32, n int) (choice int, next uint32) {
+	i := turn % uint32(n)
+	return int(i), turn/uint32(n) + i
+}
+
+// maxTies bounds the indexes in a ties.
+const maxTies = 256
+
+// ties collects the indexes of the candidates that share the best rank so far.
+type ties struct {
+	rank  rank
+	count int
+	set   [maxTies / 64]uint64
+}
+
+func (t *ties) offer(index int, r rank) {
+	if t.count == 0 || r.beats(t.rank) {
+		*t = ties{rank: r}
+	} else if r != t.rank {
+		return
+	}
+	t.set[uint8(index)/64] |= 1 << (uint(index) % 64)
+	t.count++
+}
+
+func (t *ties) nth(n int) int {
+	word := 0
+	for ; n >= bits.OnesCount64(t.set[word]); word++ {
+		n -= bits.OnesCount64(t.set[word])
+	}
+	return word*64 + nthBit(t.set[word], n)
+}
+
+func nthBit(set uint64, n int) int {
+	for ; n > 0; n-- {
+		set &= set - 1
+	}
+	return bits.TrailingZeros64(set)
+}
