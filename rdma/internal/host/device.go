@@ -1,0 +1,208 @@
+//go:build linux && (amd64 || arm64)
+
+package host
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/lnetgo/lnetgo/rdma/internal/abi"
+	"github.com/lnetgo/lnetgo/rdma/internal/kernel"
+	"github.com/lnetgo/lnetgo/rdma/internal/mlx5"
+	"github.com/lnetgo/lnetgo/rdma/internal/provider"
+	"github.com/lnetgo/lnetgo/rdma/internal/rxe"
+	"github.com/lnetgo/lnetgo/rdma/internal/uverbs"
+	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
+)
+
+// providers is by driver id.
+var providers = map[uint32]provider.Open{
+	abi.DriverMLX5: mlx5.Open,
+	abi.DriverRXE:  rxe.Open,
+}
+
+type device struct {
+	stack    *stack
+	entry    kernel.Device
+	x        *uverbs.Context
+	provider provider.Device
+	limits   provider.Limits
+	gone     atomic.Bool
+	stopped  chan struct{} // readEvents has returned
+
+	mu  sync.Mutex
+	cqs map[uint64]*cq // by tag; nil once closed
+
+	watchMu  sync.Mutex // held while watchers run
+	watchers map[uint64]func(verbs.Event)
+}
+
+func (s *stack) openDevice(entry kernel.Device) (*device, error) {
+	if err := Unsupported(entry); err != nil {
+		return nil, err
+	}
+	file, err := s.kernel.Open(entry)
+	if err != nil {
+		return nil, err
+	}
+	d := &device{
+		stack: s, entry: entry, x: uverbs.New(file, entry.DriverID), stopped: make(chan struct{}),
+		cqs: map[uint64]*cq{}, watchers: map[uint64]func(verbs.Event){},
+	}
+	if d.provider, err = providers[entry.DriverID](d.x, entry.Node); err != nil {
+		return nil, fmt.Errorf("open %s: %w", entry.Name, errors.Join(err, d.x.Close()))
+	}
+	d.limits = d.provider.Limits()
+	go d.readEvents()
+	return d, nil
+}
+
+func (d *device) Info() verbs.DeviceInfo {
+	return verbs.DeviceInfo{
+		Name: d.entry.Name, Driver: d.entry.Driver, Node: d.entry.Node, Vectors: d.x.Vectors,
+		MaxSends: d.limits.MaxSends, MaxRecvs: d.limits.MaxRecvs, MaxInline: d.limits.MaxInline, MaxCQ: d.limits.MaxCQ,
+	}
+}
+
+func (d *device) PortActive(port int) (bool, error) { return d.x.PortActive(port) }
+
+func (d *device) Watch(f func(verbs.Event)) (stop func()) {
+	tag := d.stack.tags.Add(1)
+	d.watchMu.Lock()
+	defer d.watchMu.Unlock()
+	d.watchers[tag] = f
+	return func() {
+		d.watchMu.Lock()
+		defer d.watchMu.Unlock()
+		delete(d.watchers, tag)
+	}
+}
+
+func (d *device) announce(e verbs.Event) {
+	d.watchMu.Lock()
+	defer d.watchMu.Unlock()
+	for _, f := range d.watchers {
+		f(e)
+	}
+}
+
+var qpFaults = map[uint32]string{
+	abi.EventQPFatal:   "it met a fatal error",
+	abi.EventQPRequest: "the peer sent an invalid request",
+	abi.EventQPAccess:  "the peer tried to reach memory that it may not",
+}
+
+func (d *device) readEvents() {
+	defer close(d.stopped)
+	var e abi.AsyncEvent
+	for {
+		if _, err := d.x.Events.Read(abi.Bytes(&e)); err != nil {
+			if !errors.Is(err, os.ErrClosed) { // the kernel ends the file when the device goes
+				d.lose(verbs.DeviceRemoved)
+			}
+			return
+		}
+		switch e.EventType {
+		case abi.EventPortActive:
+			d.announce(verbs.Event{Kind: verbs.PortUp, Port: int(e.Element)})
+		case abi.EventPortError:
+			d.announce(verbs.Event{Kind: verbs.PortDown, Port: int(e.Element)})
+		case abi.EventDeviceFatal:
+			d.lose(verbs.DeviceFatal)
+		case abi.EventCQError:
+			for _, c := range d.queues() {
+				if c.tag == e.Element {
+					c.fail(verbs.ErrOverrun)
+				}
+			}
+		case abi.EventEstablished:
+			if c, ok := d.stack.endpoint(e.Element).(*conn); ok {
+				c.confirmed()
+			}
+		case abi.EventQPFatal, abi.EventQPRequest, abi.EventQPAccess:
+			if c, ok := d.stack.endpoint(e.Element).(*conn); ok {
+				c.end(fmt.Errorf("%w: %s", verbs.ErrQueuePair, qpFaults[e.EventType]))
+			}
+		}
+	}
+}
+
+// lose fails everything on the device. Its objects stay until their owners close them.
+func (d *device) lose(why verbs.EventKind) {
+	d.gone.Store(true)
+	for _, e := range d.stack.all() {
+		e.lose(d)
+	}
+	for _, c := range d.queues() {
+		c.fail(verbs.ErrDeviceGone)
+	}
+	d.announce(verbs.Event{Kind: why})
+}
+
+func (d *device) queues() []*cq {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.Collect(maps.Values(d.cqs))
+}
+
+// close is called once, when the connections are closed. Regions go with the context.
+func (d *device) close() (err error) {
+	d.mu.Lock()
+	cqs := d.cqs
+	d.cqs = nil
+	d.mu.Unlock()
+	for _, c := range cqs {
+		err = errors.Join(err, c.Close())
+	}
+	err = errors.Join(err, d.provider.Close(), d.x.Close())
+	<-d.stopped
+	return err
+}
+
+type region struct {
+	device *device
+	mr     abi.RegMRResp
+
+	mu     sync.Mutex
+	closed bool
+}
+
+func (d *device) Register(b []byte, a verbs.Access) (verbs.Region, error) {
+	if len(b) == 0 {
+		return nil, provider.BadBuffer(b)
+	}
+	access := uint32(abi.AccessLocalWrite)
+	if d.limits.Windows {
+		access |= abi.AccessWindowBind
+	}
+	if a == verbs.RemoteWrite {
+		access |= abi.AccessRemoteWrite
+	}
+	mr, err := d.x.Register(b, abi.Addr(b), access)
+	if err != nil {
+		return nil, d.pinError(err)
+	}
+	return &region{device: d, mr: mr}, nil
+}
+
+func (r *region) Key() uint32 { return r.mr.Lkey }
+
+func (r *region) Remote(b []byte) verbs.Remote {
+	return verbs.Remote{Addr: abi.Addr(b), Key: r.mr.Rkey}
+}
+
+func (r *region) Close() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
+		return nil
+	}
+	err := r.device.x.Deregister(r.mr.Handle)
+	r.closed = err == nil
+	return err
+}
