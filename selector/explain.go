@@ -34,7 +34,7 @@ func (s *Selector) Explain(r *Request) (Explanation, error) {
 	var n notes
 	var e Explanation
 	c := chooser{s: s, request: r, dry: true, notes: &n}
-	err := c.choose(&e.Path)
+	err := s.run(&c, &e.Path)
 	e.Reasons = n.rules
 	for _, l := range c.view.locals {
 		if !s.Healthy(l) {

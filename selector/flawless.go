@@ -1,9 +1,6 @@
 package selector
 
-import (
-	"math"
-	"math/bits"
-)
+import "math/bits"
 
 // selectFlawless is a short cut for the usual first attempt, in which nothing
 // involved has a flaw and so only credits and round robin are left to decide. It
@@ -22,44 +19,38 @@ func (s *Selector) selectFlawless(r *Request, p *Path) bool {
 		return pin != nil && !r.Unpinned && !dst.pid.IsUser() && s.takePair(pin, dst, p)
 	}
 	v := s.view.Load()
-	if peer.inlined == 0 || r.Exact || r.NUMANode != 0 || v.hasPolicy {
+	if !peer.simple || r.Exact || r.NUMANode != 0 || v.hasPolicy {
 		return false
 	}
 
-	// The winners are the richest at each end of the networks with the most credits.
+	s0, s1, s2, s3 := peer.states[0], peer.states[1], peer.states[2], peer.states[3]
+	flaws := s0.status.Load() | s1.status.Load() | s2.status.Load() | s3.status.Load()
+
+	// The winners are the richest at each end of the networks with the most
+	// credits. Credits are unpredictable, so they are compared without branches.
 	var locals, nexts uint64
-	most := int64(math.MinInt64)
-	for _, net := range v.nets {
-		var flaws uint32
-		var richLocals, richNexts richest
-		for i := range min(peer.inlined, inlineNIs) {
-			if peer.nets[i] == net.net {
-				st := peer.states[i]
-				flaws |= st.status.Load()
-				richNexts = richNexts.with(1<<i, st.credits.Load())
-			}
-		}
-		if richNexts.set == 0 {
+	most := int64(absent / 2)
+	for i := range v.nets {
+		net := &v.nets[i]
+		c0, c1 := creditsIf(peer.nets[0] == net.net, s0), creditsIf(peer.nets[1] == net.net, s1)
+		c2, c3 := creditsIf(peer.nets[2] == net.net, s2), creditsIf(peer.nets[3] == net.net, s3)
+		nextCredits := max(c0, c1, c2, c3)
+		if nextCredits == absent {
 			continue
 		}
-		for set := net.locals; set != 0; set &= set - 1 {
-			st := &v.first(set).own
-			flaws |= st.status.Load()
-			richLocals = richLocals.with(set&-set, st.credits.Load())
+		richNexts := bit(c0 == nextCredits) | bit(c1 == nextCredits)<<1 | bit(c2 == nextCredits)<<2 | bit(c3 == nextCredits)<<3
+		richLocals, localCredits := uint64(0), int64(absent)
+		for _, l := range net.members {
+			flaws |= l.own.status.Load()
+			credits := int64(l.own.credits.Load())
+			richLocals = richLocals&-bit(credits <= localCredits) | l.bit()&-bit(credits >= localCredits)
+			localCredits = max(localCredits, credits)
 		}
-		if flaws != 0 {
-			return false
-		}
-		sum := int64(richLocals.credits) + int64(richNexts.credits)
-		if sum > most {
-			most, locals, nexts = sum, 0, 0
-		}
-		if sum == most {
-			locals |= richLocals.set
-			nexts |= richNexts.set
-		}
+		sum := localCredits + nextCredits
+		keep, add := -bit(sum <= most), -bit(sum >= most)
+		locals, nexts, most = locals&keep|richLocals&add, nexts&keep|richNexts&add, max(most, sum)
 	}
-	if locals == 0 {
+	if flaws != 0 || locals == 0 {
 		return false
 	}
 
@@ -80,6 +71,17 @@ func (s *Selector) selectFlawless(r *Request, p *Path) bool {
 	return true
 }
 
+// absent is less than any sum of credits.
+const absent = -1 << 40
+
+func creditsIf(present bool, st *state) int64 {
+	credits := int64(st.credits.Load())
+	if !present {
+		credits = absent
+	}
+	return credits
+}
+
 // takePair uses a pair that the rules dictate, if it is direct and flawless.
 func (s *Selector) takePair(l *Local, ni *PeerNI, p *Path) bool {
 	if l.own.status.Load()|ni.state.status.Load() != 0 || l.nid.Net() != ni.nid.Net() {
@@ -87,20 +89,4 @@ func (s *Selector) takePair(l *Local, ni *PeerNI, p *Path) bool {
 	}
 	p.set(l, ni, ni, nil)
 	return true
-}
-
-// richest is the set of interfaces that share the most credits so far.
-type richest struct {
-	set     uint64
-	credits int32
-}
-
-func (r richest) with(member uint64, credits int32) richest {
-	if r.set == 0 || credits > r.credits {
-		return richest{member, credits}
-	}
-	if credits == r.credits {
-		r.set |= member
-	}
-	return r
 }

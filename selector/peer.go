@@ -20,11 +20,11 @@ type Peer struct {
 	// The first cache line has all that selectFlawless compares.
 	turn              atomic.Uint32 // for round robin
 	multiRail, static bool
-	// inlined is len(nis) if selectFlawless can serve this peer, and else zero.
-	inlined uint8
-	nets    [inlineNIs]wire.Net
-	states  [inlineNIs]*state
-	_       [8]byte
+	simple            bool // selectFlawless can serve this peer
+	// Past the last NI, nets is zero and states repeats the first.
+	nets   [inlineNIs]wire.Net
+	states [inlineNIs]*state
+	_      [8]byte
 
 	inline [inlineNIs]*PeerNI
 	nis    []*PeerNI
@@ -109,12 +109,13 @@ func (s *Selector) publishPeer(nis []*PeerNI, multiRail, static bool, old *Peer)
 	p := &Peer{multiRail: multiRail, static: static, nis: slices.Clip(nis)}
 	if n := len(nis); n <= inlineNIs {
 		p.nis = p.inline[:n:n]
+		for i := range p.states {
+			p.states[i] = nis[0].state
+		}
 		for i, ni := range nis {
 			p.inline[i], p.nets[i], p.states[i] = ni, ni.nid.Net(), ni.state
 		}
-		if multiRail && !nis[0].pid.IsUser() {
-			p.inlined = uint8(n)
-		}
+		p.simple = multiRail && !nis[0].pid.IsUser()
 	}
 	if old != nil {
 		p.turn.Store(old.turn.Load())

@@ -58,15 +58,16 @@ func bit(b bool) uint64 {
 	return 0
 }
 
-// rankLocal returns the source's share of a rank.
-func (c *chooser) rankLocal(l *Local) rank {
-	status, policy := l.own.status.Load(), l.resolved()
-	return rank{
-		path: bit(!c.s.healthy(status))<<shiftUnhealthy | uint64(status&deficitMask),
-		policy: uint64(policy.net.place)<<shiftLocalNet | uint64(policy.nid.place)<<shiftLocalNI |
-			uint64(c.s.distance(c.request.NUMANode, l)),
-		load: uint64(math.MaxInt32 - int64(l.own.credits.Load())),
+// withLocal adds the share of the source, which is the same for all its peer NIs.
+func (c *chooser) withLocal(r rank, l *Local) rank {
+	policy := l.resolved()
+	r.path += uint64(l.own.status.Load() & deficitMask)
+	r.policy |= uint64(policy.net.place)<<shiftLocalNet | uint64(policy.nid.place)<<shiftLocalNI
+	if c.request.NUMANode > 0 {
+		r.policy |= uint64(c.s.distance(c.request.NUMANode-1, l))
 	}
+	r.load += uint64(math.MaxInt32 - int64(l.own.credits.Load()))
+	return r
 }
 
 // rankPair adds the share of the peer NI, and of the two together.
@@ -90,13 +91,10 @@ func (c *chooser) rankPair(r rank, l *Local, ni *PeerNI, status uint32, h *hop) 
 	return r
 }
 
-// distance returns the NUMA distance to l from Request.NUMANode. An adapter on
+// distance returns the NUMA distance from a node to l. An adapter on
 // no known node counts as near.
-func (s *Selector) distance(memory int, l *Local) int {
-	if memory <= 0 {
-		return 0
-	}
-	from, to := memory-1, l.numaNode
+func (s *Selector) distance(from int, l *Local) int {
+	to := l.numaNode
 	if to < 0 {
 		to = from
 	}

@@ -1,6 +1,6 @@
 package selector
 
-import "math/bits"
+import "github.com/lnetgo/lnetgo/wire"
 
 // search finds the best path from c.locals. A shared network beats every route.
 func (c *chooser) search(p *Path) error {
@@ -122,9 +122,14 @@ func (c *chooser) gateway(route *Route, dst *PeerNI, named *[1]*PeerNI) ([]*Peer
 // first (S41).
 func (c *chooser) rankLocals(nis []*PeerNI, h *hop, best *ties) error {
 	best.count = 0
-	var reaching localSet
+	// Most sources on a network see its peer NIs alike. These may not:
+	var reaching, special localSet
+	if c.request.History.count > 0 || c.notes != nil || nis[0].pid.IsUser() {
+		special = c.view.all
+	}
 	for _, ni := range nis {
 		reaching |= c.view.localsOn(ni.nid.Net())
+		special |= ni.suspectBy.Load()
 	}
 	if reaching &= c.locals; reaching == 0 {
 		return ErrNoRoute
@@ -135,6 +140,7 @@ func (c *chooser) rankLocals(nis []*PeerNI, h *hop, best *ties) error {
 	history := &c.request.History
 	err := ErrNoHealthyLocal
 	var next ties
+	var rankedFor wire.Net // next holds the usual view of this network
 	for ; reaching != 0; reaching &= reaching - 1 {
 		l := c.view.first(reaching)
 		if l.Down() || l.Health() < c.leastHealth { // S26
@@ -144,10 +150,17 @@ func (c *chooser) rankLocals(nis []*PeerNI, h *hop, best *ties) error {
 			continue
 		}
 		err = ErrPeerUnhealthy
-		if c.rankNext(l, nis, h, &next); next.count > 0 {
-			// Which peer NI a source prefers says nothing about the source.
-			next.rank.load &^= 1 << shiftUnpaired
-			best.offer(int(l.slot), next.rank)
+		if special&l.bit() != 0 || len(l.resolved().rules) > 0 || !c.s.healthy(l.own.status.Load()) {
+			rankedFor = 0
+			c.rankNext(l, nis, h, &next)
+		} else if rankedFor != l.nid.Net() {
+			rankedFor = l.nid.Net()
+			c.rankNext(l, nis, h, &next)
+		}
+		if next.count > 0 {
+			rank := c.withLocal(next.rank, l)
+			rank.load &^= 1 << shiftUnpaired // which peer NI it prefers says nothing about a source
+			best.offer(int(l.slot), rank)
 		}
 	}
 	if best.count == 0 {
@@ -172,8 +185,7 @@ func (c *chooser) rankNext(l *Local, nis []*PeerNI, h *hop, best *ties) {
 	best.count = 0
 	connectedOnly := c.connected(nis)&l.bit() != 0
 	history := &c.request.History
-	base := c.rankLocal(l)
-	base.path |= h.base
+	base := rank{path: h.base | bit(!c.s.healthy(l.own.status.Load()))<<shiftUnhealthy}
 	for i, ni := range nis {
 		if ni.nid.Net() != l.nid.Net() || l == c.barredLocal && ni == c.barredNext {
 			continue
@@ -188,7 +200,7 @@ func (c *chooser) rankNext(l *Local, nis []*PeerNI, h *hop, best *ties) {
 		rank := c.rankPair(base, l, ni, status, h)
 		best.offer(i, rank)
 		if c.notes != nil {
-			c.notes.consider(l, ni, h.route, rank)
+			c.notes.consider(l, ni, h.route, c.withLocal(rank, l))
 		}
 	}
 }
@@ -227,47 +239,4 @@ func (c *chooser) pick(n int) int {
 	var i int
 	i, c.turn = splitTurn(c.turn, n)
 	return i
-}
-
-// splitTurn takes a choice among n from a turn, and returns the turn for the next
-// choice. That moves on with every turn, so that both ends of a path change from
-// one message to the next, and slips by one each round, so that all pairs are used.
-func splitTurn(turn uint32, n int) (choice int, next uint32) {
-	i := turn % uint32(n)
-	return int(i), turn/uint32(n) + i
-}
-
-// maxTies bounds the indexes in a ties.
-const maxTies = 256
-
-// ties collects the indexes of the candidates that share the best rank so far.
-type ties struct {
-	rank  rank
-	count int
-	set   [maxTies / 64]uint64
-}
-
-func (t *ties) offer(index int, r rank) {
-	if t.count == 0 || r.beats(t.rank) {
-		*t = ties{rank: r}
-	} else if r != t.rank {
-		return
-	}
-	t.set[uint8(index)/64] |= 1 << (uint(index) % 64)
-	t.count++
-}
-
-func (t *ties) nth(n int) int {
-	word := 0
-	for ; n >= bits.OnesCount64(t.set[word]); word++ {
-		n -= bits.OnesCount64(t.set[word])
-	}
-	return word*64 + nthBit(t.set[word], n)
-}
-
-func nthBit(set uint64, n int) int {
-	for ; n > 0; n-- {
-		set &= set - 1
-	}
-	return bits.TrailingZeros64(set)
 }

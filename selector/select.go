@@ -53,7 +53,7 @@ func (s *Selector) Select(r *Request, p *Path) error {
 		return nil
 	}
 	c := chooser{s: s, request: r}
-	return c.choose(p)
+	return s.run(&c, p)
 }
 
 // HasAlternative reports whether the message could be resent, were it to time
@@ -63,7 +63,7 @@ func (s *Selector) HasAlternative(r *Request, p Path) bool {
 	resend.History.Failed(p, Timeout)
 	c := chooser{s: s, request: &resend, dry: true, barredLocal: p.Local, barredNext: p.Next}
 	var other Path
-	return !r.Probe && c.choose(&other) == nil &&
+	return !r.Probe && s.run(&c, &other) == nil &&
 		s.healthy(other.Local.own.status.Load()) && !s.Suspect(other.Local, other.Next)
 }
 
@@ -90,9 +90,19 @@ type chooser struct {
 	hasTurn bool
 }
 
+// run chooses again after a failure that a newer view might not have.
+func (s *Selector) run(c *chooser, p *Path) error {
+	for {
+		c.view = s.view.Load()
+		if err := c.choose(p); err == nil || c.view == s.view.Load() {
+			return err
+		}
+	}
+}
+
 func (c *chooser) choose(p *Path) error {
 	r, h := c.request, &c.request.History
-	c.view, c.peer = c.s.view.Load(), r.Dst.Peer()
+	c.peer = r.Dst.Peer()
 	multiRail := c.peer.multiRail
 	c.exact = r.Exact || r.Probe || !multiRail
 	switch {
@@ -200,9 +210,6 @@ func (c *chooser) fromPin(p *Path) error {
 func (c *chooser) binds(pin *Local) bool {
 	if present(pin) == nil {
 		return false
-	}
-	if c.view.slots[pin.slot] != pin {
-		c.view = c.s.view.Load() // it is newer than the view
 	}
 	dst := c.request.Dst
 	if pin.nid.Net() != dst.nid.Net() {

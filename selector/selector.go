@@ -75,16 +75,17 @@ type view struct {
 }
 
 type localNet struct {
-	net    wire.Net
-	locals localSet
+	net     wire.Net
+	locals  localSet
+	members []*Local
 }
 
 // A localSet has one bit for the slot of each Local.
 type localSet = uint64
 
 func (v *view) localsOn(net wire.Net) localSet {
-	for _, n := range v.nets {
-		if n.net == net {
+	for i := range v.nets {
+		if n := &v.nets[i]; n.net == net {
 			return n.locals
 		}
 	}
@@ -122,6 +123,7 @@ func (s *Selector) publishView(locals []*Local, routes []*Route) {
 			v.nets = append(v.nets, localNet{net: l.nid.Net()})
 		}
 		v.nets[i].locals |= l.bit()
+		v.nets[i].members = append(v.nets[i].members, l)
 	}
 	for _, r := range routes {
 		v.routesTo[r.spec.Net] = append(v.routesTo[r.spec.Net], r)
