@@ -1,0 +1,204 @@
+package transport
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"time"
+
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/selector"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// Off turns off a setting whose zero value means its default.
+const Off = -1
+
+// Config describes a node. Every zero value works; the default stands in
+// brackets. With no interfaces, a node has only 0@lo.
+type Config struct {
+	// Interfaces are the local NIs. The first is the primary.
+	Interfaces []Interface
+	// Listen makes a full node: one that accepts connections.
+	Listen bool
+	// PID is the process id [12345 with Listen, else a random user-flagged one].
+	PID wire.PID
+	// Allow, unless it is empty, lists the only NIDs that may connect.
+	Allow wire.NIDList
+
+	Peers    []StaticPeer
+	Routes   []Route
+	Policies []Policy
+
+	// DisableDiscovery leaves every peer that is not static a single NID.
+	DisableDiscovery bool
+	// Repin moves an unhealthy preferred NI in place of failing the send.
+	Repin bool
+	// RetryCount is how often a message is resent [2, or Off].
+	RetryCount int
+	// HealthSensitivity is what an incident costs, of 1000 [100, or Off].
+	HealthSensitivity int
+	// HealthyThreshold is the least health that counts as healthy [500].
+	HealthyThreshold int
+	// RecoveryLimit ends the probing of a peer not heard from for so long [none].
+	RecoveryLimit time.Duration
+	// NUMARange makes NUMA distances up to it count as equal.
+	NUMARange int
+	// NUMADistance gives the distance between two NUMA nodes [same node or not].
+	NUMADistance func(from, to int) int
+
+	// TransactionTimeout bounds an operation, resends included [180 s].
+	TransactionTimeout time.Duration
+	// LNDTimeout bounds a dial, and a transfer that makes no progress [50 s].
+	LNDTimeout time.Duration
+	// FailoverDelay is how long a silent path keeps its connections when the
+	// peer can be reached another way [500 ms]. New traffic leaves it at once.
+	FailoverDelay time.Duration
+
+	// Forward makes the node a router.
+	Forward       bool
+	RouterBuffers RouterBuffers
+	// RouterCheckInterval is the time between pings of a gateway [60 s].
+	RouterCheckInterval time.Duration
+	// RouterPingTimeout bounds such a ping [50 s].
+	RouterPingTimeout time.Duration
+	// IgnoreRouterFarSide keeps a route up when its gateway reports the remote
+	// network down. It is the kernel's avoid_asym_router_failure=0.
+	IgnoreRouterFarSide bool
+	// DropAsymmetric drops a routed message whose last hop is not one of this
+	// node's gateways to its source.
+	DropAsymmetric bool
+
+	Limits Limits
+
+	// OnChange is told of changes to interfaces, peers and routes.
+	OnChange func(Change)
+	// Logger gets rate-limited reports of trouble [none].
+	Logger *slog.Logger
+}
+
+// Interface describes a local NI.
+type Interface struct {
+	NID    wire.NID
+	Driver lnd.Driver
+	// Credits and PeerCredits bound the unfinished sends on this NI, in total and
+	// to one peer NI [the backend's choice].
+	Credits, PeerCredits int
+}
+
+// StaticPeer is a peer whose NIDs discovery does not change.
+type StaticPeer struct {
+	// NIDs lists the primary first.
+	NIDs         []wire.NID
+	NonMultiRail bool
+}
+
+// Route says which gateway leads to a remote network.
+type Route = selector.RouteSpec
+
+// Policy is a user-defined selection policy (UDSP).
+type Policy = selector.Policy
+
+// RouterBuffers bounds the messages that a router holds. Memory is taken only as
+// it is needed.
+type RouterBuffers struct {
+	Tiny  int // without payload [4096]
+	Small int // of up to 4 KiB [4096]
+	Large int // of up to 1 MiB [128]
+	// PerPeer is how many of each size one sender may hold [a quarter].
+	PerPeer int
+}
+
+// Limits bound what peers and callers can make a node hold. Stats.Refused counts
+// what each has turned away.
+type Limits struct {
+	// Peers is the number of known peers [131072].
+	Peers int
+	// PeerNIDs is the number of NIDs that a discovered peer may have [199].
+	PeerNIDs int
+	// PeerExpiry is how long an idle peer is remembered, unless it is static or a
+	// gateway [10 min].
+	PeerExpiry time.Duration
+	// Operations and OperationBytes bound the unfinished PUTs and GETs
+	// [65536, 16 GiB].
+	Operations     int
+	OperationBytes int64
+	// Responses bounds the ACKs and REPLYs that wait to leave [65536]. One peer NI
+	// may have a quarter of them.
+	Responses int
+	// LazyMessages and LazyBytes bound the PUTs that wait on lazy portals
+	// [16384, 1 GiB], and LazyTimeout how long each does [10 s].
+	LazyMessages int
+	LazyBytes    int64
+	LazyTimeout  time.Duration
+}
+
+// maxCount keeps the sum of all limits within the tables' capacity.
+const maxCount = 1 << 21
+
+// complete checks c and fills in its defaults.
+func (c *Config) complete() error {
+	var err error
+	l, b := &c.Limits, &c.RouterBuffers
+	if c.RetryCount != Off {
+		setting(&err, "RetryCount", &c.RetryCount, 2, 255)
+	}
+	if c.HealthSensitivity != Off {
+		setting(&err, "HealthSensitivity", &c.HealthSensitivity, 100, selector.MaxHealth)
+	}
+	setting(&err, "HealthyThreshold", &c.HealthyThreshold, 500, selector.MaxHealth)
+	setting(&err, "NUMARange", &c.NUMARange, 0, maxCount)
+	const year = 365 * 24 * time.Hour
+	setting(&err, "RecoveryLimit", &c.RecoveryLimit, 0, year)
+	setting(&err, "TransactionTimeout", &c.TransactionTimeout, 180*time.Second, year)
+	setting(&err, "LNDTimeout", &c.LNDTimeout, lnd.DefaultTimeout, year)
+	setting(&err, "FailoverDelay", &c.FailoverDelay, 500*time.Millisecond, year)
+	setting(&err, "RouterCheckInterval", &c.RouterCheckInterval, time.Minute, year)
+	setting(&err, "RouterPingTimeout", &c.RouterPingTimeout, 50*time.Second, year)
+	setting(&err, "RouterBuffers.Tiny", &b.Tiny, 4096, maxCount)
+	setting(&err, "RouterBuffers.Small", &b.Small, 4096, maxCount)
+	setting(&err, "RouterBuffers.Large", &b.Large, 128, maxCount)
+	setting(&err, "RouterBuffers.PerPeer", &b.PerPeer, 0, maxCount)
+	setting(&err, "Limits.Peers", &l.Peers, 1<<17, maxCount)
+	setting(&err, "Limits.PeerNIDs", &l.PeerNIDs, wire.MaxInterfaces-1, wire.MaxInterfaces)
+	setting(&err, "Limits.PeerExpiry", &l.PeerExpiry, 10*time.Minute, year)
+	setting(&err, "Limits.Operations", &l.Operations, 1<<16, maxCount)
+	setting(&err, "Limits.OperationBytes", &l.OperationBytes, 16<<30, 1<<60)
+	setting(&err, "Limits.Responses", &l.Responses, 1<<16, maxCount)
+	setting(&err, "Limits.LazyMessages", &l.LazyMessages, 1<<14, maxCount)
+	setting(&err, "Limits.LazyBytes", &l.LazyBytes, 1<<30, 1<<60)
+	setting(&err, "Limits.LazyTimeout", &l.LazyTimeout, 10*time.Second, year)
+	if err != nil {
+		return err
+	}
+	if c.Listen {
+		c.PID = cmp.Or(c.PID, wire.LustrePID)
+	}
+	c.PID = cmp.Or(c.PID, randomUserPID())
+	switch {
+	case c.PID == wire.AnyPID:
+		return invalid("the wildcard cannot be a node's PID")
+	case c.Forward && (!c.Listen || c.PID != wire.LustrePID):
+		return invalid("a router must listen, with PID %d", wire.LustrePID)
+	}
+	return nil
+}
+
+func setting[T ~int | ~int64](err *error, name string, value *T, standard, most T) {
+	if *value < 0 || *value > most {
+		*err = invalid("%s is %v, not between 0 and %v", name, *value, most)
+	}
+	*value = cmp.Or(*value, standard)
+}
+
+// randomUserPID avoids the low values, which a kernel makes from source ports,
+// and the reserved bits.
+func randomUserPID() wire.PID {
+	const ports, reserved = 1 << 16, 1 << 28
+	return wire.UserFlag | wire.PID(ports+rand.Uint32N(reserved-ports))
+}
+
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%w: %w", ErrInvalid, fmt.Errorf(format, args...))
+}

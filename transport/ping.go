@@ -1,0 +1,118 @@
+package transport
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// Nodes of this package know each other by a mark that kernels never see. Their
+// pings and pushes carry nativeMark in the top of the wire handle's interface
+// cookie, which only its issuer interprets, and which for a kernel is a time that
+// would lie in the year 2217. Only such a ping gets nativeTrailer after its answer.
+const (
+	cookieBits    = 48
+	nativeMark    = 0x6c67
+	nativeTrailer = "lnetgo\x00\x01" // the last byte is a version
+)
+
+func (n *Node) handleOf(m *message) wire.Handle {
+	h := wire.Handle{Interface: n.cookie, Object: m.id}
+	if m.purpose != purposeData {
+		h.Interface |= nativeMark << cookieBits
+	}
+	return h
+}
+
+func isNative(h wire.Handle) bool { return h.Interface>>cookieBits == nativeMark }
+
+// PingResult is a node's description of itself.
+type PingResult struct {
+	wire.PingInfo
+	// Native reports that the node runs this package.
+	Native bool
+	// RoundTrip includes the dial, if there had to be one.
+	RoundTrip time.Duration
+}
+
+// PingRequest describes a ping in full. The fields are those of Request.
+type PingRequest struct {
+	Target   wire.ProcessID
+	Source   wire.NID
+	NoResend bool
+}
+
+// Ping asks the interface nid for its node's description. It changes nothing at
+// the peer, nor in what this node knows of its NIDs.
+func (n *Node) Ping(ctx context.Context, nid wire.NID) (PingResult, error) {
+	return n.PingWith(ctx, PingRequest{Target: wire.ProcessID{NID: nid}})
+}
+
+// PingWith is Ping with more choices.
+func (n *Node) PingWith(ctx context.Context, p PingRequest) (PingResult, error) {
+	r := pingRequest(p.Target)
+	r.Source, r.NoResend, r.OnlyTarget = p.Source, p.NoResend, true
+	start := time.Now()
+	length, err := n.await(ctx, r, wire.Get, purposePing)
+	roundTrip := time.Since(start)
+	result, err := readPing(&r, length, err)
+	if err == nil {
+		result.RoundTrip = roundTrip
+	}
+	return result, err
+}
+
+func pingRequest(target wire.ProcessID) Request {
+	return Request{
+		Target: target, Portal: wire.PingPortal, MatchBits: wire.PingMatchBits, Repeatable: true,
+		Data: make([]byte, wire.MaxPingInfoSize+len(nativeTrailer)),
+	}
+}
+
+func readPing(r *Request, length int, err error) (PingResult, error) {
+	if err != nil {
+		return PingResult{}, err
+	}
+	answer := r.Data[:length]
+	info, err := wire.ParsePingInfo(answer)
+	if err != nil {
+		return PingResult{}, &Error{Op: "ping", Target: r.target(), Stage: lnd.StageResponse, Err: fmt.Errorf("%w: %w", ErrBadReply, err)}
+	}
+	mark := nativeTrailer[:len(nativeTrailer)-1]
+	return PingResult{PingInfo: info, Native: bytes.HasSuffix(answer[:length-1], []byte(mark))}, nil
+}
+
+// sendPing starts one of LNet's own pings.
+func (n *Node) sendPing(r Request, why purpose, then func(PingResult, error)) {
+	n.sendOwn(r, wire.Get, why, func(length int, err error) { then(readPing(&r, length, err)) })
+}
+
+// receiveOwn serves portal 0: pings and pushes.
+func (n *Node) receiveOwn(a *arrival) verdict {
+	h := a.header
+	if h.MatchBits != wire.PingMatchBits {
+		return n.drop(a)
+	}
+	if h.Type == wire.Put {
+		r := n.newReceipt(a, forPush)
+		r.scratch = make([]byte, min(h.PayloadLength, wire.MaxPingInfoSize))
+		r.dst = lnd.Bytes(r.scratch)
+		return verdict{accept: r}
+	}
+	answer := n.announced.forNative
+	if !isNative(h.Handle) {
+		answer = n.announced.info
+		if !n.discoverable() && a.rail != n.loop {
+			answer = n.soleInfo(a.rail)
+		}
+	}
+	if int(h.Offset) > len(answer) {
+		return n.drop(a)
+	}
+	answer = answer[h.Offset:]
+	return n.reply(a, nil, lnd.Bytes(answer[:min(len(answer), int(h.Length))]))
+}

@@ -1,0 +1,192 @@
+package transport
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/lnetgo/lnetgo/selector"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// A gateway is checked by discovery, which also tells a kernel router that this
+// network is alive.
+type gateway struct {
+	nid       wire.NID
+	checkAt   instant
+	checking  bool
+	reachable bool
+	trouble   map[*selector.Route]error // why each dead route is so
+}
+
+// recheckAfter bounds the wait before a gateway with a dead route is tried again.
+const recheckAfter = 5 * time.Second
+
+// AddRoute adds a route, which counts as alive until its gateway's first check ends.
+func (n *Node) AddRoute(r Route) error { return n.addRoutes([]Route{r}) }
+
+func (n *Node) addRoutes(routes []Route) error {
+	n.mu.Lock()
+	defer n.unlockAside()
+	if n.phase != running {
+		return ErrClosed
+	}
+	for _, r := range routes {
+		if _, err := n.sel.AddRoute(r); err != nil {
+			return invalid("%w", err)
+		}
+		if n.gateways == nil {
+			n.gateways = make(map[wire.NID]*gateway)
+		}
+		if n.gateways[r.Gateway] == nil {
+			n.gateways[r.Gateway] = &gateway{nid: r.Gateway, reachable: true, trouble: make(map[*selector.Route]error)}
+		}
+		n.gateways[r.Gateway].checkAt = 0
+		n.wake()
+	}
+	n.checkGateways(n.clock.now)
+	return nil
+}
+
+// RemoveRoute removes the route to net through gateway.
+func (n *Node) RemoveRoute(net wire.Net, gateway wire.NID) error {
+	n.mu.Lock()
+	defer n.unlockAside()
+	through := n.routesThrough(gateway)
+	i := slices.IndexFunc(through, func(r *selector.Route) bool { return r.Spec().Net == net })
+	if i < 0 {
+		return fmt.Errorf("route to %s through %s: %w", net, gateway, ErrNotFound)
+	}
+	n.sel.RemoveRoute(through[i])
+	delete(n.gateways[gateway].trouble, through[i])
+	if len(through) == 1 {
+		delete(n.gateways, gateway)
+	}
+	return nil
+}
+
+func (n *Node) routesThrough(gateway wire.NID) []*selector.Route {
+	return slices.DeleteFunc(slices.Clone(n.sel.Routes()), func(r *selector.Route) bool { return r.Spec().Gateway != gateway })
+}
+
+// gatewayOf returns the gateway that is p's node, or nil.
+func (n *Node) gatewayOf(p *remote) *gateway {
+	if len(n.gateways) == 0 || p.id.PID.IsUser() {
+		return nil
+	}
+	if g := n.gateways[p.id.NID]; g != nil {
+		return g
+	}
+	for _, ni := range p.cell.Peer().NIs() {
+		if g := n.gateways[ni.NID()]; g != nil {
+			return g
+		}
+	}
+	return nil
+}
+
+func (n *Node) isGatewayTo(hop *remote, net wire.Net) bool {
+	for _, r := range n.sel.Routes() {
+		if spec := r.Spec(); spec.Net == net && hop.Owns(spec.Gateway) {
+			return true
+		}
+	}
+	return false
+}
+
+// checkGateways starts the checks that are due, and returns when the next is.
+func (n *Node) checkGateways(now instant) instant {
+	next := never
+	for _, g := range n.gateways {
+		if !g.checking && now >= g.checkAt {
+			n.checkGateway(g)
+		}
+		if !g.checking {
+			next = min(next, g.checkAt)
+		}
+	}
+	return next
+}
+
+func (n *Node) checkGateway(g *gateway) {
+	done := func(result PingResult, err error) {
+		g.checking = false
+		n.judgeRoutes(g, &result.PingInfo, err)
+		wait := n.config.RouterCheckInterval
+		if len(g.trouble) > 0 {
+			wait = min(wait, recheckAfter)
+		}
+		g.checkAt = n.clock.now + wait
+	}
+	g.checking = true
+	p, err := n.remoteFor(wire.ProcessID{NID: g.nid, PID: wire.LustrePID})
+	if err != nil {
+		done(PingResult{}, err)
+		return
+	}
+	n.discover(p, nil, n.config.RouterPingTimeout, done)
+}
+
+// judgeRoutes sets the state of a gateway's routes from its ping info, or from the
+// failure to get that.
+func (n *Node) judgeRoutes(g *gateway, info *wire.PingInfo, unreachable error) {
+	if n.phase != running {
+		return
+	}
+	g.reachable = unreachable == nil
+	for _, route := range n.routesThrough(g.nid) {
+		spec, trouble := route.Spec(), unreachable
+		if trouble == nil {
+			trouble = n.troubleWith(spec, info)
+		}
+		kind := RouteUp
+		if delete(g.trouble, route); trouble != nil {
+			kind, g.trouble[route] = RouteDown, trouble
+		}
+		if alive := trouble == nil; alive != route.Alive() {
+			route.SetAlive(alive)
+			n.notify(Change{Kind: kind, NID: g.nid, Net: spec.Net})
+		}
+	}
+}
+
+func (n *Node) troubleWith(route Route, info *wire.PingInfo) error {
+	state := func(net wire.Net) (listed, up bool) {
+		for _, ni := range info.NIs {
+			if ni.NID.Net() == net {
+				listed, up = true, up || ni.Status != wire.StatusDown
+			}
+		}
+		return listed, up
+	}
+	_, nearUp := state(route.Gateway.Net())
+	farListed, farUp := state(route.Net)
+	switch {
+	case info.Features&wire.FeatureRoutingDisabled != 0:
+		return errors.New("it is not forwarding")
+	case !nearUp:
+		return fmt.Errorf("it reports %s down", route.Gateway.Net())
+	case n.config.IgnoreRouterFarSide || farUp:
+		return nil
+	case farListed:
+		return fmt.Errorf("it reports %s down", route.Net)
+	case route.Hops == 1:
+		return fmt.Errorf("it has no interface on %s", route.Net)
+	}
+	return nil
+}
+
+// explainNoPath adds to the selector's error what the user needs to mend it.
+func (n *Node) explainNoPath(target wire.NID, err error) error {
+	if !errors.Is(err, ErrNoRoute) {
+		return err
+	}
+	for _, route := range n.sel.Routes() {
+		if spec := route.Spec(); spec.Net == target.Net() && !route.Alive() {
+			// The gateway's failure is only quoted: this message never left.
+			return fmt.Errorf("%w: gateway %s is down: %s", err, spec.Gateway, n.gateways[spec.Gateway].trouble[route].Error())
+		}
+	}
+	return fmt.Errorf("%w: add an interface on %s, or a route to it", err, target.Net())
+}

@@ -1,0 +1,216 @@
+package transport
+
+// A message goes out through these stages, in this order:
+//
+//	dispatch -> choosePath -> (park) -> takeCredits -> transmit -> handOver -> Sent
+
+import (
+	"errors"
+
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+var errLoop = errors.New("the next hop is the router that the message came from")
+
+// place dispatches m, and ends it if that is not possible.
+func (n *Node) place(m *message) {
+	err := n.dispatch(m)
+	switch {
+	case err == nil:
+	case m.cause.Status == lnd.OK:
+		n.finish(m, errorOf(m, lnd.StageRoute, err))
+	default:
+		failure := errorOf(m, stageOf(m.cause.Err, lnd.StageTransfer), causeOf(&m.cause))
+		failure.notResent = err
+		n.finish(m, failure)
+	}
+}
+
+// dispatch starts an attempt. After an error m is still unplaced; otherwise it
+// may already have ended.
+func (n *Node) dispatch(m *message) error {
+	if n.phase >= stopping {
+		return ErrClosed
+	}
+	h := &m.tx.Header
+	if m.request.Dst == nil {
+		m.rail, m.hop, m.credited = n.loop, n.self, false
+		h.Src, h.Dst, m.tx.Peer = m.target.NID, m.target.NID, m.target
+		n.transmit(m)
+		return nil
+	}
+	if err := n.choosePath(m); err != nil {
+		return err
+	}
+	if m.needsIntro && n.parkForDiscovery(m) {
+		return nil
+	}
+	n.address(m)
+	n.takeCredits(m)
+	return nil
+}
+
+func (n *Node) choosePath(m *message) error {
+	if m.request.Dst.Removed() {
+		dst, err := n.remoteFor(n.successor(m))
+		if err != nil {
+			return err
+		}
+		m.request.Dst = dst.cell
+	}
+	if m.needsIntro {
+		keepToOneSource(m)
+	}
+	if err := n.sel.Select(&m.request, &m.path); err != nil {
+		return n.explainNoPath(m.target.NID, err)
+	}
+	m.rail, m.hop = railOf(m.path.Local), n.remoteOf(m.path.Next)
+	if m.role == roleForward && m.hop == m.source.hop {
+		return errLoop
+	}
+	if m.path.Repinned {
+		n.stats.Repins++
+		n.notify(Change{Kind: PreferredMoved, NID: m.target.NID, Local: m.rail.spec.NID})
+	}
+	return nil
+}
+
+// successor returns where a message goes whose peer NI has left the table.
+func (n *Node) successor(m *message) wire.ProcessID {
+	if known := n.remoteOf(m.request.Dst).known; known != nil && !m.request.Exact {
+		if current := known.current; current != nil && !current.Removed() {
+			return wire.ProcessID{NID: current.NID(), PID: m.target.PID}
+		}
+	}
+	return m.target
+}
+
+// address writes the chosen path into the message.
+func (n *Node) address(m *message) {
+	h, direct := &m.tx.Header, m.path.Next == m.path.Dst
+	h.Dst = m.path.Dst.NID()
+	if m.role != roleForward {
+		h.Src = m.rail.spec.NID
+	}
+	m.tx.Peer, m.tx.Sink = m.hop.id, lnd.Buffer{}
+	if direct {
+		m.tx.Peer.PID = m.target.PID
+		if m.exactGet {
+			m.tx.Sink = m.data
+		}
+	}
+	m.hop.usedAt = n.clock.now
+}
+
+// takeCredits takes the peer NI's credit and then the rail's, waiting for each.
+func (n *Node) takeCredits(m *message) {
+	if !m.credited {
+		n.transmit(m)
+		return
+	}
+	hop := m.hop
+	if hop.gate.Total() == 0 {
+		hop.gate.Resize(m.rail.spec.PeerCredits)
+	}
+	granted := hop.gate.Take(&m.link, m)
+	hop.cell.SetCredits(hop.gate.Balance())
+	if granted {
+		n.takeRailCredit(m)
+	} else {
+		m.state = atPeerGate
+	}
+}
+
+func (n *Node) takeRailCredit(m *message) {
+	r := m.rail
+	granted := r.gate.Take(&m.link, m)
+	r.cell.SetCredits(r.gate.Balance())
+	if granted {
+		n.transmit(m)
+	} else {
+		m.state = atRailGate
+	}
+}
+
+func (n *Node) returnRailCredit(r *rail) {
+	next := r.gate.Return()
+	r.cell.SetCredits(r.gate.Balance())
+	if next != nil {
+		n.transmit(next)
+	}
+}
+
+func (n *Node) returnPeerCredit(hop *remote) {
+	next := hop.gate.Return()
+	hop.cell.SetCredits(hop.gate.Balance())
+	if next != nil {
+		n.takeRailCredit(next)
+	}
+}
+
+// withdraw takes a message that no backend holds out of whatever queue it is in.
+func (n *Node) withdraw(m *message) {
+	was := m.state
+	m.state = unplaced
+	switch was {
+	case parked:
+		m.parkedOn.parked.Remove(&m.link)
+		m.parkedOn = nil
+	case atPeerGate:
+		m.hop.gate.Leave(&m.link)
+		m.hop.cell.SetCredits(m.hop.gate.Balance())
+	case atRailGate:
+		m.rail.gate.Leave(&m.link)
+		m.rail.cell.SetCredits(m.rail.gate.Balance())
+		n.returnPeerCredit(m.hop)
+	}
+}
+
+func (n *Node) transmit(m *message) {
+	m.state = sending
+	m.tx.ID = n.serial.Alias(m.id)
+	m.tx.Lone = m.role == roleRequest && n.messages.Len() == 1
+	n.later(action{send: m})
+}
+
+// handOver runs without the lock. What it reads is fixed while m is sending.
+func (m *message) handOver() {
+	if m.directRx != nil {
+		m.directRx.Reply(&m.tx)
+	} else {
+		m.rail.ni.Send(&m.tx)
+	}
+}
+
+// Sent implements lnd.Handler.
+func (r *rail) Sent(tx *lnd.Tx, result lnd.Result) {
+	n := r.node
+	n.mu.Lock()
+	m := n.messages.At(tx.ID)
+	m.state, m.epoch = awaitingAnswer, result.Epoch
+	if m.credited {
+		n.returnRailCredit(r)
+		n.returnPeerCredit(m.hop)
+	}
+	if result.Status != lnd.OK {
+		n.attemptFailed(m, &result)
+	} else {
+		n.countSent(m)
+		m.arrived = true
+		switch {
+		case result.Replied:
+			n.heard(r, m.hop)
+			n.countReceived(r, m.hop, wire.Reply, result.Length)
+			m.answer(result.Length)
+		case !m.wantAnswer:
+			m.answer(tx.Payload.Len())
+		}
+	}
+	n.settle(m)
+	n.unlock()
+}
+
+func (m *message) answer(length int) {
+	m.answered, m.arrived, m.length = true, true, length
+}
