@@ -56,7 +56,7 @@ func (s *Selector) selectFlawless(r *Request, p *Path) bool {
 
 	l := v.first(locals)
 	if locals&(locals-1)|nexts&(nexts-1) != 0 {
-		i, turn := splitTurn(peer.turn.Add(1)-1, bits.OnesCount64(locals))
+		i, turn := splitTurn(peer.turn.Load(), bits.OnesCount64(locals))
 		l = v.slots[nthBit(locals, i)%MaxLocals]
 		if len(v.nets) > 1 {
 			for i, net := range peer.nets {
@@ -65,6 +65,7 @@ func (s *Selector) selectFlawless(r *Request, p *Path) bool {
 		}
 		i, _ = splitTurn(turn, bits.OnesCount64(nexts))
 		nexts = 1 << (nthBit(nexts, i) % inlineNIs)
+		peer.turn.Add(1) // last, so that nothing above waits for the bus lock
 	}
 	next := peer.inline[bits.TrailingZeros64(nexts)%inlineNIs]
 	p.set(l, next, next, nil)

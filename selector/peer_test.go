@@ -224,3 +224,18 @@ func TestReadersRaceWithWriters(t *testing.T) {
 	}
 	readers.Wait()
 }
+
+func TestLookupFindsEveryFormOfNID(t *testing.T) {
+	s := New(defaults)
+	check := func(n wire.NID) bool {
+		id := wire.ProcessID{NID: n}
+		return s.Add(id) == s.Lookup(id)
+	}
+	equal(t, "found", check(wire.AnyNID()) && check(wire.NID{}) && check(wire.MustParseNID("fd00::1@tcp")), true)
+	rapid.Check(t, func(t *rapid.T) {
+		n := wire.NIDFromUint64(rapid.Uint64().Draw(t, "nid"))
+		if v, _ := n.Uint64(); !check(n) || !n.IsAny() && hashShort(v) != n.Hash() {
+			t.Fatalf("%v is lost, or hashShort is not xxhash", n)
+		}
+	})
+}
