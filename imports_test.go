@@ -38,7 +38,7 @@ var mayImport = map[string][]string{
 }
 
 // mayUseUnsafe lists the directories whose packages may import unsafe.
-var mayUseUnsafe = []string{"rdma/internal"}
+var mayUseUnsafe = []string{"rdma/internal", "tcp/internal"}
 
 // within reports whether pkg is one of the directories, or beneath one.
 func within(pkg string, dirs ...string) bool {

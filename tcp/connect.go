@@ -1,0 +1,184 @@
+package tcp
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/tcp/internal/sock"
+)
+
+const (
+	minPrivilegedPort = 512
+	// managedPort is the acceptor port of managed Lustre services.
+	managedPort = 6988
+	// redialAfter replaces a connect that has had no answer, because TCP's own
+	// retries grow too far apart to notice a path that has come back.
+	redialAfter = 2 * time.Second
+)
+
+// A portPolicy says which source ports a dialer may use.
+type portPolicy uint8
+
+const (
+	anyPort        portPolicy = iota // privileged if possible
+	privilegedPort                   // a high one would make us another process
+	highPort                         // there is no use in searching again
+)
+
+// connect returns a connected socket, which the dialer must release.
+func (d *dialer) connect(first bool) (*sock.Socket, lnd.Result) {
+	for {
+		socket, r := d.startConnect(first)
+		if socket == nil {
+			return nil, r
+		}
+		err := d.awaitConnect(socket, first)
+		if err == nil {
+			return socket, lnd.Result{}
+		}
+		d.release(socket)
+		if err == errUnwanted {
+			return nil, unwanted()
+		}
+		if !errors.Is(err, os.ErrDeadlineExceeded) || time.Until(d.deadline) <= 0 {
+			if errors.Is(err, syscall.ECONNREFUSED) {
+				d.setSilent(false, first)
+			}
+			return nil, connectFailure(err, d.n.addr, d.remote)
+		}
+	}
+}
+
+func (d *dialer) startConnect(first bool) (*sock.Socket, lnd.Result) {
+	s := d.s
+	s.mu.Lock()
+	wanted := !s.dial.givenUp && (!first || s.waiting.Len() > 0)
+	s.dial.active, s.dial.stage, s.dial.began = wanted, lnd.StageConnect, time.Now()
+	s.mu.Unlock()
+	if !wanted {
+		return nil, unwanted()
+	}
+	socket, err := d.fromPrivilegedPort()
+	d.highPort = socket == nil && err == nil
+	if d.highPort {
+		if d.ports == privilegedPort || d.kernelMayAssert() && (!d.n.driver.onHighPort() || d.remote.Port() == managedPort) {
+			return nil, d.noPrivilegedPort(lnd.LocalError, lnd.StageConnect, nil)
+		}
+		socket, err = d.from(0)
+	}
+	if err != nil {
+		return nil, connectFailure(err, d.n.addr, d.remote)
+	}
+	s.mu.Lock()
+	s.dial.socket = socket
+	s.mu.Unlock()
+	return socket, lnd.Result{}
+}
+
+// kernelMayAssert reports that a HELLO on this connection would halt a kernel
+// with accept=all. None has a NID on a loopback address.
+func (d *dialer) kernelMayAssert() bool {
+	return d.highPort && d.remote.Addr().Is6() && !d.remote.Addr().IsLoopback()
+}
+
+// noPrivilegedPort explains a dial that needed one, before or after the peer's hang-up.
+func (d *dialer) noPrivilegedPort(status lnd.Status, stage lnd.Stage, hungUp error) lnd.Result {
+	switch {
+	case d.ranOut && hungUp != nil:
+		return failure(status, stage, morePortsCure, "%s %w, likely for our source port: %w: every privileged one of %s is in use",
+			d.remote, hungUp, lnd.ErrLimit, d.n.addr)
+	case d.ranOut:
+		return failure(status, stage, morePortsCure, "%w: every privileged source port of %s is in use", lnd.ErrLimit, d.n.addr)
+	case hungUp != nil:
+		return failure(status, stage, privilegeCure+", or set accept=all on the peer",
+			"%s %w, likely because our source port is above 1023: %w", d.remote, hungUp, lnd.ErrPrivilege)
+	}
+	return failure(status, stage, privilegeCure, "%w: dialling %s from a source port above 1023 could halt a kernel there", lnd.ErrPrivilege, d.remote)
+}
+
+func (d *dialer) from(port uint16) (*sock.Socket, error) {
+	return sock.Connect(netip.AddrPortFrom(d.n.addr, port), d.remote, d.n.link.Index, d.n.driver.TOS)
+}
+
+// fromPrivilegedPort returns nothing if it has none to use. Always searching from
+// the top keeps few ports in TIME_WAIT, where they are lost to this host's kernel.
+func (d *dialer) fromPrivilegedPort() (*sock.Socket, error) {
+	if d.ports == highPort {
+		return nil, nil
+	}
+	d.ranOut = false
+	for port := uint16(sock.MaxPrivilegedPort); port >= minPrivilegedPort; port-- {
+		if port == DefaultPort || port == d.remote.Port() {
+			continue // a listener may want it
+		}
+		socket, err := d.from(port)
+		switch errno := cause(err); {
+		case errno == syscall.EADDRINUSE, errno == syscall.EADDRNOTAVAIL && failedCall(err) == "connect":
+			d.ranOut = true
+		case failedCall(err) == "bind" && (errno == syscall.EACCES || errno == syscall.EPERM):
+			return nil, nil
+		default:
+			return socket, err
+		}
+	}
+	return nil, nil
+}
+
+// release closes a socket that joins no session.
+func (d *dialer) release(socket *sock.Socket) {
+	d.s.mu.Lock()
+	d.s.dial.socket = nil
+	d.s.mu.Unlock()
+	socket.Release()
+}
+
+// waitUpTo sets the socket's deadline, unless the dial is over.
+func (d *dialer) waitUpTo(socket *sock.Socket, longest time.Duration) error {
+	d.s.mu.Lock()
+	defer d.s.mu.Unlock()
+	left := time.Until(d.deadline)
+	switch {
+	case d.s.dial.givenUp:
+		return errUnwanted
+	case left <= 0:
+		return os.ErrDeadlineExceeded
+	}
+	return socket.SetDeadline(time.Now().Add(min(left, longest)))
+}
+
+// setSilent reports on the path. Once there is a connection, that speaks for it.
+func (d *dialer) setSilent(silent, first bool) {
+	d.s.mu.Lock()
+	defer d.s.mu.Unlock()
+	if first && len(d.s.conns) == 0 && !d.s.closing {
+		d.s.setSilent(silent)
+	}
+}
+
+func (d *dialer) awaitConnect(socket *sock.Socket, first bool) (err error) {
+	var connected bool
+	settled := func(uintptr) bool {
+		connected, err = socket.Connected()
+		return connected || err != nil
+	}
+	for i, longest := range []time.Duration{minSilence, redialAfter - minSilence} {
+		if err := d.waitUpTo(socket, longest); err != nil {
+			return err
+		}
+		// A deadline may pass unseen in a starved process, so ask the socket too.
+		if socket.Raw.Write(settled) == nil || settled(0) {
+			if connected {
+				d.setSilent(false, first)
+			}
+			return err
+		}
+		if i == 0 {
+			d.setSilent(true, first)
+		}
+	}
+	return os.ErrDeadlineExceeded
+}

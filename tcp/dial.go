@@ -1,0 +1,213 @@
+package tcp
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"time"
+
+	"github.com/lnetgo/lnetgo/internal/sockwire"
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/tcp/internal/sock"
+)
+
+const (
+	// How often a dialer asks again after NONE: for the first connection, and
+	// for the first of each bulk type.
+	maxFirstRefusals = 8
+	maxBulkRefusals  = 3
+
+	// How long Close lets a handshake run: with a peer that has not answered
+	// yet, and with one that has.
+	firstDialGrace = 250 * time.Millisecond
+	bulkDialGrace  = 2 * time.Second
+)
+
+// dialState is what a session knows of its dialer, under its lock.
+type dialState struct {
+	done    chan struct{} // nil if the session never dialled
+	active  bool          // a dial is under way, and not just waiting for its turn
+	hurry   bool          // a probe waits
+	stage   lnd.Stage
+	began   time.Time    // of the present connection
+	socket  *sock.Socket // in its handshake
+	givenUp bool
+	hungUp  lnd.Result
+}
+
+// interrupt makes the dialer give up at once.
+func (d *dialState) interrupt() {
+	if d.givenUp = true; d.socket != nil {
+		_ = d.socket.SetDeadline(longAgo)
+	}
+}
+
+// A dialer opens a session's connections, one after another.
+type dialer struct {
+	s        *session
+	n        *ni
+	remote   netip.AddrPort
+	deadline time.Time
+
+	version  uint32 // zero until the first source port is known
+	ports    portPolicy
+	highPort bool // of the last connection
+	ranOut   bool // of privileged ports, rather than lacking the privilege
+	believed bool // the listener knows us by our own NID and PID
+	ours     bool // the listener is not a kernel
+}
+
+// startDial is for a session that nobody else has seen yet.
+func (s *session) startDial(last backoff, hurry bool) {
+	s.dial = dialState{done: make(chan struct{}), hurry: hurry, stage: lnd.StageConnect}
+	if time.Since(last.failed) < maxBackoff && !hurry {
+		s.dial.hungUp = last.hungUp
+	}
+	d := &dialer{s: s, n: s.ni, remote: s.remote(), version: uint32(s.ni.driver.Version)}
+	s.workers.Go(func() { d.run(time.Until(last.failed.Add(last.delay))) })
+}
+
+func (s *session) remote() netip.AddrPort {
+	return netip.AddrPortFrom(s.peer.NID.Addr(), s.ni.driver.port())
+}
+
+// dialProgress says how far the dial has come, for a message that waits no longer.
+func (s *session) dialProgress(status lnd.Status) lnd.Result {
+	if s.dial.stage == lnd.StageHandshake {
+		return failure(status, lnd.StageHandshake, mutePortCure, "%s took the connection but sent no HELLO: %w", s.remote(), os.ErrDeadlineExceeded)
+	}
+	return failure(status, lnd.StageConnect, silentPortCure, "no answer from %s: %w", s.remote(), os.ErrDeadlineExceeded)
+}
+
+// errUnwanted stops a dialer whose session needs it no more.
+var errUnwanted = errors.New("the dial is no longer wanted")
+
+func unwanted() lnd.Result {
+	return lnd.Result{Status: lnd.Canceled, Err: &lnd.Error{Stage: lnd.StageConnect, Err: errUnwanted}}
+}
+
+func (d *dialer) run(delay time.Duration) {
+	s := d.s
+	defer close(s.dial.done)
+	for {
+		d.pause(delay, true)
+		r := d.openFirst()
+		if r.Status == lnd.OK {
+			d.openBulk()
+		}
+		s.mu.Lock()
+		s.dial.active = false
+		// A message may have come since the dial was found to be unwanted.
+		again := r.Status == lnd.Canceled && s.waiting.Len() > 0 && !s.dial.givenUp
+		if len(s.conns) == 0 && !again {
+			s.end(r, stop)
+		}
+		s.mu.Unlock()
+		if !again {
+			return
+		}
+	}
+}
+
+// pause waits, unless the first connection is no longer needed or is needed at once.
+func (d *dialer) pause(delay time.Duration, first bool) {
+	s := d.s
+	for until := time.Now().Add(delay); time.Until(until) > 0; {
+		s.mu.Lock()
+		over := s.dial.givenUp || first && (s.closing || s.dial.hurry || len(s.conns) > 0)
+		s.dial.hurry = false
+		s.mu.Unlock()
+		if over {
+			return
+		}
+		select {
+		case <-s.poke:
+		case <-time.After(time.Until(until)):
+		}
+	}
+}
+
+// openFirst opens the connection that carries everything until there are more.
+func (d *dialer) openFirst() lnd.Result {
+	if !hasUsableAddress(d.s.peer.NID) || d.remote.Addr().Is4() != d.n.addr.Is4() {
+		return failure(lnd.AddressError, lnd.StageRoute, "check the NID",
+			"%s is not a host's address that %s can dial", d.s.peer.NID, d.n.config.NID)
+	}
+	d.deadline = time.Now().Add(d.n.config.Timeout)
+	var delay time.Duration
+	for refused := 1; ; refused++ {
+		r, retry := d.open(sockwire.ConnControl)
+		if delay = nextBackoff(delay); !retry || refused == maxFirstRefusals || time.Until(d.deadline) < 2*delay {
+			return r
+		}
+		d.s.mu.Lock()
+		d.s.dial.active = false
+		d.s.mu.Unlock()
+		d.pause(delay, true)
+	}
+}
+
+// openBulk opens the typed connections. If one fails, the session makes do with
+// those that it has.
+func (d *dialer) openBulk() {
+	if !d.believed {
+		return // each connection would be another process
+	}
+	for round := 1; round <= d.n.connsPerPeer; round++ {
+		for _, kind := range []sockwire.ConnType{sockwire.ConnBulkIn, sockwire.ConnBulkOut} {
+			if r := d.openMissing(kind, round); r.Status != lnd.OK {
+				d.n.config.Logger.Debug("no more connections", "peer", d.s.peer, "error", r.Err)
+				return
+			}
+		}
+	}
+}
+
+func (d *dialer) openMissing(kind sockwire.ConnType, want int) lnd.Result {
+	s := d.s
+	var delay time.Duration
+	for refused := 1; ; refused++ {
+		s.mu.Lock()
+		// Closing a version 4 peer that lacks a type can halt Lustre 2.17.0.
+		owed := want == 1 && d.version == sockwire.V4 && !d.ours
+		have, over := s.count(kind), s.closing && !owed
+		s.mu.Unlock()
+		if over {
+			return unwanted()
+		} else if have >= want {
+			return lnd.Result{}
+		}
+		d.deadline = time.Now().Add(d.n.config.Timeout)
+		r, retry := d.open(kind)
+		if !retry || want > 1 || refused == maxBulkRefusals {
+			return r
+		}
+		delay = nextBackoff(delay)
+		d.pause(delay, false)
+	}
+}
+
+// awaitDialer gives a closing session's handshakes time to finish.
+func (s *session) awaitDialer() {
+	if s.dial.done == nil {
+		return
+	}
+	for start := time.Now(); ; {
+		s.mu.Lock()
+		left := firstDialGrace - time.Since(s.dial.began)
+		if len(s.conns) > 0 {
+			left = bulkDialGrace - max(time.Since(start), time.Since(s.dial.began))
+		}
+		if left <= 0 {
+			s.dial.interrupt()
+			signal(s.poke)
+			left = time.Hour
+		}
+		s.mu.Unlock()
+		select {
+		case <-s.dial.done:
+			return
+		case <-time.After(left):
+		}
+	}
+}

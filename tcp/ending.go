@@ -1,0 +1,226 @@
+package tcp
+
+import (
+	"os"
+	"time"
+
+	"github.com/lnetgo/lnetgo/lnd"
+)
+
+const (
+	// drainPatience is how long a reader waits for more after its session has ended.
+	drainPatience = time.Second
+	// lostDelay is the longest that Lost waits for responses still to be read.
+	lostDelay = 250 * time.Millisecond
+
+	// closePatience is how long Close waits for a peer that takes no more data,
+	// and farewellPatience for one that has it all to close its side.
+	closePatience    = time.Second
+	farewellPatience = 250 * time.Millisecond
+	closePoll        = time.Millisecond
+)
+
+// An ending says what becomes of a session's connections. A later one overrides
+// an earlier.
+type ending uint8
+
+const (
+	// drain reads each to its end, for the peer closed one and may have sent
+	// on the others before it did.
+	drain ending = iota + 1
+	// stop closes them, and leaves TCP to deliver what was written.
+	stop
+	// reset closes them and discards what was written.
+	reset
+)
+
+// end ends the epoch, for the reason in r unless it has ended already. It needs s.mu.
+func (s *session) end(r lnd.Result, how ending) {
+	if how <= s.ending {
+		return
+	}
+	s.ending = how
+	for _, c := range s.conns {
+		c.interruptReader()
+	}
+	if s.ended {
+		return
+	}
+	r.Epoch = s.epoch
+	s.ended, s.result = true, r
+	for _, c := range s.conns {
+		c.interruptWriter()
+	}
+	s.dial.interrupt()
+	signal(s.poke)
+	for _, t := range []*time.Timer{s.sentTimer, s.watch.timer} {
+		if t != nil {
+			t.Stop()
+		}
+	}
+	go s.reap(s.takeTurn())
+}
+
+// reap fails what an ended session holds, reports it lost and removes it.
+func (s *session) reap(inTurn func(func())) {
+	s.mu.Lock()
+	for s.holders > 0 {
+		s.released.Wait()
+	}
+	var sent, unsent lnd.Queue
+	sent.Take(&s.unreported)
+	unsent.Take(&s.waiting)
+	for _, c := range s.conns {
+		sent.Take(&c.done)
+		unsent.Take(&c.out)
+		unsent.Take(&c.queue)
+		if s.ending == drain {
+			c.socket.CloseWrite()
+		}
+	}
+	lost := len(s.conns) > 0 && s.result.Status != lnd.Canceled
+	failed := s.result
+	if lost && failed.Status != lnd.LocalDropped {
+		failed.Status = lnd.RemoteDropped // the peer has at most a part, so it can be resent
+	}
+	s.mu.Unlock()
+	close(s.settled)
+
+	// Whoever resends from the callbacks below must find the back-off.
+	s.ni.noteOutcome(s)
+	s.reportAll(&sent, lnd.Result{})
+	s.reportAll(&unsent, failed)
+
+	finished := make(chan struct{})
+	go func() {
+		s.workers.Wait()
+		close(finished)
+	}()
+	inTurn(func() {
+		if !lost {
+			return
+		}
+		select {
+		case <-finished:
+		case <-time.After(lostDelay):
+		}
+		s.ni.config.Logger.Debug("connections lost", "peer", s.peer, "error", s.result.Err)
+		s.ni.handler.PathChanged(s.peer, lnd.Lost, s.result)
+	})
+	<-finished
+	s.ni.forget(s)
+}
+
+func (n *ni) forget(s *session) {
+	n.mu.Lock()
+	if n.sessions[s.peer] == s {
+		delete(n.sessions, s.peer)
+	}
+	delete(n.replaced, s)
+	n.mu.Unlock()
+	n.recent.CompareAndSwap(s, nil)
+	n.tasks.Done()
+}
+
+// broken is the result of a session one of whose connections failed with err.
+func (s *session) broken(err error) (lnd.Result, ending) {
+	if isHangUp(err) {
+		return failure(lnd.RemoteDropped, lnd.StageTransfer, "", "%s closed the connection (%w)", s.peer.NID, cause(err)), drain
+	}
+	// TCP gave up, and reports either that or the last ICMP error.
+	return failure(lnd.NetworkTimeout, lnd.StageTransfer, "check the path to it", "lost the connection to %s: %w", s.peer.NID, cause(err)), reset
+}
+
+// timeoutResult is the result of a session that has made no progress.
+func (s *session) timeoutResult(silent bool) lnd.Result {
+	switch {
+	case len(s.conns) == 0:
+		return s.dialProgress(lnd.ConnectError)
+	case silent:
+		return failure(lnd.NetworkTimeout, lnd.StageTransfer, "check the path to it, and its MTU if small messages pass",
+			"%s acknowledges nothing: %w", s.peer.NID, os.ErrDeadlineExceeded)
+	}
+	return failure(lnd.RemoteTimeout, lnd.StageTransfer, "", "%s has stalled for %v: %w", s.peer.NID, s.ni.config.Timeout, os.ErrDeadlineExceeded)
+}
+
+// startClose cancels all that the session holds, and ends it once the peer has
+// what was reported as sent.
+func (s *session) startClose() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closing = true
+	for s.waiting.Len() > 0 {
+		s.complete(s.waiting.Pop(), s.dialProgress(lnd.Canceled))
+	}
+	for _, c := range s.conns {
+		c.interruptReader()
+		c.interruptWriter()
+	}
+	signal(s.poke)
+	s.ni.tasks.Go(s.closeGently)
+}
+
+// closeGently follows what a kernel needs. It logs an error for a handshake that
+// is cut short and for a reset, which closing with unread input would send. And
+// at the first end of stream it closes all our connections, read or not.
+func (s *session) closeGently() {
+	s.awaitDialer()
+	// The end of stream follows the data on its own connection, so one may lag.
+	s.awaitDelivery(closePatience, func(pending []*conn) bool {
+		if s.holders > 0 || s.corks > 0 || len(pending) > 1 {
+			return false
+		}
+		if len(pending) == 1 {
+			pending[0].closeWrite()
+		} else if len(s.conns) > 0 {
+			s.pick(bulkLoad).closeWrite()
+		}
+		return true
+	})
+	s.awaitDelivery(closePatience, func(pending []*conn) bool { return len(pending) == 0 })
+	s.awaitDelivery(farewellPatience, func([]*conn) bool { return len(s.conns) == 0 })
+
+	s.mu.Lock()
+	s.end(closedResult(), drain)
+	s.mu.Unlock()
+	defer time.AfterFunc(farewellPatience, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.end(closedResult(), stop)
+	}).Stop()
+	s.workers.Wait()
+}
+
+// awaitDelivery polls until the session ends, the peer has acknowledged nothing
+// for that long, or done accepts the connections with unacknowledged data.
+func (s *session) awaitDelivery(patience time.Duration, done func(pending []*conn) bool) {
+	var mark uint64
+	start := time.Now()
+	progressed := start
+	for pause := closePoll; ; pause = min(2*pause, 16*closePoll) {
+		s.mu.Lock()
+		finished := s.ended || s.watch.silent
+		if !finished {
+			var pending []*conn
+			var sum uint64
+			for _, c := range s.conns {
+				d := c.socket.Delivery()
+				if sum += d.Mark; d.Pending {
+					pending = append(pending, c)
+				}
+			}
+			if sum != mark {
+				mark, progressed = sum, time.Now()
+			}
+			finished = done(pending)
+		}
+		s.mu.Unlock()
+		if finished || time.Since(progressed) > patience || time.Since(start) > s.ni.config.Timeout {
+			return
+		}
+		select {
+		case <-s.settled:
+		case <-time.After(pause):
+		}
+	}
+}

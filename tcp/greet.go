@@ -1,0 +1,249 @@
+package tcp
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"io"
+	"os"
+	"time"
+
+	"github.com/lnetgo/lnetgo/internal/sockwire"
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/tcp/internal/sock"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// minHangUpWait is the least time that a listener gets to refuse a source port.
+const minHangUpWait = 100 * time.Millisecond
+
+// open dials one connection and adds it to the session. After a failure it says
+// whether asking again may help.
+func (d *dialer) open(kind sockwire.ConnType) (r lnd.Result, retry bool) {
+	first := kind == sockwire.ConnControl
+	start := time.Now()
+	socket, r := d.connect(first)
+	if socket == nil {
+		return r, false
+	}
+	hello := d.hello(kind)
+	answer, err := d.exchange(socket, &hello)
+	if err != nil {
+		d.release(socket)
+		if isHangUp(err) && first {
+			return d.explainHangUp(&hello, time.Since(start))
+		}
+		return d.handshakeFailure(err), false
+	}
+	if r, retry = d.judge(&hello, &answer); r.Status == lnd.OK {
+		r = d.adopt(socket, &answer)
+	}
+	if r.Status != lnd.OK {
+		d.release(socket)
+	}
+	return r, retry
+}
+
+func (d *dialer) hello(kind sockwire.ConnType) sockwire.Hello {
+	version := d.version
+	switch {
+	case d.n.addr.Is6():
+		version = sockwire.V4
+	case version == 0 && d.highPort:
+		// A kernel will give us this one connection. In later versions it would
+		// look for another to put its keepalives on, and log each failure.
+		version = sockwire.V2
+	case version == 0:
+		version = sockwire.V3
+	}
+	if version == sockwire.V2 && kind == sockwire.ConnControl && d.highPort {
+		kind = sockwire.ConnAny
+	}
+	c := &d.n.config
+	return sockwire.Hello{Version: version, Type: kind, Src: c.NID, SrcPID: c.PID, SrcIncarnation: d.s.incarnation(), Dst: d.s.peer.NID}
+}
+
+// greeting returns the acceptor request and the HELLO. Where the HELLO would halt
+// a kernel that happens to use our port, the request is one that it turns down.
+func (d *dialer) greeting(hello *sockwire.Hello) ([]byte, error) {
+	request := sockwire.NewRequest(hello.Dst)
+	b, err := request.AppendBinary(nil)
+	if err != nil {
+		return nil, err
+	}
+	if d.kernelMayAssert() {
+		binary.LittleEndian.PutUint32(b[4:], guardedVersion)
+	}
+	return hello.AppendBinary(b)
+}
+
+func (d *dialer) exchange(socket *sock.Socket, hello *sockwire.Hello) (answer sockwire.Hello, err error) {
+	d.s.mu.Lock()
+	d.s.dial.stage = lnd.StageHandshake
+	d.s.mu.Unlock()
+	b, err := d.greeting(hello)
+	if err == nil {
+		err = d.waitUpTo(socket, d.n.config.Timeout)
+	}
+	if err == nil {
+		_, err = socket.Write(b)
+	}
+	if err != nil {
+		return answer, err
+	}
+	return sockwire.ReadHello(answerReader{d, socket, isFirst(hello.Type)})
+}
+
+// answerReader reads from a listener, and notices if the path falls silent.
+type answerReader struct {
+	*dialer
+	socket *sock.Socket
+	first  bool
+}
+
+func (r answerReader) Read(b []byte) (int, error) {
+	for {
+		if err := r.waitUpTo(r.socket, calmTick); err != nil {
+			return 0, err
+		}
+		if n, err := r.socket.Read(b); !errors.Is(err, os.ErrDeadlineExceeded) {
+			return n, err
+		}
+		d := r.socket.Delivery()
+		r.setSilent(d.Awaiting && d.SinceHeard >= silenceAfter(d), r.first)
+	}
+}
+
+func (d *dialer) handshakeFailure(err error) lnd.Result {
+	rejected := func(cure, format string, args ...any) lnd.Result {
+		return failure(lnd.Rejected, lnd.StageHandshake, cure, format, args...)
+	}
+	magic, wrongMagic := errors.AsType[*sockwire.MagicError](err)
+	_, wrongVersion := errors.AsType[*sockwire.VersionError](err)
+	switch {
+	case err == errUnwanted:
+		return unwanted()
+	case isHangUp(err):
+		return rejected("check its network number, and that it allows our NID",
+			"%s %w, so it likely has no NID %s", d.remote, ErrHungUp, d.s.peer.NID)
+	case wrongMagic && binary.LittleEndian.Uint32(magic.Bytes[:]) == sockwire.RequestMagic:
+		if d.kernelMayAssert() {
+			return d.noPrivilegedPort(lnd.Rejected, lnd.StageHandshake, nil)
+		}
+		return rejected("", "%s %w: it turned the acceptor request down", d.remote, ErrVersion)
+	case wrongMagic:
+		return rejected("check the acceptor port", "%s %w: its answer starts with %+q", d.remote, ErrNotLNet, magic.Bytes[:])
+	case wrongVersion:
+		return rejected("", "%s %w: %w", d.remote, ErrVersion, err)
+	case err == io.ErrUnexpectedEOF || errors.Is(err, sockwire.ErrBadHello):
+		return rejected("check the acceptor port", "%s %w: %w", d.remote, ErrNotLNet, err)
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		d.s.mu.Lock()
+		defer d.s.mu.Unlock()
+		return d.s.dialProgress(lnd.ConnectError)
+	}
+	return failure(lnd.ConnectError, lnd.StageHandshake, "", "%s: %w", d.remote, cause(err))
+}
+
+// explainHangUp finds the likeliest of the reasons that a listener has for closing
+// in silence: our version, our source port, or a NID that it lacks.
+func (d *dialer) explainHangUp(hello *sockwire.Hello, took time.Duration) (r lnd.Result, retry bool) {
+	r = d.handshakeFailure(io.EOF)
+	if hello.Version == sockwire.V4 && d.n.addr.Is4() {
+		d.version = sockwire.V3 // its reset may have overtaken the answer that says so
+		return r, true
+	}
+	if !d.highPort {
+		return r, false
+	}
+	d.s.mu.Lock()
+	known := d.s.dial.hungUp
+	d.s.mu.Unlock()
+	if known.Err != nil {
+		return known, false
+	}
+	if d.hangsUpUnasked(hello, minHangUpWait+3*took) {
+		r = d.noPrivilegedPort(lnd.Rejected, lnd.StageHandshake, ErrHungUp)
+	}
+	d.s.mu.Lock()
+	d.s.dial.hungUp = r
+	d.s.mu.Unlock()
+	return r, false
+}
+
+// hangsUpUnasked connects again and at first says nothing, since a source port is
+// refused before anything is read.
+func (d *dialer) hangsUpUnasked(hello *sockwire.Hello, wait time.Duration) bool {
+	d.ports = highPort
+	socket, _ := d.connect(true)
+	if socket == nil {
+		return false
+	}
+	defer d.release(socket)
+	if d.waitUpTo(socket, min(wait, time.Second)) != nil {
+		return false
+	}
+	if _, err := socket.Read(make([]byte, 1)); isHangUp(err) {
+		return true
+	}
+	// A kernel's only acceptor thread is waiting: let it log the real reason.
+	if b, err := d.greeting(hello); err == nil && d.waitUpTo(socket, wait) == nil {
+		_, _ = socket.Write(b)
+	}
+	return false
+}
+
+// judge checks the listener's answer.
+func (d *dialer) judge(hello, answer *sockwire.Hello) (r lnd.Result, retry bool) {
+	rejected := func(cure, format string, args ...any) lnd.Result {
+		return failure(lnd.Rejected, lnd.StageHandshake, cure, format, args...)
+	}
+	d.ours = answer.DstPID != 0
+	d.believed = !d.highPort || d.ours && answer.DstPID == hello.SrcPID
+	switch from := (wire.ProcessID{NID: answer.Src, PID: answer.SrcPID}); {
+	case from != d.s.peer:
+		return rejected("check the NID, and any NAT on the path", "%s %w: it is %s, not %s", d.remote, ErrWrongPeer, from, d.s.peer), false
+	case answer.Type == sockwire.ConnNone:
+		if answer.Version != hello.Version {
+			d.version = answer.Version
+		}
+		why, listed := refusals[refusal(answer.DstIncarnation)]
+		if !listed || !d.ours {
+			return rejected("check that no other host or program uses our NID", "%s %w again and again", d.s.peer.NID, ErrRefused), true
+		}
+		if why.atLimit {
+			return rejected(why.cure, "%s %w: %w: %s", d.s.peer.NID, ErrRefused, lnd.ErrLimit, why.why), false
+		}
+		return rejected(why.cure, "%s %w from %s: %s", d.s.peer.NID, ErrRefused, hello.Src, why.why), false
+	case answer.Type != hello.Type.Invert():
+		return rejected("", "%s %w: it answered %s with %s", d.remote, ErrNotLNet, hello.Type, answer.Type), false
+	}
+	return lnd.Result{}, false
+}
+
+// adopt adds a connection to the session.
+func (d *dialer) adopt(socket *sock.Socket, answer *sockwire.Hello) lnd.Result {
+	s := d.s
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.ended && len(s.conns) > 0 && !s.matches(answer) {
+		s.restarted()
+	}
+	if s.ended {
+		return unwanted()
+	}
+	c := newConn(s, socket, answer)
+	if !d.believed && answer.Dst != d.n.config.NID {
+		c.alias = answer.Dst
+	}
+	switch d.version = answer.Version; {
+	case d.highPort:
+		d.ports = highPort
+	case !d.ours || !d.n.config.PID.IsUser() && !d.n.driver.onHighPort():
+		d.ports = cmp.Or(d.ports, privilegedPort)
+	}
+	s.dial.socket = nil
+	d.n.counters[countDialled].Add(1)
+	s.attach(c, answer)
+	return lnd.Result{}
+}

@@ -1,0 +1,68 @@
+package sock
+
+import (
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxQuickBytes is the most that one call moves without telling the scheduler.
+// Telling it wakes its monitor thread, which costs more than a small transfer.
+const maxQuickBytes = 96 << 10
+
+// Vector lists the pieces of memory of one read or write. The zero value is empty.
+type Vector struct {
+	pieces []unix.Iovec
+	bytes  int
+}
+
+// Add appends b unless it is empty.
+func (v *Vector) Add(b []byte) {
+	if len(b) > 0 {
+		piece := unix.Iovec{Base: &b[0]}
+		piece.SetLen(len(b))
+		v.pieces = append(v.pieces, piece)
+		v.bytes += len(b)
+	}
+}
+
+// Send writes what fits of v, which is not empty. It returns unix.EAGAIN if nothing does.
+func (s *Socket) Send(v *Vector) (int, error) {
+	noteSend()
+	return s.transfer(unix.SYS_SENDTO, unix.SYS_SENDMSG, v, unix.MSG_NOSIGNAL, v.bytes <= maxQuickBytes)
+}
+
+// Receive reads into v, which is not empty. It returns unix.EAGAIN if nothing
+// waits and 0 at the end of the stream. A caller that loops without parking
+// must now and then pass quick as false, so that it can be preempted.
+func (s *Socket) Receive(v *Vector, quick bool) (int, error) {
+	n, err := s.transfer(unix.SYS_RECVFROM, unix.SYS_RECVMSG, v, 0, quick && v.bytes <= maxQuickBytes)
+	noteReceive()
+	return n, err
+}
+
+func (s *Socket) transfer(plain, vectored uintptr, v *Vector, flags uintptr, quick bool) (int, error) {
+	var message unix.Msghdr
+	call, data, second, third := plain, unsafe.Pointer(v.pieces[0].Base), uintptr(v.bytes), flags
+	if len(v.pieces) > 1 {
+		message.Iov = &v.pieces[0]
+		message.SetIovlen(len(v.pieces))
+		call, data, second, third = vectored, unsafe.Pointer(&message), flags, 0
+	}
+	for {
+		var n uintptr
+		var errno unix.Errno
+		if quick {
+			n, _, errno = unix.RawSyscall6(call, uintptr(s.fd), uintptr(data), second, third, 0, 0)
+		} else {
+			n, _, errno = unix.Syscall6(call, uintptr(s.fd), uintptr(data), second, third, 0, 0)
+		}
+		switch errno {
+		case 0:
+			return int(n), nil
+		case unix.EINTR:
+		default:
+			return 0, errno
+		}
+	}
+}

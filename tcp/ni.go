@@ -1,0 +1,236 @@
+package tcp
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/lnetgo/lnetgo/internal/linkwatch"
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// ni is an open interface. Its lock comes before any session's.
+type ni struct {
+	driver  *Driver
+	config  lnd.Config
+	handler lnd.Handler
+	addr    netip.Addr
+	born    uint64 // wall-clock nanoseconds, the base of its incarnations
+
+	// These are set by start.
+	info         lnd.Info
+	link         *linkwatch.Link
+	listener     *listener
+	connsPerPeer int
+
+	counters counters
+	recent   atomic.Pointer[session] // spares most sends the map
+	spinner  atomic.Pointer[conn]    // the one connection that may busy-poll
+	tasks    sync.WaitGroup          // sessions, and callbacks that belong to none
+	closing  sync.Once
+
+	mu       sync.RWMutex
+	sessions map[wire.ProcessID]*session // each peer's latest, until it has gone
+	replaced map[*session]struct{}       // earlier ones that are still being read
+	backoffs backoffs
+	epoch    uint64
+	down     bool
+	closed   bool
+}
+
+var _ lnd.Counting = (*ni)(nil)
+
+func newNI(d *Driver, c lnd.Config, h lnd.Handler) *ni {
+	return &ni{
+		driver: d, config: c, handler: h, addr: c.NID.Addr(), born: uint64(time.Now().UnixNano()),
+		sessions: map[wire.ProcessID]*session{}, replaced: map[*session]struct{}{},
+	}
+}
+
+func (n *ni) start() error {
+	d := n.driver
+	n.mu.Lock() // keeps a change of the link from overtaking its first state
+	link, err := d.links.Watch(n.addr, n.linkChanged)
+	n.down = err == nil && !link.Up
+	n.mu.Unlock()
+	if errors.Is(err, lnd.ErrNoInterface) {
+		return &lnd.Error{Stage: lnd.StageOpen, Err: err, Cure: "use a NID that `lnet devices` lists"}
+	} else if err != nil {
+		return &lnd.Error{Stage: lnd.StageOpen, Err: err}
+	}
+	n.link = link
+	n.info = lnd.Info{
+		Device: link.Name, NUMANode: deviceNumber(link.Name, "device/numa_node"),
+		Credits: niCredits, PeerCredits: peerCredits, Down: !link.Up,
+	}
+	if n.connsPerPeer = d.ConnsPerPeer; n.connsPerPeer == 0 {
+		n.connsPerPeer = connsForSpeed(deviceNumber(link.Name, "speed"))
+	}
+	n.info.Shared = d.ownedElsewhere(n.config.NID)
+	switch {
+	case n.info.Shared && (n.config.Listen || !n.config.PID.IsUser()):
+		err = n.inUse() // two stacks under one name would evict each other
+	case n.config.Listen:
+		err = d.listen(n)
+	}
+	if err != nil {
+		link.Close()
+	}
+	return err
+}
+
+func (n *ni) inUse() error {
+	return &lnd.Error{
+		Stage: lnd.StageOpen,
+		Err:   fmt.Errorf("%w: a kernel LNet or another program has %s on port %d", lnd.ErrInUse, n.config.NID, n.driver.port()),
+		Cure:  "use another address, or another port on both ends",
+	}
+}
+
+func (n *ni) Info() lnd.Info { return n.info }
+
+func (n *ni) Send(tx *lnd.Tx) {
+	if err := tx.Header.Validate(); err != nil || int(tx.Header.PayloadLength) != tx.Payload.Len() {
+		n.refuse(tx, malformed(tx, err))
+		return
+	}
+	if s := n.recent.Load(); s != nil && s.peer == tx.Peer && s.send(tx) {
+		return
+	}
+	if s := n.lookup(tx.Peer); s != nil && s.send(tx) {
+		return
+	}
+	if r := n.sendFirst(tx); r.Status != lnd.OK {
+		n.refuse(tx, r)
+	}
+}
+
+// malformed is the result of a message that would cost a peer its connections.
+func malformed(tx *lnd.Tx, err error) lnd.Result {
+	if err == nil {
+		err = fmt.Errorf("%w: it announces %d bytes and has %d", wire.ErrBadHeader, tx.Header.PayloadLength, tx.Payload.Len())
+	}
+	return lnd.Result{Status: lnd.Unexpected, Err: &lnd.Error{Stage: lnd.StageTransfer, Err: err}}
+}
+
+func (n *ni) lookup(peer wire.ProcessID) *session {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	return n.sessions[peer]
+}
+
+// sendFirst queues tx for a peer that had no open session, or says why not.
+func (n *ni) sendFirst(tx *lnd.Tx) lnd.Result {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	switch s := n.sessions[tx.Peer]; {
+	case n.closed:
+		return closedResult()
+	case s != nil && s.send(tx):
+		return lnd.Result{}
+	case n.down:
+		return n.linkDownResult()
+	case tx.Peer.PID&wire.UserFlag != 0:
+		return failure(lnd.RemoteDropped, lnd.StageConnect, "", "%s has no connection to us, and a user process cannot be dialled", tx.Peer)
+	}
+	s := n.newSession(tx.Peer)
+	s.waiting.Push(tx)
+	s.startDial(n.backoffs[tx.Peer], tx.Probe)
+	return lnd.Result{}
+}
+
+func closedResult() lnd.Result {
+	return failure(lnd.Canceled, lnd.StageTransfer, "", "the interface was closed")
+}
+
+func (n *ni) linkDownResult() lnd.Result {
+	return failure(lnd.LocalDropped, lnd.StageRoute, "check its cable and `ip link`", "the link of %s is down", n.info.Device)
+}
+
+// refuse fails a message that belongs to no epoch.
+func (n *ni) refuse(tx *lnd.Tx, r lnd.Result) {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	if n.closed {
+		go n.handler.Sent(tx, r)
+	} else {
+		n.tasks.Go(func() { n.handler.Sent(tx, r) })
+	}
+}
+
+func (n *ni) Abort(peer wire.ProcessID, id uint64) {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	if s := n.sessions[peer]; s != nil {
+		s.abort(id)
+	}
+	for s := range n.replaced {
+		if s.peer == peer {
+			s.abort(id)
+		}
+	}
+}
+
+func (n *ni) Nudge(peer wire.ProcessID) {
+	if s := n.lookup(peer); s != nil {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.nudge()
+	}
+}
+
+func (n *ni) Disconnect(peer wire.ProcessID) {
+	if s := n.lookup(peer); s != nil {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.end(s.timeoutResult(true), reset)
+	}
+}
+
+// everySession needs n.mu.
+func (n *ni) everySession() []*session {
+	return slices.AppendSeq(slices.Collect(maps.Values(n.sessions)), maps.Keys(n.replaced))
+}
+
+func (n *ni) linkChanged(up bool) {
+	if up {
+		n.mu.Lock()
+		n.down, n.backoffs = false, nil
+		n.mu.Unlock()
+	}
+	n.handler.LinkChanged(up)
+	if up {
+		return
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.down = true
+	for _, s := range n.everySession() {
+		s.mu.Lock()
+		s.end(n.linkDownResult(), reset)
+		s.mu.Unlock()
+	}
+}
+
+func (n *ni) Close() error {
+	n.closing.Do(func() {
+		n.link.Close()
+		n.mu.Lock()
+		n.closed = true
+		for _, s := range n.everySession() {
+			s.startClose()
+		}
+		n.mu.Unlock()
+		if n.listener != nil {
+			n.driver.unlisten(n)
+		}
+		n.tasks.Wait()
+	})
+	return nil
+}

@@ -1,0 +1,245 @@
+package tcp
+
+import (
+	"sync"
+	"time"
+
+	"github.com/lnetgo/lnetgo/internal/sockwire"
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// A session is one epoch: the dial and the connections to one peer.
+//
+//	open --NI.Close--> closing --all delivered--> ended --> gone from the NI
+//	  \______________ any failure ________________/
+type session struct {
+	ni    *ni
+	peer  wire.ProcessID
+	epoch uint64
+
+	workers sync.WaitGroup // readers and the dialer
+	settled chan struct{}  // closed once ended and no writer is left
+	poke    chan struct{}  // tells the dialer to look at the session again
+
+	mu         sync.Mutex
+	closing    bool
+	ended      bool
+	ending     ending
+	result     lnd.Result // why it ended
+	conns      []*conn
+	waiting    lnd.Queue // for the first connection
+	unreported lnd.Queue // lone messages that have left; see sendLone
+	sentTimer  *time.Timer
+	sentArmed  bool
+	holders    int       // goroutines that hold messages outside the lock
+	released   sync.Cond // signals holders == 0 once ended
+	corks      int       // readers that will flush when their callbacks are done
+	batches    uint64    // counts corkings, which prove the peer alive
+	lastReport chan struct{}
+
+	version         uint32 // of all its connections
+	peerIncarnation uint64
+	dial            dialState
+	watch           watchState
+}
+
+// newSession needs n.mu. The peer's last session, if any, has ended.
+func (n *ni) newSession(peer wire.ProcessID) *session {
+	n.epoch++
+	s := &session{ni: n, peer: peer, epoch: n.epoch, settled: make(chan struct{}), poke: make(chan struct{}, 1)}
+	s.released.L = &s.mu
+	s.watch.silent = n.backoffs[peer].silent
+	if last := n.sessions[peer]; last != nil {
+		n.replaced[last] = struct{}{}
+		s.lastReport, s.watch.silent = last.lastReport, last.watch.silent
+	}
+	n.sessions[peer] = s
+	n.tasks.Add(1)
+	return s
+}
+
+// incarnation differs for each epoch. A peer that still holds connections of an
+// earlier one, because our resets never reached it, then drops them in place of
+// refusing the new ones as duplicates.
+func (s *session) incarnation() uint64 { return s.ni.born + s.epoch }
+
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// send takes tx, unless the session is no longer open.
+func (s *session) send(tx *lnd.Tx) bool {
+	s.mu.Lock()
+	if s.ended || s.closing {
+		s.mu.Unlock()
+		return false
+	}
+	switch c := s.enqueue(tx); {
+	case c == nil || c.writing || s.corks > 0:
+	case tx.Lone:
+		c.sendLone(tx)
+	default:
+		c.startWriter()
+	}
+	s.mu.Unlock()
+	return true
+}
+
+// enqueue returns the connection that tx now waits on, if any.
+func (s *session) enqueue(tx *lnd.Tx) *conn {
+	if len(s.conns) == 0 {
+		s.waiting.Push(tx)
+		if tx.Probe {
+			s.dial.hurry = true
+			signal(s.poke)
+		}
+		return nil
+	}
+	if s.version != sockwire.V4 && (tx.Header.Dst.IsLarge() || tx.Header.Src.IsLarge()) {
+		s.complete(tx, malformed(tx, wire.ErrLargeNID))
+		return nil
+	}
+	load := smallLoad
+	if s.conns[0].outFormat.IsBulk(tx.Payload.Len()) {
+		load = bulkLoad
+	}
+	c := s.pick(load)
+	c.queue.Push(tx)
+	c.backlog += c.frameSize(tx)
+	return c
+}
+
+// A load is a kind of frame, for the choice of a connection.
+type load int
+
+const (
+	smallLoad load = iota
+	bulkLoad
+	noopLoad
+)
+
+// fitness ranks the connection types for each load. A receiver takes any frame
+// on any connection, so the worst is still better than none.
+var fitness = [...][4]int{
+	smallLoad: {sockwire.ConnControl: 3, sockwire.ConnAny: 2, sockwire.ConnBulkOut: 1},
+	bulkLoad:  {sockwire.ConnBulkOut: 3, sockwire.ConnAny: 2, sockwire.ConnControl: 1},
+	noopLoad:  {sockwire.ConnBulkIn: 3, sockwire.ConnControl: 2, sockwire.ConnAny: 1},
+}
+
+// pick returns the fittest connection, and of equals the least loaded.
+func (s *session) pick(l load) *conn {
+	best, fit := s.conns[0], &fitness[l]
+	for _, c := range s.conns[1:] {
+		if d := fit[c.kind] - fit[best.kind]; d > 0 || d == 0 && c.backlog < best.backlog {
+			best = c
+		}
+	}
+	return best
+}
+
+func (s *session) count(kind sockwire.ConnType) (n int) {
+	for _, c := range s.conns {
+		if c.kind == kind {
+			n++
+		}
+	}
+	return n
+}
+
+// attach adds a connection whose handshake is done, and starts its reader.
+func (s *session) attach(c *conn, hello *sockwire.Hello) {
+	s.version, s.peerIncarnation = hello.Version, hello.SrcIncarnation
+	s.conns = append(s.conns, c)
+	s.ni.counters[countConns].Add(1)
+	s.setSilent(false)
+	signal(s.poke)
+	for s.waiting.Len() > 0 {
+		s.enqueue(s.waiting.Pop())
+	}
+	if c.hasOutput() {
+		c.startWriter()
+	}
+	c.attention.Store(true) // the session may be closing
+	s.workers.Go(c.readLoop)
+}
+
+// release undoes holders++.
+func (s *session) release() {
+	if s.holders--; s.holders == 0 && s.ended {
+		s.released.Broadcast()
+	}
+}
+
+// complete ends a send from under the lock.
+func (s *session) complete(tx *lnd.Tx, r lnd.Result) {
+	r.Epoch = s.epoch
+	s.holders++
+	go func() {
+		s.ni.handler.Sent(tx, r)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.release()
+	}()
+}
+
+// reportAll ends the sends in q. The lock is not held.
+func (s *session) reportAll(q *lnd.Queue, r lnd.Result) {
+	r.Epoch = s.epoch
+	for q.Len() > 0 {
+		s.ni.handler.Sent(q.Pop(), r)
+	}
+}
+
+func (s *session) abort(id uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, c := range s.conns {
+		c.abortReceive(id)
+	}
+	if s.ended {
+		return // its sends are failing already
+	}
+	if tx := s.waiting.Remove(id); tx != nil {
+		s.complete(tx, s.dialProgress(lnd.Canceled))
+		return
+	}
+	for _, c := range s.conns {
+		if c.backlog > 0 {
+			c.aborts = append(c.aborts, id)
+			c.interruptWriter()
+		}
+	}
+}
+
+// takeTurn gives a path report its place behind the peer's earlier ones, and
+// returns the function that waits for that place and then calls report.
+func (s *session) takeTurn() func(report func()) {
+	before, done := s.lastReport, make(chan struct{})
+	s.lastReport = done
+	return func(report func()) {
+		defer close(done)
+		if before != nil {
+			<-before
+		}
+		report()
+	}
+}
+
+// setSilent reports a change between Silent and Responsive.
+func (s *session) setSilent(silent bool) {
+	if s.watch.silent == silent || s.ended {
+		return
+	}
+	s.watch.silent = silent
+	state := lnd.Responsive
+	if silent {
+		state = lnd.Silent
+		s.ni.counters[countSilences].Add(1)
+	}
+	inTurn := s.takeTurn()
+	go inTurn(func() { s.ni.handler.PathChanged(s.peer, state, lnd.Result{Epoch: s.epoch}) })
+}
