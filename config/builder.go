@@ -1,0 +1,217 @@
+package config
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// builder gathers Settings from either kind of file. The first error sticks:
+// after it, methods return zero values and the result is thrown away.
+type builder struct {
+	Settings
+	file string
+	host Host
+	err  error
+
+	expanded int // what ranges have stood for so far
+	warned   map[string]bool
+
+	// Where each thing was written, for the checks that need the whole file.
+	globalLines map[string]int
+	niLines     []int
+	routeLines  []int
+
+	routeIndex map[routeID]int
+	peerIndex  map[wire.NID]int // by any of a peer's NIDs
+}
+
+type routeID struct {
+	net     wire.Net
+	gateway wire.NID
+}
+
+func newBuilder(file string, host Host) *builder {
+	return &builder{
+		Settings: Settings{Global: map[string]int{}, Buffers: map[string]int{}, Options: map[string]string{}},
+		file:     file, host: host,
+		warned: map[string]bool{}, globalLines: map[string]int{},
+		routeIndex: map[routeID]int{}, peerIndex: map[wire.NID]int{},
+	}
+}
+
+func (b *builder) failed() bool { return b.err != nil }
+
+func (b *builder) failf(line int, format string, args ...any) {
+	b.check(line, fmt.Errorf(format, args...))
+}
+
+// check records err, and reports whether all is well so far.
+func (b *builder) check(line int, err error) bool {
+	if err != nil && b.err == nil {
+		b.err = &Error{Position{b.file, line}, err}
+	}
+	return b.err == nil
+}
+
+// warnf gives each warning once, at the first line that earns it.
+func (b *builder) warnf(line int, format string, args ...any) {
+	if text := fmt.Sprintf(format, args...); !b.warned[text] {
+		b.warned[text] = true
+		b.Warnings = append(b.Warnings, Warning{Position{b.file, line}, text})
+	}
+}
+
+func (b *builder) ignore(line int, what, why string) { b.warnf(line, "%s is ignored: %s", what, why) }
+
+// value reads the value of a setting, and warns if we ignore that setting.
+func (b *builder) value(line int, k key, text string) int {
+	v, err := k.parse(text)
+	if b.check(line, err) && k.ignored != "" {
+		b.ignore(line, k.name, k.ignored)
+	}
+	return v
+}
+
+func (b *builder) setGlobal(line int, k key, text string) {
+	b.Global[k.name], b.globalLines[k.name] = b.value(line, k, text), line
+}
+
+// spend charges what a range stands for to the file's limit.
+func (b *builder) spend(line, count int, what string) bool {
+	if count > 1 {
+		if b.expanded += count; b.expanded > MaxExpansion {
+			b.failf(line, "with %s, the file's ranges expand past the limit of %d; narrow them", quote(what), MaxExpansion)
+		}
+	}
+	return !b.failed()
+}
+
+func (b *builder) net(line int, text string) wire.Net {
+	net, err := wire.ParseNet(text)
+	b.check(line, err)
+	return net
+}
+
+// nids reads one NID, or a list or range of them.
+func (b *builder) nids(line int, text string) []wire.NID {
+	list, err := wire.ParseNIDList(text)
+	if b.check(line, err) && list.IsEmpty() {
+		b.failf(line, "a NID is missing; write one as in 192.0.2.1@tcp")
+	}
+	if b.failed() {
+		return nil
+	}
+	nids, err := list.Expand(MaxExpansion)
+	if !b.check(line, err) || !b.spend(line, len(nids), text) {
+		return nil
+	}
+	return nids
+}
+
+// addNI adds an interface, or merges the tunables of a repeated one. Either
+// its name or its NID may be missing; with neither it is the host's first.
+func (b *builder) addNI(line int, ni NI) {
+	if b.failed() || ni.Net.Type() == wire.Lo {
+		return
+	}
+	b.resolve(line, &ni)
+	for _, known := range b.NIs {
+		if known.Net == ni.Net && known.Interface == ni.Interface && known.NID == ni.NID {
+			maps.Copy(known.Tunables, ni.Tunables)
+			return
+		}
+	}
+	if len(b.NIs) == wire.MaxInterfaces-1 {
+		b.failf(line, "a node has at most %d interfaces", wire.MaxInterfaces-1)
+	}
+	tunables := map[string]int{}
+	maps.Copy(tunables, ni.Tunables)
+	ni.Tunables = tunables
+	b.NIs, b.niLines = append(b.NIs, ni), append(b.niLines, line)
+}
+
+// resolve fills in what the host says of ni. An export names the NID of the
+// machine that wrote it, so the interface decides where the two disagree.
+func (b *builder) resolve(line int, ni *NI) {
+	if lndModules[ni.Net.Type()] == "" {
+		b.ignore(line, "network "+ni.Net.String(), "only tcp and o2ib networks are supported")
+		return
+	}
+	written := ni.NID
+	if ni.Interface == "" {
+		if external := b.host.external(); written.IsValid() {
+			ni.Interface = b.host.owner(written.Addr())
+		} else if len(external) > 0 {
+			ni.Interface = external[0].Name
+		}
+	}
+	link := b.host.named(ni.Interface)
+	switch addr := link.addrFor(ni.Net.Type()); {
+	case link.subnet(written.Addr()).IsValid():
+	case addr.IsValid():
+		if ni.NID = wire.NIDFromAddr(ni.Net, addr); written.IsValid() {
+			b.warnf(line, "%s is not an address of %s on this host, where that interface gives %s", written, ni.Interface, ni.NID)
+		}
+	case ni.Interface != "":
+		b.warnf(line, "this host has no interface %s that is up and has an address for %s", ni.Interface, ni.Net)
+	case written.IsValid():
+		b.warnf(line, "no interface of this host has the address of %s", written)
+	default:
+		b.warnf(line, "%s names no interface, and this host has none but loopback", ni.Net)
+	}
+}
+
+func (b *builder) addRoute(line int, r Route) {
+	if r.Net.Type() == wire.Lo || r.Gateway.Net().Type() == wire.Lo {
+		b.failf(line, "a route cannot lead to or through the loopback network")
+	} else if r.Net == r.Gateway.Net() {
+		b.failf(line, "the gateway %s is on %s, the network that it should lead to; give its NID on one of this host's networks", r.Gateway, r.Net)
+	}
+	id := routeID{r.Net, r.Gateway}
+	if i, repeated := b.routeIndex[id]; !repeated {
+		b.routeIndex[id] = len(b.Routes)
+		b.Routes, b.routeLines = append(b.Routes, r), append(b.routeLines, line)
+	} else if b.Routes[i] != r {
+		b.warnf(line, "the route to %s through %s repeats that of line %d with other values; as in the kernel, the first counts", r.Net, r.Gateway, b.routeLines[i])
+	}
+}
+
+// addPeer returns the peer with that primary NID, which it adds if it is new.
+func (b *builder) addPeer(line int, primary wire.NID) int {
+	if i, ok := b.peerIndex[primary]; ok && b.Peers[i].NIDs[0] == primary {
+		return i
+	}
+	b.Peers = append(b.Peers, Peer{MultiRail: true})
+	b.addPeerNID(line, len(b.Peers)-1, primary)
+	return len(b.Peers) - 1
+}
+
+func (b *builder) addPeerNID(line, peer int, nid wire.NID) {
+	if owner, ok := b.peerIndex[nid]; ok {
+		if owner != peer {
+			b.failf(line, "%s already belongs to the peer %s; list each NID under one peer only", nid, b.Peers[owner].NIDs[0])
+		}
+		return
+	}
+	p := &b.Peers[peer]
+	if p.NIDs = append(p.NIDs, nid); len(p.NIDs) >= wire.MaxInterfaces {
+		b.failf(line, "the peer %s has more than %d NIDs, the most that a node can have", p.NIDs[0], wire.MaxInterfaces-1)
+	}
+	b.peerIndex[nid] = peer
+}
+
+func (b *builder) finish() (*Settings, error) {
+	if !b.failed() {
+		b.checkWhole()
+	}
+	if b.failed() {
+		return nil, b.err
+	}
+	slices.SortStableFunc(b.Warnings, func(x, y Warning) int { return cmp.Compare(x.Line, y.Line) })
+	s := b.Settings
+	return &s, nil
+}

@@ -1,0 +1,125 @@
+package config
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// Host is the network interfaces of a machine, in the kernel's order. They
+// give each NI its address, and decide which ip2nets rules apply.
+type Host []Interface
+
+// Interface is a network interface that is up, or an address label such as
+// "eth0:1".
+type Interface struct {
+	Name  string
+	Addrs []netip.Prefix // each address, with the length of its subnet
+}
+
+// LocalHost describes this machine. It needs no privilege.
+func LocalHost() (Host, error) {
+	links, err := net.Interfaces()
+	if err != nil {
+		return nil, fmt.Errorf("listing network interfaces: %w", err)
+	}
+	// Only Linux has labels, so an error just means that there are none.
+	labelled, _ := netlink.AddrList(nil, ipv4Family)
+	labels := map[string]string{}
+	for _, a := range labelled {
+		labels[fmt.Sprint(a.LinkIndex, a.IPNet)] = a.Label
+	}
+	var host Host
+	for _, link := range links {
+		if link.Flags&net.FlagUp == 0 {
+			continue
+		}
+		addrs, err := link.Addrs()
+		if err != nil {
+			return nil, fmt.Errorf("listing the addresses of %s: %w", link.Name, err)
+		}
+		own := len(host)
+		host = append(host, Interface{Name: link.Name})
+		for _, addr := range addrs {
+			prefix, err := netip.ParsePrefix(addr.String())
+			switch label := labels[fmt.Sprint(link.Index, addr)]; {
+			case err != nil:
+			case label != "" && label != link.Name:
+				host = append(host, Interface{label, []netip.Prefix{prefix}})
+			default:
+				host[own].Addrs = append(host[own].Addrs, prefix)
+			}
+		}
+	}
+	return host, nil
+}
+
+// ipv4Family is AF_INET, which package netlink names only on Linux.
+const ipv4Family = 2
+
+// named returns the interface of that name, which has no addresses if the host
+// lacks it.
+func (h Host) named(name string) Interface {
+	if i := slices.IndexFunc(h, func(i Interface) bool { return i.Name == name }); i >= 0 {
+		return h[i]
+	}
+	return Interface{Name: name}
+}
+
+// owner returns the name of the interface that has addr, or "".
+func (h Host) owner(addr netip.Addr) string {
+	for _, i := range h {
+		if i.subnet(addr).IsValid() {
+			return i.Name
+		}
+	}
+	return ""
+}
+
+// external returns the interfaces that LNet considers when none is named.
+func (h Host) external() Host {
+	return slices.DeleteFunc(slices.Clone(h), func(i Interface) bool {
+		addr := i.addrFor(wire.TCP)
+		return !addr.IsValid() || addr.IsLoopback()
+	})
+}
+
+// addrFor returns the address that LNet takes from i: its first IPv4 address
+// or else, on TCP, its first routable IPv6 address.
+func (i Interface) addrFor(t wire.NetType) (addr netip.Addr) {
+	for _, p := range i.Addrs {
+		if p.Addr().Is4() {
+			return p.Addr()
+		}
+		if t == wire.TCP && !addr.IsValid() && !p.Addr().IsLinkLocalUnicast() {
+			addr = p.Addr()
+		}
+	}
+	return addr
+}
+
+// subnet returns the subnet in which i has addr, or the zero Prefix.
+func (i Interface) subnet(addr netip.Addr) netip.Prefix {
+	for _, p := range i.Addrs {
+		if p.Addr() == addr {
+			return p.Masked()
+		}
+	}
+	return netip.Prefix{}
+}
+
+// match returns the first address of i that lies in one of the ranges.
+func (i Interface) match(ranges []wire.Pattern) (netip.Addr, bool) {
+	for _, p := range i.Addrs {
+		nid := wire.NIDFromAddr(wire.MakeNet(wire.TCP, 0), p.Addr())
+		if !p.Addr().IsLinkLocalUnicast() && slices.ContainsFunc(ranges, func(r wire.Pattern) bool { return r.MatchNID(nid) }) {
+			return p.Addr(), true
+		}
+	}
+	return netip.Addr{}, false
+}

@@ -1,0 +1,109 @@
+// Package config reads the LNet configuration that a Lustre site already has,
+// and starts a node from it.
+//
+// [Load] takes either the YAML of "lnetctl export" (Lustre 2.12 to 2.17) or the
+// lines of a modprobe.d file, and gives [Settings]: what the file means on one
+// [Host]. Settings can be written as YAML that "lnetctl import" accepts.
+package config
+
+import (
+	"fmt"
+
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// Limits on one file. Whatever exceeds them is refused before it costs memory.
+const (
+	// MaxFileSize is the size of the largest file, in bytes.
+	MaxFileSize = 16 << 20
+	// MaxExpansion is how many NIDs, networks and routes its ranges may stand
+	// for, and how many values its YAML aliases may.
+	MaxExpansion = 16384
+)
+
+// Settings is what a configuration says. It holds only what was written, and
+// no defaults.
+type Settings struct {
+	NIs    []NI
+	Routes []Route
+	Peers  []Peer
+	Rules  []Rule
+	// Global holds the keys of lnetctl's "global" section, such as
+	// "retry_count", and "routing", which is 1 on a router.
+	Global map[string]int
+	// Buffers holds a router's buffer counts: "tiny", "small" and "large".
+	Buffers map[string]int
+	// Options holds the module options that the fields above cannot, under
+	// names such as "lnet.accept_port" and "ksocklnd.sock_timeout".
+	Options map[string]string
+	// Warnings tells of known traps, and of each setting that a node of ours
+	// ignores, in the order of the file.
+	Warnings []Warning
+}
+
+// NI is one local network interface.
+type NI struct {
+	Net wire.Net
+	// Interface is the name of the host's interface, such as "eth0".
+	Interface string
+	// NID is zero if the host lacks the interface and the file gave no NID.
+	NID wire.NID
+	// Tunables holds the keys of lnetctl's "tunables" and "lnd tunables".
+	Tunables map[string]int
+}
+
+// Route says that a remote network is reached through a gateway.
+type Route struct {
+	Net      wire.Net
+	Gateway  wire.NID
+	Hops     int // 0 if not set
+	Priority int // 0 is best
+}
+
+// Peer says which NIDs belong to one remote node.
+type Peer struct {
+	NIDs      []wire.NID // the primary first
+	MultiRail bool
+}
+
+// Rule is a user-defined selection policy (UDSP). Src alone or Dst alone gives
+// those interfaces a Priority; Src with Dst pairs them; Dst with Router names
+// the gateways to prefer.
+type Rule struct {
+	Src, Dst, Router wire.Pattern
+	Priority         int // 0 is best
+}
+
+// Position is a place in a configuration file.
+type Position struct {
+	File string
+	Line int // 0 for the file as a whole
+}
+
+// String returns FILE:LINE, or FILE alone.
+func (p Position) String() string {
+	if p.Line == 0 {
+		return p.File
+	}
+	return fmt.Sprintf("%s:%d", p.File, p.Line)
+}
+
+// Error is why a configuration was refused, and where.
+type Error struct {
+	Position
+	Err error
+}
+
+func (e *Error) Error() string { return e.Position.String() + ": " + e.Err.Error() }
+
+// Unwrap returns the cause.
+func (e *Error) Unwrap() error { return e.Err }
+
+// Warning is something in a configuration that may not do what its author meant.
+type Warning struct {
+	Position
+	Text string
+}
+
+// String returns FILE:LINE: TEXT.
+func (w Warning) String() string { return w.Position.String() + ": " + w.Text }
