@@ -1,0 +1,218 @@
+package rdma
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+
+	"github.com/lnetgo/lnetgo/internal/o2ibwire"
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
+	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
+)
+
+const (
+	bufferSize = o2ibwire.MaxMsgSize
+	// noopBuffers take NOOPs, which cost no credit. The protocol counts on two,
+	// but a peer limits those it has not seen complete, not those we have not read.
+	noopBuffers = 6
+	// inlineSize covers every control message and a small payload, in four mlx5 blocks.
+	inlineSize = 220
+)
+
+// A conn is one queue pair to a peer, with a completion queue of its own. It is
+// prepared, established and attached by whoever dials or accepts it. From then
+// on its goroutine (poll.go) makes every callback and in the end closes it, while
+// any goroutine may take mu and post work (post.go).
+type conn struct {
+	// These do not change once it is attached.
+	ni      *ni
+	peer    *peer
+	remote  o2ibwire.Endpoint
+	from    netip.Addr // of an accepted connection
+	id      verbs.Conn
+	qp      verbs.QP
+	cq      verbs.CQ
+	buffers *pinned.Block // to receive into, then to send from
+	depth   int
+	inline  int
+
+	// Its goroutine writes these, under ni.mu.
+	epoch          *epoch
+	reportedSilent bool
+
+	failure  atomic.Pointer[failure] // nil while it works
+	woken    atomic.Bool             // its goroutine has more to do than poll
+	outdated atomic.Bool             // its epoch has ended
+
+	mu      sync.Mutex
+	corked  bool // its goroutine is in a batch, and will post afterwards
+	closed  bool // nothing but unanswered headers is left
+	credits credits
+	sends   sendQueue
+	recvs   recvQueue
+	clock   watchdog
+	in, out o2ibwire.Msg
+	events  []event // callbacks to make
+
+	queue     lnd.Queue     // messages that wait for a credit
+	answers   transferQueue // refusals to send and windows to close
+	accepted  transferQueue // PUT_REQs that wait for a sink
+	writes    transferQueue // data to write
+	transfers transferTable
+	windows   []verbs.Window // closed ones
+	exposed   int            // open ones
+	sources   borrower
+	sinks     borrower
+}
+
+// credits is the flow control of one connection. Of our receive buffers, depth
+// take the peer's requests and depth take the answers to ours.
+type credits struct {
+	ours     int // requests that we may send
+	reserved int // answers that we have room for
+	theirs   int // requests that the peer may send
+	owed     int // credits to hand back with the next message
+}
+
+// prepare makes the queues and posts the receive buffers, for at most that depth.
+func (c *conn) prepare(ctx context.Context, depth int) error {
+	n, device := c.ni, c.id.Device()
+	info := device.Info()
+	if device != n.device {
+		return fmt.Errorf("the path to %s leads through %s, and %s is on %s", c.id.RemoteAddr().Addr(), info.Name, n.local.NID, n.device.Info().Name)
+	}
+	recvs, slots := 2*depth+noopBuffers, 2*depth
+	config := verbs.QPConfig{Sends: min(8*max(depth, kernelDepth), info.MaxSends, info.MaxCQ-recvs), Recvs: recvs, Inline: min(inlineSize, info.MaxInline)}
+	vector := int(n.vectors.Add(1)-1) % info.Vectors
+	err := n.withMemory(ctx, func() (err error) {
+		if c.buffers == nil {
+			if c.buffers, err = n.account.Allocate((recvs + slots) * bufferSize); err != nil {
+				return err
+			}
+		}
+		if c.cq == nil {
+			if config.CQ, err = device.NewCQ(config.Sends+config.Recvs, vector); err != nil {
+				return err
+			}
+			c.cq = config.CQ
+		}
+		c.qp, err = c.id.NewQP(config)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	c.inline = config.Inline
+	c.sources.pool, c.sinks.pool = n.sources, n.sinks
+	c.sends = sendQueue{work: make([]work, config.Sends), slots: c.buffers.Bytes[recvs*bufferSize:], freeSlots: slots}
+	c.recvs.posted = make([]bool, recvs)
+	for i := range recvs {
+		c.repost(i)
+	}
+	return c.postRecvs()
+}
+
+// establish adopts what the handshake has settled.
+func (c *conn) establish(remote o2ibwire.Endpoint, depth int) {
+	c.remote, c.depth = remote, depth
+	c.credits = credits{ours: depth, reserved: depth, theirs: depth}
+	c.out.Src, c.out.Dst = c.ni.local, remote
+}
+
+// close releases a connection that holds no message.
+func (c *conn) close() {
+	_ = c.id.Close()
+	if c.cq != nil {
+		_ = c.cq.Close()
+	}
+	if c.buffers != nil {
+		c.buffers.Free()
+	}
+	c.ni.discharge(c)
+}
+
+// Wake makes the connection's goroutine look for work.
+func (c *conn) Wake() {
+	if !c.woken.Swap(true) {
+		c.cq.Wake()
+	}
+}
+
+// fail ends the connection. The first cause stands, unless it is vague. It may
+// be called with or without any lock.
+func (c *conn) fail(f *failure) {
+	if old := c.failure.Load(); old == nil || old.vague && !f.vague && f.status != lnd.Canceled {
+		c.failure.CompareAndSwap(old, f)
+	}
+	c.Wake()
+}
+
+func (c *conn) hasFailed() bool { return c.failure.Load() != nil }
+
+// hasEnded is hasFailed, without waiting for watch to be scheduled.
+func (c *conn) hasEnded() bool {
+	select {
+	case <-c.id.Done():
+		if !c.hasFailed() {
+			c.fail(deviceFailure(c.remote.NID, c.id.Err()))
+		}
+	default:
+	}
+	return c.hasFailed()
+}
+
+// watch waits for the connection manager to report the end, as it does at the
+// latest when the connection is closed.
+func (c *conn) watch() {
+	<-c.id.Done()
+	c.hasEnded()
+}
+
+// violated ends the connection to a peer that has broken the protocol.
+func (c *conn) violated(format string, args ...any) {
+	c.ni.counters.protocolErrors.Add(1)
+	c.recvs.distrusted = true
+	c.fail(transferFailure(lnd.RemoteError, "%w from %s: %w", ErrProtocol, c.remote.NID, fmt.Errorf(format, args...)))
+}
+
+// unlock posts whatever the holder of mu has made possible, and releases it.
+func (c *conn) unlock() {
+	if !c.corked {
+		c.post()
+	}
+	wake := len(c.events) > 0
+	c.mu.Unlock()
+	if wake {
+		c.Wake()
+	}
+}
+
+// send queues a message, unless the connection has failed.
+func (c *conn) send(tx *lnd.Tx) bool {
+	c.mu.Lock()
+	if c.hasFailed() {
+		c.mu.Unlock()
+		return false
+	}
+	if c.queue.Len() == 0 {
+		c.clock.dequeued = c.clock.ticks
+	}
+	c.queue.Push(tx)
+	if !tx.Lone && c.sends.signalled >= 2 {
+		// The adapter has work to go on with, and its next completion will post
+		// this message along with those that follow it.
+		c.mu.Unlock()
+	} else {
+		c.unlock()
+	}
+	return true
+}
+
+func (c *conn) nudge() {
+	c.mu.Lock()
+	defer c.unlock()
+	c.clock.probe = true
+}

@@ -1,0 +1,206 @@
+package rdma
+
+import (
+	"slices"
+	"sync/atomic"
+
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// A peer is a NID that we have a connection to, or are dialling. It is forgotten
+// as soon as neither holds. ni.mu guards it, and is held by every function here
+// that does not take it.
+type peer struct {
+	nid     wire.NID
+	serial  uint64 // tells it from every other peer, past or present
+	epoch   *epoch
+	conns   []*conn
+	turn    atomic.Uint32
+	dial    *dial     // nil if it came to us
+	waiting lnd.Queue // for the first connection
+	silent  bool      // as last reported
+}
+
+// An epoch ends with the first of its connections, since an answer to any
+// message can have been on that one. The others carry on in a new epoch.
+type epoch struct {
+	id      uint64
+	holders int      // connections that may still report a Sent of it
+	cause   *failure // nil until it ends
+}
+
+func (n *ni) newEpoch() *epoch {
+	n.epochs++
+	return &epoch{id: n.epochs}
+}
+
+func (n *ni) addPeer(nid wire.NID) *peer {
+	p := &peer{nid: nid, epoch: n.newEpoch()}
+	p.serial = p.epoch.id
+	n.peers[nid] = p
+	return p
+}
+
+// pick returns the connection whose turn it is, or nil. A read lock is enough.
+func (p *peer) pick() *conn {
+	switch len(p.conns) {
+	case 0:
+		return nil
+	case 1:
+		return p.conns[0]
+	}
+	return p.conns[p.turn.Add(1)%uint32(len(p.conns))]
+}
+
+// attach puts an established connection to use, or closes it if there is none.
+// dialled is the peer that it was opened for, or nil if it was accepted.
+func (n *ni) attach(c *conn, dialled *peer) bool {
+	n.mu.Lock()
+	p := n.peers[c.remote.NID]
+	if n.unusable() != nil || dialled != nil && dialled != p {
+		n.mu.Unlock()
+		c.close()
+		return false
+	}
+	defer n.mu.Unlock()
+	if p == nil {
+		p = n.addPeer(c.remote.NID)
+	}
+	for _, old := range slices.Clone(p.conns) {
+		if old.remote != c.remote {
+			old.fail(transferFailure(lnd.RemoteDropped, "%s has restarted", p.nid))
+		}
+		if old.hasEnded() {
+			n.unlink(old)
+		}
+	}
+	c.peer, c.epoch = p, p.epoch
+	c.epoch.holders++
+	c.queue.Take(&p.waiting)
+	c.startClock()
+	p.conns = append(p.conns, c)
+	p.silent = p.silent || n.leftSilent[p.nid]
+	delete(n.leftSilent, p.nid)
+	n.reportSilence(p)
+	n.counters.queueDepth.Store(uint64(c.depth))
+	n.workers.Go(c.run)
+	n.workers.Go(c.watch)
+	return true
+}
+
+// unlink takes a failed connection from its peer, if it is still there.
+func (n *ni) unlink(c *conn) bool {
+	p := c.peer
+	i := slices.Index(p.conns, c)
+	if i < 0 {
+		return false
+	}
+	p.conns = slices.Delete(p.conns, i, i+1)
+	n.dying[c] = struct{}{}
+	if c.epoch == p.epoch {
+		c.epoch.cause = c.failure.Load()
+		p.epoch = n.newEpoch()
+		for _, survivor := range p.conns {
+			survivor.outdated.Store(true)
+			survivor.Wake()
+		}
+	}
+	return true
+}
+
+// detach is unlink, and forgets a peer that has no connection left.
+func (n *ni) detach(c *conn) {
+	if !n.unlink(c) {
+		return
+	}
+	if len(c.peer.conns) == 0 {
+		n.forget(c.peer)
+	} else {
+		n.reportSilence(c.peer)
+	}
+}
+
+func (n *ni) forget(p *peer) {
+	delete(n.peers, p.nid)
+	if p.silent && len(n.leftSilent) < n.maxConns {
+		n.leftSilent[p.nid] = true // until its next connection
+	} else if p.silent {
+		n.reportPath(p, lnd.Responsive, lnd.Result{})
+	}
+	if p.dial != nil {
+		p.dial.cancel()
+	}
+}
+
+// endPeer fails a peer's dial, its connections and every message for it.
+func (n *ni) endPeer(p *peer, f *failure) {
+	for p.waiting.Len() > 0 {
+		n.refuse(p.waiting.Pop(), f.outcome(p.epoch.id))
+	}
+	for _, c := range p.conns {
+		c.fail(f)
+	}
+	for len(p.conns) > 0 {
+		n.unlink(p.conns[0])
+	}
+	n.forget(p)
+}
+
+func (n *ni) endPeers(f *failure) {
+	for _, p := range n.peers {
+		n.endPeer(p, f)
+	}
+}
+
+// renewEpoch moves a connection that outlived its epoch to the present one. Its
+// own goroutine calls it, between callbacks.
+func (n *ni) renewEpoch(c *conn) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if p := c.peer; c.epoch != p.epoch && slices.Contains(p.conns, c) {
+		n.releaseEpoch(c)
+		c.epoch = p.epoch
+		c.epoch.holders++
+	}
+}
+
+// releaseEpoch says that c will report no more of its epoch, which has ended.
+func (n *ni) releaseEpoch(c *conn) {
+	e := c.epoch
+	if e.holders--; e.holders == 0 && !n.closed {
+		n.reportPath(c.peer, lnd.Lost, e.cause.outcome(e.id))
+	}
+}
+
+// setSilent records whether a connection is silent.
+func (n *ni) setSilent(c *conn, silent bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	c.reportedSilent = silent
+	if slices.Contains(c.peer.conns, c) {
+		n.reportSilence(c.peer)
+	}
+}
+
+// reportSilence tells the handler if the path has turned silent or responsive.
+func (n *ni) reportSilence(p *peer) {
+	silent := slices.ContainsFunc(p.conns, func(c *conn) bool { return c.reportedSilent })
+	if len(p.conns) == 0 {
+		silent = p.dial.silent
+	}
+	if silent == p.silent {
+		return
+	}
+	p.silent = silent
+	state := lnd.Responsive
+	if silent {
+		state = lnd.Silent
+	}
+	n.reportPath(p, state, lnd.Result{Epoch: p.epoch.id})
+}
+
+func (n *ni) reportPath(p *peer, state lnd.PathState, r lnd.Result) {
+	id := wire.ProcessID{NID: p.nid, PID: wire.AnyPID}
+	n.notifier.post(func() { n.handler.PathChanged(id, state, r) })
+}

@@ -1,0 +1,236 @@
+package rdma
+
+import (
+	"bytes"
+	"errors"
+	"runtime"
+	"time"
+
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
+	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
+)
+
+const (
+	pollBatch = 64
+	// spinTime is how long a busy-polling connection spins after its last message.
+	spinTime = 2 * time.Second
+)
+
+// An event is a callback that waits for conn.mu to be released: Arrived if rx is
+// set, Sent if tx is, and otherwise Received.
+type event struct {
+	rx     *transfer
+	tx     *lnd.Tx
+	id     uint64
+	result lnd.Result
+	// A bounce buffer is copied to its destination first, and returned.
+	loan pinned.Loan
+	dst  lnd.Buffer
+}
+
+// A poller is the state that a connection's goroutine has to itself.
+type poller struct {
+	*conn
+	batch []verbs.Completion
+	spare []event
+}
+
+// run is the connection's goroutine.
+func (c *conn) run() {
+	p := poller{conn: c, batch: make([]verbs.Completion, pollBatch)}
+	c.Wake() // for the messages that waited for the dial
+	for !c.hasFailed() {
+		n, err := p.next()
+		if err != nil {
+			c.fail(deviceFailure(c.remote.NID, err))
+		}
+		c.woken.Store(false)
+		if c.outdated.Load() && c.outdated.Swap(false) {
+			c.ni.renewEpoch(c)
+		}
+		p.handle(p.batch[:n])
+	}
+	p.tearDown()
+}
+
+// next waits until there are completions, or the connection is woken.
+func (p *poller) next() (n int, err error) {
+	for spin := p.ni.driver.BusyPoll; ; spin = false {
+		if n, err = p.cq.Poll(p.batch); n > 0 || err != nil || p.woken.Load() {
+			return n, err
+		}
+		if spin {
+			if n, err = p.spin(); n > 0 || err != nil || p.woken.Load() {
+				return n, err
+			}
+		}
+		if err = p.cq.Arm(); err != nil {
+			return 0, err
+		}
+		if n, err = p.cq.Poll(p.batch); n > 0 || err != nil || p.woken.Load() {
+			return n, err
+		}
+		if err = p.cq.Wait(); err != nil {
+			return 0, err
+		}
+	}
+}
+
+// spin polls for a while, if there is a processor to spare.
+func (p *poller) spin() (n int, err error) {
+	spinners := &p.ni.driver.spinners
+	defer spinners.Add(-1)
+	if int(spinners.Add(1)) > p.ni.maxSpinners {
+		return 0, nil
+	}
+	for began := time.Now(); time.Since(began) < spinTime; runtime.Gosched() {
+		for range 256 {
+			if n, err = p.cq.Poll(p.batch); n > 0 || err != nil || p.woken.Load() {
+				return n, err
+			}
+		}
+	}
+	return 0, nil
+}
+
+// handle takes in a batch of completions and makes its callbacks. Whatever those
+// send leaves afterwards, with one doorbell.
+func (p *poller) handle(batch []verbs.Completion) {
+	p.mu.Lock()
+	p.corked = true
+	for i := range batch {
+		p.complete(&batch[i])
+	}
+	if p.clock.due.Load() && p.clock.due.Swap(false) {
+		p.tick()
+	}
+	silent := p.clock.silent
+	p.unlockAndDeliver()
+	if silent != p.reportedSilent {
+		p.ni.setSilent(p.conn, silent)
+	}
+	p.mu.Lock()
+	p.corked = false
+	p.unlock()
+}
+
+func (c *conn) complete(done *verbs.Completion) {
+	ok := done.QP == c.qp.Number()
+	switch {
+	case done.Status != verbs.Success:
+		if f := c.failure.Load(); f == nil || f.vague && done.Status != verbs.Flushed {
+			c.fail(deviceFailure(c.remote.NID, done.Err()))
+		}
+		return
+	case ok && done.ID&recvID != 0:
+		ok = c.receive(done.ID&^recvID, int(done.Bytes))
+	case ok:
+		ok = c.retire(done.ID)
+	}
+	if !ok {
+		c.recvs.distrusted = true
+		c.fail(deviceFailure(c.remote.NID, verbs.UnexpectedCompletion))
+	}
+	c.clock.heard, c.clock.progressed, c.clock.silent = c.clock.ticks, true, false
+}
+
+func (p *poller) unlockAndDeliver() {
+	events := p.events
+	p.events = p.spare
+	p.mu.Unlock()
+	handler := p.ni.handler
+	for i := range events {
+		e := &events[i]
+		if e.loan.Bytes != nil {
+			e.dst.CopyFrom(e.loan.Bytes)
+			p.ni.sinks.Return(e.loan)
+		}
+		e.result.Epoch = p.epoch.id
+		switch {
+		case e.rx != nil:
+			handler.Arrived(e.rx)
+		case e.tx != nil:
+			handler.Sent(e.tx, e.result)
+		default:
+			handler.Received(e.id, e.result)
+		}
+	}
+	clear(events)
+	p.spare = events[:0]
+}
+
+// tearDown ends a failed connection. No buffer goes back to its owner before the
+// queue pair is destroyed, which is what revokes the peer's keys.
+func (p *poller) tearDown() {
+	n := p.ni
+	n.mu.Lock()
+	n.detach(p.conn)
+	n.mu.Unlock()
+
+	// What has arrived was acknowledged, so the peer has reported it as sent.
+	_ = p.id.Disconnect()
+	for {
+		count, _ := p.cq.Poll(p.batch)
+		if count == 0 {
+			break
+		}
+		p.handle(p.batch[:count])
+	}
+	_ = p.id.Close()
+
+	f := p.failure.Load()
+	p.mu.Lock()
+	p.failEverything(f)
+	p.mu.Unlock()
+	p.close()
+	p.mu.Lock()
+	p.unlockAndDeliver()
+
+	if f.status == lnd.Canceled || f.vague || errors.Is(f.err, errAbortCost) {
+		n.log.Debug("connection closed", "peer", p.remote.NID, "cause", f.err)
+	} else {
+		n.log.Warn("connection failed", "peer", p.remote.NID, "error", f.err)
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if p.epoch.cause.vague {
+		p.epoch.cause = f
+	}
+	n.releaseEpoch(p.conn)
+}
+
+// failEverything empties a connection whose queue pair is gone.
+func (c *conn) failEverything(f *failure) {
+	c.closed = true
+	c.clock.timer.Stop()
+	lost := f.outcome(0)
+	lost.MayHaveArrived = true
+	for s := &c.sends; s.retired < s.posted; s.retired++ {
+		w := s.at(s.retired + 1)
+		c.sources.repay(&w.loan)
+		if w.tx != nil {
+			c.emit(event{tx: w.tx, result: lost})
+		}
+		*w = work{}
+	}
+	for _, t := range c.transfers.all {
+		switch t.state {
+		case unused:
+		case unanswered:
+			t.payload = bytes.Clone(t.payload) // it must outlive its receive buffer
+		case revoking:
+			c.finish(t, t.result)
+		default:
+			lost.MayHaveArrived = t.mayHaveArrived()
+			c.finish(t, lost)
+		}
+	}
+	for c.queue.Len() > 0 {
+		c.emit(event{tx: c.queue.Pop(), result: lnd.Result{Status: f.queued, Err: f.err}})
+	}
+	c.sources.endRound(c)
+	c.sinks.endRound(c)
+}
+
+func (c *conn) emit(e event) { c.events = append(c.events, e) }

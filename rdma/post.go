@@ -1,0 +1,266 @@
+package rdma
+
+import (
+	"errors"
+
+	"github.com/lnetgo/lnetgo/internal/o2ibwire"
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+const (
+	// maxWriteBytes keeps the adapter busy, yet lets the request for the next
+	// transfer out, and answered, before the last write has left.
+	maxWriteBytes = 4 * wire.MTU
+	// maxNoops is how many NOOPs the protocol lets us have uncompleted.
+	maxNoops = 2
+)
+
+// errNoBounce means that the sink must wait for a bounce buffer.
+var errNoBounce = errors.New("no bounce buffer is free")
+
+// post gives the adapter everything that is ready, with conn.mu held. Each step
+// stops at what it lacks, and the event that supplies it leads here again. None
+// waits behind another's want of a credit or a buffer.
+func (c *conn) post() {
+	if c.hasFailed() {
+		return
+	}
+	if err := c.postRecvs(); err != nil {
+		c.failPost(err)
+		return
+	}
+	c.postAnswers()
+	c.postSinks()
+	c.postRequests()
+	c.postWrites()
+	c.postNoop()
+	if c.clock.probe && c.sends.outstanding() == 0 {
+		c.add(verbs.Send{Op: verbs.OpWrite}) // it needs no key, credit or receive buffer
+	}
+	c.clock.probe = false
+	c.ring()
+	c.sources.endRound(c)
+	c.sinks.endRound(c)
+	if !c.clock.running && (c.sends.outstanding() > 0 || c.queue.Len() > 0 || c.accepted.head != nil) {
+		c.runClock()
+	}
+}
+
+func (c *conn) postAnswers() {
+	for t := c.answers.head; t != nil && c.sends.hasRoom(1); t = c.answers.head {
+		c.answers.pop()
+		if t.state == revoking {
+			c.add(verbs.Send{Op: verbs.OpRevoke, Window: t.window}).transfer = t
+			continue
+		}
+		c.addRefusal(t)
+	}
+	if len(c.sends.batch) > 0 && c.writes.head != nil {
+		c.sends.signalLast() // a revoked sink should not wait for the writes behind it
+	}
+}
+
+func (c *conn) addRefusal(t *transfer) {
+	kind := o2ibwire.PutNak
+	if t.request == o2ibwire.GetReq {
+		kind = o2ibwire.GetDone
+	}
+	c.out.Cookie, c.out.Status = t.peerCookie, t.status
+	c.finish(t, lnd.Result{})
+	c.addMessage(kind, lnd.Buffer{})
+}
+
+// postSinks answers accepted PUT_REQs.
+func (c *conn) postSinks() {
+	for t := c.accepted.head; t != nil && c.sends.hasRoom(2); t = c.accepted.head {
+		if !t.receiving { // aborted
+			c.accepted.pop()
+			c.addRefusal(t)
+			continue
+		}
+		err := c.openSink(t, true)
+		if err == errNoBounce || c.exposed > 0 && errors.Is(err, verbs.ErrMemlock) {
+			return
+		}
+		c.accepted.pop()
+		if err != nil {
+			c.report(t, lnd.Result{Status: lnd.LocalError, Err: hostError(lnd.StageTransfer, err)})
+			t.status = statusNoMemory
+			c.addRefusal(t)
+			continue
+		}
+		c.out.Cookie, c.out.DstCookie = t.peerCookie, t.cookie
+		c.addMessage(o2ibwire.PutAck, lnd.Buffer{})
+	}
+}
+
+// openSink lets the peer write to t.data or a stand-in, and describes it in c.out.
+// The description is exact, since it is what sets the length of a PUT.
+func (c *conn) openSink(t *transfer, wait bool) error {
+	sink := t.data.First()
+	region := c.ni.account.Find(sink)
+	direct := region != nil && len(sink) == t.data.Len()
+	var remote verbs.Remote
+	var err error
+	switch {
+	case direct && region.PeerWritable:
+		remote = region.Remote(sink)
+	case direct:
+		remote, err = c.grant(t, sink, region.Key())
+	default:
+		var ok bool
+		if t.loan, ok = c.borrow(&c.sinks, t.data.Len(), wait); !ok {
+			return errNoBounce
+		}
+		if remote, err = c.grant(t, t.loan.Bytes, t.loan.Key); err != nil {
+			c.sinks.repay(&t.loan)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	t.direct, t.length = direct, t.data.Len()
+	c.setState(t, awaitingData)
+	c.out.Sink.Key = remote.Key
+	c.out.Sink.Frags = append(c.out.Sink.Frags[:0], o2ibwire.Fragment{Addr: remote.Addr, Length: uint32(t.length)})
+	return nil
+}
+
+// grant opens a window on sink, under a key that only this queue pair honours.
+func (c *conn) grant(t *transfer, sink []byte, key uint32) (verbs.Remote, error) {
+	if len(c.windows) == 0 {
+		window, err := c.qp.NewWindow()
+		if err != nil {
+			return verbs.Remote{}, err
+		}
+		c.windows = append(c.windows, window)
+	}
+	last := len(c.windows) - 1
+	remote, err := c.windows[last].Aim(sink, key)
+	if err == nil {
+		t.window, c.windows = c.windows[last], c.windows[:last]
+		c.exposed++
+		c.add(verbs.Send{Op: verbs.OpGrant, Window: t.window})
+	}
+	return remote, err
+}
+
+// postRequests sends the queued messages, in order.
+func (c *conn) postRequests() {
+	for c.queue.Len() > 0 && c.credits.ours > 0 && c.sends.hasRoom(2) {
+		tx := c.queue.Front()
+		large := tx.Payload.Len() > o2ibwire.MaxImmediate
+		if large && c.credits.reserved == 0 {
+			return
+		}
+		c.queue.Pop()
+		c.credits.ours--
+		c.clock.dequeued = c.clock.ticks
+		c.out.Header = tx.Header
+		if large {
+			t := c.newTransfer(awaitingAck, o2ibwire.PutReq)
+			t.data = tx.Payload
+			c.addRequest(t, tx)
+		} else if t := c.directGet(tx); t != nil {
+			c.addRequest(t, tx)
+		} else {
+			c.addMessage(o2ibwire.Immediate, tx.Payload).tx = tx
+		}
+	}
+}
+
+func (c *conn) addRequest(t *transfer, tx *lnd.Tx) {
+	c.credits.reserved--
+	t.tx, c.out.Cookie = tx, t.cookie
+	c.addMessage(t.request, lnd.Buffer{})
+}
+
+// directGet opens the sink of a GET that can go as a GET_REQ. Any GET works as an
+// IMMEDIATE too, so it waits for nothing.
+func (c *conn) directGet(tx *lnd.Tx) *transfer {
+	h, size := &tx.Header, tx.Sink.Len()
+	if size <= o2ibwire.MaxImmediate || size > wire.MTU || c.credits.reserved == 0 ||
+		h.Type != wire.Get || int(h.Length) != size || h.Dst != c.remote.NID {
+		return nil
+	}
+	t := c.newTransfer(awaitingSink, o2ibwire.GetReq)
+	t.data = tx.Sink
+	if c.openSink(t, false) != nil {
+		c.finish(t, lnd.Result{})
+		return nil
+	}
+	return t
+}
+
+// postWrites writes each transfer's data, and then its DONE.
+func (c *conn) postWrites() {
+	for t := c.writes.head; t != nil; t = c.writes.head {
+		for t.data.Len() > 0 {
+			if c.sends.writeBytes >= maxWriteBytes || !c.sends.hasRoom(1) || !c.addWrite(t) {
+				return
+			}
+		}
+		if !c.sends.hasRoom(1) {
+			return
+		}
+		c.writes.pop()
+		kind := o2ibwire.PutDone
+		if t.request == o2ibwire.GetReq {
+			kind = o2ibwire.GetDone
+		}
+		c.releaseCredit(t)
+		c.setState(t, written)
+		c.out.Cookie, c.out.Status = t.peerCookie, t.status
+		c.addMessage(kind, lnd.Buffer{}).transfer = t
+		if t.status >= sourceChunk {
+			c.sends.signalLast() // worth hearing of by itself
+			if !t.direct {
+				c.ring() // the adapter can start while we copy the next
+			}
+		}
+	}
+}
+
+// addWrite writes the next piece of t.data, unless it needs a bounce buffer and
+// there is none.
+func (c *conn) addWrite(t *transfer) bool {
+	for t.target.Frags[t.fragment].Length == 0 {
+		t.fragment++
+	}
+	fragment := &t.target.Frags[t.fragment]
+	request := verbs.Send{Op: verbs.OpWrite, Data: t.data.First(), Remote: verbs.Remote{Addr: fragment.Addr, Key: t.target.Key}}
+	room := int(min(fragment.Length, wire.MTU))
+	if region := c.ni.account.Find(request.Data); region != nil {
+		t.direct = true
+		request.Data, request.Key = request.Data[:min(len(request.Data), room)], region.Key()
+		c.add(request)
+	} else {
+		loan, ok := c.borrow(&c.sources, min(t.data.Len(), room, sourceChunk), true)
+		if !ok {
+			return false
+		}
+		t.data.CopyTo(loan.Bytes)
+		request.Data, request.Key = loan.Bytes, loan.Key
+		c.add(request).loan = loan
+	}
+	size := len(request.Data)
+	c.sends.at(c.sends.posted).bytes = size
+	c.sends.writeBytes += size
+	t.data, t.since = t.data.Skip(size), c.clock.ticks
+	fragment.Addr += uint64(size)
+	fragment.Length -= uint32(size)
+	return true
+}
+
+// postNoop returns the credits that no other message has carried: at the
+// high-water mark, or sooner if unanswered headers have left the peer with none.
+func (c *conn) postNoop() {
+	owed := c.credits.owed
+	due := c.clock.keepalive || owed >= c.depth/2 || owed > 0 && c.credits.theirs == 0
+	if due && c.sends.noops < maxNoops && c.sends.hasRoom(1) {
+		c.addMessage(o2ibwire.Noop, lnd.Buffer{}).noop = true
+		c.sends.noops++
+	}
+}
