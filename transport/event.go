@@ -33,6 +33,13 @@ type Event struct {
 	Unlinked bool
 }
 
+// Back returns a Request that goes to the message's sender by the way that the
+// message came: the same two NIDs and, if it can, the same router. That is the only
+// way to a client that does not listen. The caller fills in the rest.
+func (e *Event) Back() Request {
+	return Request{Target: e.Source, Source: e.Target.NID, OnlyTarget: true, Via: e.Sender.NID}
+}
+
 // EventKind has the kernel's values. Its SEND, ACK and REPLY events are Op.Done.
 type EventKind uint8
 
