@@ -1,0 +1,115 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/transport"
+)
+
+// The exit statuses.
+const (
+	exitOK      = 0
+	exitFailure = 1 // a peer did not answer, or a transfer or check failed
+	exitUsage   = 2 // bad usage or a bad file
+	exitHost    = 3 // this host cannot do it
+)
+
+// exitError fixes the exit status of an error.
+type exitError struct {
+	status int
+	err    error // nil if the command has said all there is to say
+}
+
+func (e *exitError) Error() string {
+	if e.err == nil {
+		return ""
+	}
+	return e.err.Error()
+}
+
+func (e *exitError) Unwrap() error { return e.err }
+
+// withStatus makes err, unless it is nil, end the command with that status.
+func withStatus(status int, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &exitError{status, err}
+}
+
+// usagef returns an error for bad usage or a bad file.
+func usagef(format string, args ...any) error {
+	return withStatus(exitUsage, fmt.Errorf(format, args...))
+}
+
+// quietly ends a command with that status, and prints nothing more.
+func quietly(status int) error { return &exitError{status: status} }
+
+func statusOf(err error) int {
+	if err == nil {
+		return exitOK
+	}
+	if marked, ok := errors.AsType[*exitError](err); ok {
+		return marked.status
+	}
+	for _, cause := range []error{lnd.ErrPrivilege, lnd.ErrNoInterface, lnd.ErrInUse, lnd.ErrMemoryLock, errors.ErrUnsupported} {
+		if errors.Is(err, cause) {
+			return exitHost
+		}
+	}
+	if errors.Is(err, transport.ErrInvalid) {
+		return exitUsage
+	}
+	return exitFailure
+}
+
+// execute runs the command line, reports any error and returns the exit status.
+func execute(ctx context.Context, root *cobra.Command) int {
+	started := false
+	prepare(root, &started)
+	cmd, err := root.ExecuteContextC(ctx)
+	switch {
+	case err == nil:
+		return exitOK
+	case !started: // the flags or the arguments are wrong
+		fmt.Fprintf(root.ErrOrStderr(), "%s: %s\nRun '%[1]s --help' for usage.\n", cmd.CommandPath(), strings.TrimSpace(err.Error()))
+		return exitUsage
+	case err.Error() != "":
+		fmt.Fprintf(root.ErrOrStderr(), "%s: %v\n", cmd.CommandPath(), err)
+	}
+	return statusOf(err)
+}
+
+// prepare makes each command note that it has started, and makes a group of
+// commands refuse a missing or unknown verb.
+func prepare(cmd *cobra.Command, started *bool) {
+	if run := cmd.RunE; run != nil {
+		cmd.RunE = func(cmd *cobra.Command, args []string) error {
+			*started = true
+			return run(cmd, args)
+		}
+	} else if !cmd.Runnable() && cmd.HasParent() && cmd.HasSubCommands() {
+		cmd.FParseErrWhitelist.UnknownFlags = true
+		cmd.RunE = needVerb
+	}
+	for _, sub := range cmd.Commands() {
+		prepare(sub, started)
+	}
+}
+
+func needVerb(cmd *cobra.Command, args []string) error {
+	var verbs []string
+	for _, sub := range cmd.Commands() {
+		verbs = append(verbs, sub.Name())
+	}
+	if len(args) > 0 {
+		return fmt.Errorf("unknown command %q; use one of: %s", args[0], strings.Join(verbs, ", "))
+	}
+	return fmt.Errorf("add one of: %s", strings.Join(verbs, ", "))
+}

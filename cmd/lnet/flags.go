@@ -1,0 +1,99 @@
+package main
+
+import (
+	"encoding"
+	"encoding/json"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/lnetgo/lnetgo/internal/units"
+)
+
+// unlimited, as the most operands, allows any number.
+const unlimited = -1
+
+// operands checks the number of arguments, and names what is missing.
+func operands(least, most int, needed string) cobra.PositionalArgs {
+	return func(_ *cobra.Command, args []string) error {
+		switch {
+		case len(args) < least:
+			return fmt.Errorf("give %s", needed)
+		case most != unlimited && len(args) > most:
+			return fmt.Errorf("unexpected argument %q", args[most])
+		}
+		return nil
+	}
+}
+
+// funcFlag is a flag that calls set for each use. Help shows kind as its value,
+// and standard as its default.
+type funcFlag struct {
+	kind, standard string
+	set            func(string) error
+}
+
+func (f *funcFlag) Type() string          { return f.kind }
+func (f *funcFlag) String() string        { return f.standard }
+func (f *funcFlag) Set(text string) error { return f.set(text) }
+
+// parsedFlag stores in v what parse reads.
+func parsedFlag[T any](v *T, kind string, parse func(string) (T, error)) *funcFlag {
+	return &funcFlag{kind: kind, set: func(text string) (err error) {
+		*v, err = parse(text)
+		return err
+	}}
+}
+
+// listFlag collects what parse reads, from repeated uses and from lists with commas.
+func listFlag[T any](list *[]T, kind string, parse func(string) (T, error)) pflag.Value {
+	return &funcFlag{kind: kind, set: func(text string) error {
+		for item := range strings.SplitSeq(text, ",") {
+			v, err := parse(item)
+			if err != nil {
+				return err
+			}
+			*list = append(*list, v)
+		}
+		return nil
+	}}
+}
+
+func textFlag(v encoding.TextUnmarshaler, kind string) pflag.Value {
+	return &funcFlag{kind: kind, set: func(text string) error { return v.UnmarshalText([]byte(text)) }}
+}
+
+func sizeFlag(v *int64) pflag.Value { return parsedFlag(v, "SIZE", units.ParseSize) }
+
+// durationFlag has the value in v as its default.
+func durationFlag(v *time.Duration) pflag.Value {
+	f := parsedFlag(v, "DURATION", parseDuration)
+	if *v != 0 {
+		f.standard = v.String()
+	}
+	return f
+}
+
+// parseDuration also takes a bare number, as seconds, like ping and lnetctl.
+func parseDuration(text string) (time.Duration, error) {
+	d, err := time.ParseDuration(text)
+	if err != nil && strings.Trim(text, "0123456789.") == "" {
+		d, err = time.ParseDuration(text + "s")
+	}
+	if err != nil || d < 0 {
+		return 0, fmt.Errorf("%q is not a duration; write one like 200ms, 5s or 2m", text)
+	}
+	return d, nil
+}
+
+// printJSON writes v as an indented document.
+func printJSON(w io.Writer, v any) error {
+	e := json.NewEncoder(w)
+	e.SetIndent("", "  ")
+	e.SetEscapeHTML(false)
+	return e.Encode(v)
+}
