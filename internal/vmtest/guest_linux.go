@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -139,5 +140,8 @@ func (g *Guest) ShowLog(t testing.TB) {
 		case <-time.After(30 * time.Second):
 		}
 	}
-	t.Logf("%s: kernel log\n%s", g.Name, testproc.Tail(log.Output(), 60))
+	t.Logf("%s: kernel log\n%s", g.Name, testproc.Tail(routine.ReplaceAllString(log.Output(), ""), 60))
 }
+
+// routine matches the log of the boot, and lines that every guest has.
+var routine = regexp.MustCompile(`(?s:^.*rdma_rxe: loaded\n)|.*(speed is unknown|RPC: Registered).*\n`)

@@ -63,7 +63,8 @@ func lustreDir(t testing.TB) string {
 // {"lnet": "accept=all lnet_retry_count=0"}.
 type ModuleOptions map[string]string
 
-// Zero-copy sends start at 16 MiB by default, which no message reaches.
+// Bulk must ask for zero-copy ACKs, as it does on real hardware. A kernel that
+// recognises its hypervisor would override this; plain QEMU is not one.
 var defaultOptions = ModuleOptions{"ksocklnd": "zc_min_payload=16384"}
 
 // A Kernel is a guest that runs kernel LNet, with lnetctl, lctl and lst on its PATH.
@@ -150,10 +151,16 @@ func (k *Kernel) AddNet(t testing.TB, net, nic string) {
 	k.Lnetctl(t, "net add --skip-mr-route-setup --net "+net+" --if "+nic)
 }
 
-// Forward makes the kernel a router.
+// Forward makes the kernel a router, and returns once it forwards. From 2.17
+// that takes the sum of two parameters, 110 s, so they are lowered meanwhile.
 func (k *Kernel) Forward(t testing.TB) {
 	t.Helper()
-	k.Lnetctl(t, "set routing 1")
+	k.Sh(t, `cd /sys/module/lnet/parameters
+interval=$(cat alive_router_check_interval); echo 1 >alive_router_check_interval
+timeout=$(cat router_ping_timeout); echo 1 >router_ping_timeout
+lnetctl set routing 1
+while dmesg | grep 'Message forwarding' | tail -n 1 | grep -q 'will be enabled'; do sleep 1; done
+echo $interval >alive_router_check_interval; echo $timeout >router_ping_timeout`)
 }
 
 // ServeFileSystem starts a file system in memory: an MGS with an MDT, and one

@@ -109,7 +109,7 @@ func snapshot(t testing.TB, cpus int) string {
 
 	sum := sha256.New()
 	// The boot ID stands for the processor, whose clock rate the guest keeps.
-	_, _ = fmt.Fprintln(sum, args, kernelOptions, bootModules, readFile(t, "/proc/sys/kernel/random/boot_id"))
+	_, _ = fmt.Fprintln(sum, args, kernelOptions, bootModules, string(readFile(t, "/proc/sys/kernel/random/boot_id")))
 	agentSource, _ := filepath.Glob(filepath.Join(testenv.Root(t), "internal/vmtest/internal/*/*.go"))
 	for _, path := range agentSource {
 		sum.Write(readFile(t, path))
