@@ -1,0 +1,185 @@
+package capture
+
+import (
+	"fmt"
+	"io"
+	"net/netip"
+	"time"
+
+	"github.com/google/gopacket"
+	"github.com/google/gopacket/layers"
+
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// Event is one thing that a capture shows. It and all that it points to last
+// only until the function that was given it returns.
+type Event struct {
+	// Time and Packet, counted from 1, are those of the packet that completed it.
+	Time   time.Time
+	Packet int
+	// Type is PUT, GET, ACK or REPLY for an LNet message, whichever frame carried
+	// it. Otherwise it is the frame's own name: ACCEPTOR, HELLO, NOOP, CONNREQ,
+	// CONNACK, REJECT, DISCONNECT, PUT_ACK, PUT_NAK, PUT_DONE or GET_DONE. RESET
+	// is a TCP reset, GAP is where the capture lacks bytes that held headers, and
+	// MALFORMED is what a receiver would refuse.
+	Type     string
+	From, To netip.AddrPort
+	// Layer is an *Acceptor, *Hello, *Frame, *O2IB, *O2IBReject or *CM, or nil.
+	// Payloads are not kept.
+	Layer gopacket.Layer
+	// Header is nil unless this is an LNet message. If Cut is set, the snap
+	// length left only its NIDs, PIDs, type and payload length.
+	Header *wire.Header
+	Cut    bool
+	// Ping is the content of a ping's answer, or of a discovery push.
+	Ping *wire.PingInfo
+	// Request is what this answers, if the capture holds it: the PUT of an ACK,
+	// the GET of a REPLY or GET_DONE, or the PUT that began a Lustre RPC.
+	Request *Request
+	// Note explains a REJECT, RESET, GAP or MALFORMED, in printable ASCII.
+	Note string
+}
+
+// Request is a message that expects an answer.
+type Request struct {
+	Time   time.Time
+	Packet int
+	Header wire.Header
+
+	hop netip.Addr // who sent it on this hop
+}
+
+// stamp says which packet something came in.
+type stamp struct {
+	time   time.Time
+	packet int
+}
+
+// decoder takes packets through these stages: packet.go strips the link and IP
+// layers; tcp.go and sockstream.go, or roce.go, find the frames; emit pairs and
+// counts them.
+type decoder struct {
+	visit func(*Event) error
+	err   error // from visit
+	now   stamp
+
+	streams   recent[flow, *tcpStream]
+	heldBytes int
+	queues    recent[queueID, *sendQueue]
+	cmIDs     recent[cmID, struct{}]
+	pairs     pairer
+	tally     tally
+
+	gaps, cuts, unknownLinkPackets int
+	unknownLink                    linkType
+
+	// Reused for every packet.
+	tcp   layers.TCP
+	roce  RoCE
+	o2ib  O2IB
+	event Event
+}
+
+// Decode reads a pcap or pcapng capture, which may be gzipped, and calls visit,
+// unless nil, for each event. It takes Ethernet, VLAN, Linux cooked, loopback and
+// raw IP packets, and finds socklnd on any TCP port.
+//
+// A capture that is cut off or damaged yields what comes before, and a warning
+// in the Summary. Decode fails with ErrNotCapture, or with the error of r or of
+// visit; after those two the Summary still tells of what was read.
+func Decode(r io.Reader, visit func(*Event) error) (*Summary, error) {
+	input := &stickyReader{source: r}
+	source, err := openSource(input)
+	if input.err != nil {
+		return new(Summary), input.err
+	} else if err != nil {
+		return nil, err
+	}
+	d := newDecoder(visit)
+	var p packet
+	for d.err == nil {
+		if err = source.next(&p); err != nil {
+			break
+		}
+		if d.now = (stamp{p.time, d.now.packet + 1}); d.now.packet == 1 {
+			d.tally.Start = p.time
+		}
+		d.handlePacket(&p)
+	}
+	summary := d.finish()
+	switch {
+	case d.err != nil:
+		return summary, d.err
+	case input.err != nil:
+		return summary, input.err
+	case err == io.ErrUnexpectedEOF:
+		summary.warnf("the capture is cut off (truncated) after packet %d", summary.Packets)
+	case err != io.EOF:
+		summary.warnf("the capture is damaged after packet %d, so the rest is left out: %v", summary.Packets, err)
+	}
+	return summary, nil
+}
+
+func newDecoder(visit func(*Event) error) *decoder {
+	d := &decoder{visit: visit}
+	d.streams = recent[flow, *tcpStream]{limit: maxStreams, forget: closeStreams}
+	d.queues = recent[queueID, *sendQueue]{limit: maxQueues, forget: d.closeQueues}
+	d.cmIDs.limit = maxQueues
+	d.pairs.init(&d.tally)
+	return d
+}
+
+func (d *decoder) finish() *Summary {
+	d.streams.forgetAll()
+	d.queues.forgetAll()
+	d.pairs.waiting.forgetAll()
+	s := d.tally.summary()
+	s.Packets, s.End = d.now.packet, d.now.time
+	if d.unknownLinkPackets > 0 {
+		s.warnf("%d packets have link type %d, which is not supported; capture on an Ethernet interface, or on \"any\"", d.unknownLinkPackets, d.unknownLink)
+	}
+	if d.cuts > 0 {
+		s.warnf("the snap length cut %d headers short; capture with \"tcpdump -s 0\" to see them whole", d.cuts)
+	}
+	if d.gaps > 0 {
+		s.warnf("messages may be missing in %d places, where packets were dropped or cut by the snap length", d.gaps)
+	}
+	return s
+}
+
+// begin returns the event to fill in and emit.
+func (d *decoder) begin(when stamp, f flow, name string, layer gopacket.Layer) *Event {
+	d.event = Event{Time: when.time, Packet: when.packet, Type: name, From: f.from, To: f.to, Layer: layer}
+	return &d.event
+}
+
+func (d *decoder) emit(e *Event) {
+	d.pairs.observe(e)
+	d.tally.count(e)
+	if d.visit != nil && d.err == nil {
+		d.err = d.visit(e)
+	}
+}
+
+// emitMessage emits an LNet message, given the start of its payload.
+func (d *decoder) emitMessage(e *Event, h *wire.Header, payload []byte) {
+	const pingMagic = 0x70696e67
+	e.Type, e.Header = h.Type.String(), h
+	if mayHoldPing(h) && startsWith(payload, pingMagic) {
+		if info, err := wire.ParsePingInfo(payload); err == nil {
+			e.Ping = &info
+		}
+	}
+	d.emit(e)
+}
+
+func mayHoldPing(h *wire.Header) bool {
+	return h.Type == wire.Reply || h.Type == wire.Put && h.Portal == wire.PingPortal
+}
+
+func (d *decoder) emitNote(when stamp, f flow, name, format string, args ...any) {
+	e := d.begin(when, f, name, nil)
+	e.Note = fmt.Sprintf(format, args...)
+	d.emit(e)
+}

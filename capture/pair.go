@@ -1,0 +1,118 @@
+package capture
+
+import (
+	"slices"
+	"time"
+
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+const (
+	// maxWaiting bounds the requests that are remembered. One that is pushed
+	// out counts as unanswered.
+	maxWaiting = 1 << 16
+	// maxSightings bounds the requests that share a key: the hops of one
+	// message, or several messages from one buffer.
+	maxSightings = 8
+)
+
+// pairKey is what a response repeats of its request.
+type pairKey struct {
+	asker wire.NID
+	token wire.Handle
+	kind  pairKind
+}
+
+type pairKind uint32
+
+const (
+	byHandle    pairKind = iota // ACK and REPLY
+	byCookie                    // GET_DONE
+	byMatchBits                 // the reply of an RPC
+)
+
+// pairer matches responses with requests.
+type pairer struct {
+	tally   *tally
+	waiting recent[pairKey, []Request]
+	// rpcs never count as unanswered: some get no reply, and a reply may bear
+	// match bits that only the payload of its request gives.
+	rpcs recent[pairKey, []Request]
+	// early holds the times of responses that came first, as they do when the
+	// request is held up behind a hole in its stream.
+	early   recent[pairKey, time.Time]
+	matched Request
+}
+
+func (p *pairer) init(t *tally) {
+	p.tally = t
+	p.waiting = recent[pairKey, []Request]{limit: maxWaiting, forget: func(all [][]Request) { t.unanswered(slices.Concat(all...)) }}
+	p.rpcs.limit, p.early.limit = maxWaiting/4, maxWaiting/4
+}
+
+func (p *pairer) observe(e *Event) {
+	h := e.Header
+	m, _ := e.Layer.(*O2IB)
+	switch {
+	case e.Cut:
+	case m != nil && m.Type == O2IBGetReq:
+		p.ask(e, pairKey{m.Src, wire.Handle{Interface: m.SrcStamp, Object: m.Cookie}, byCookie})
+	case m != nil && m.Type == O2IBGetDone:
+		p.answer(e, pairKey{m.Dst, wire.Handle{Interface: m.DstStamp, Object: m.Cookie}, byCookie})
+	case h == nil:
+	case h.Type == wire.Ack || h.Type == wire.Reply:
+		p.answer(e, pairKey{h.Dst, h.Handle, byHandle})
+	default:
+		if h.Type == wire.Get || !h.Handle.IsNone() {
+			p.ask(e, pairKey{h.Src, h.Handle, byHandle})
+		}
+		if xid := (wire.Handle{Object: h.MatchBits}); roleOf(h) == requestPortal {
+			remember(&p.rpcs, e, pairKey{h.Src, xid, byMatchBits})
+		} else if roleOf(h) == replyPortal && p.match(&p.rpcs, e, pairKey{h.Dst, xid, byMatchBits}) {
+			p.tally.peer(e.Request.Header.Dst).rpcs.add(e.Time.Sub(e.Request.Time))
+		}
+	}
+}
+
+func (p *pairer) ask(e *Event, key pairKey) {
+	if answered, ok := p.early.get(key); ok {
+		p.early.remove(key)
+		p.tally.peer(e.Header.Dst).responses.add(answered.Sub(e.Time))
+	} else if pushedOut := remember(&p.waiting, e, key); len(pushedOut) > 0 {
+		p.tally.unanswered(pushedOut)
+	}
+}
+
+func (p *pairer) answer(e *Event, key pairKey) {
+	if p.match(&p.waiting, e, key) {
+		p.tally.peer(e.Request.Header.Dst).responses.add(e.Time.Sub(e.Request.Time))
+	} else {
+		p.early.put(key, e.Time)
+	}
+}
+
+func remember(table *recent[pairKey, []Request], e *Event, key pairKey) (pushedOut []Request) {
+	sightings, _ := table.get(key)
+	if len(sightings) == maxSightings {
+		pushedOut, sightings = sightings[:1], sightings[1:]
+	}
+	table.put(key, append(sightings, Request{e.Time, e.Packet, *e.Header, e.From.Addr()}))
+	return pushedOut
+}
+
+// match sets e.Request. A capture made on a router holds a request twice, so
+// it prefers the one that came from where the response is going.
+func (p *pairer) match(table *recent[pairKey, []Request], e *Event, key pairKey) bool {
+	sightings, ok := table.get(key)
+	if !ok {
+		return false
+	}
+	i := max(0, slices.IndexFunc(sightings, func(r Request) bool { return r.hop == e.To.Addr() }))
+	p.matched, e.Request = sightings[i], &p.matched
+	if len(sightings) == 1 {
+		table.remove(key)
+	} else {
+		table.put(key, slices.Delete(sightings, i, i+1))
+	}
+	return true
+}
