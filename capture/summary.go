@@ -1,6 +1,7 @@
 package capture
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"math/bits"
@@ -133,10 +134,7 @@ func (t *tally) unanswered(requests []Request) {
 	}
 	all := append(t.Unanswered, requests...)
 	slices.SortFunc(all, func(a, b Request) int {
-		if a.Packet == b.Packet {
-			return int(int64(a.Header.Handle.Object - b.Header.Handle.Object))
-		}
-		return a.Packet - b.Packet
+		return cmp.Or(a.Packet-b.Packet, cmp.Compare(a.Header.Handle.Object, b.Header.Handle.Object))
 	})
 	t.Unanswered = slices.Clone(all[:min(len(all), maxListed)])
 }

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -165,7 +166,7 @@ func (b *builder) resolve(line int, ni *NI) {
 	}
 }
 
-func (b *builder) addRoute(line int, r Route) {
+func (b *builder) addRoute(line int, r transport.Route) {
 	if r.Net.Type() == wire.Lo || r.Gateway.Net().Type() == wire.Lo {
 		b.failf(line, "a route cannot lead to or through the loopback network")
 	} else if r.Net == r.Gateway.Net() {
@@ -185,7 +186,7 @@ func (b *builder) addPeer(line int, primary wire.NID) int {
 	if i, ok := b.peerIndex[primary]; ok && b.Peers[i].NIDs[0] == primary {
 		return i
 	}
-	b.Peers = append(b.Peers, Peer{MultiRail: true})
+	b.Peers = append(b.Peers, transport.StaticPeer{})
 	b.addPeerNID(line, len(b.Peers)-1, primary)
 	return len(b.Peers) - 1
 }

@@ -29,17 +29,17 @@ const (
 // Each table is in the order in which lnetctl prints it.
 var (
 	globalKeys = []key{
-		{"numa_range", 0, noMax, noCPTs},
+		{"numa_range", 0, math.MaxUint32, ""},
 		{"max_interfaces", 0, noMax, "the limit is always 200"},
 		{"discovery", 0, 1, ""},
 		{"drop_asym_route", 0, 1, ""},
-		{"retry_count", 0, noMax, ""},
+		{"retry_count", 0, 255, ""},
 		{"transaction_timeout", 1, noMax, ""},
 		{"health_sensitivity", 0, 1000, ""},
 		{"recovery_interval", 0, noMax, ownProbes},
 		{"router_sensitivity", 0, 100, "only a gateway's status takes a route down, as in Lustre 2.17"},
 		{"response_tracking", 0, 3, "every response is timed"},
-		{"recovery_limit", 0, noMax, ownProbes},
+		{"recovery_limit", 0, noMax, ""},
 		{"max_recovery_ping_interval", 0, noMax, ownProbes},
 	}
 	routingKey = key{"routing", 0, 1, ""}
@@ -71,10 +71,12 @@ var (
 		{"lnet.alive_router_check_interval", 0, noMax, ""},
 		{"lnet.router_ping_timeout", 0, noMax, ""},
 		{"lnet.avoid_asym_router_failure", 0, 1, ""},
-		{"lnet.check_routers_before_use", 0, 1, ""},
 		{"ksocklnd.sock_timeout", 0, noMax, ""},
+		{"ksocklnd.enable_csum", 0, 1, ""},
 		{"ko2iblnd.service", 1, 65535, ""},
 		{"ko2iblnd.timeout", 0, noMax, ""},
+		{"ko2iblnd.keepalive", 0, noMax, ""},
+		{"ko2iblnd.require_privileged_port", 0, 1, ""},
 	}
 
 	// moduleTunables maps the options of an LND module to the tunables that they set.
@@ -86,7 +88,7 @@ var (
 	lndModules = map[wire.NetType]string{wire.TCP: "ksocklnd", wire.O2IB: "ko2iblnd"}
 
 	hopKey      = key{"hop", -1, 255, ""}
-	priorityKey = key{"priority", 0, noMax, ""}
+	priorityKey = key{"priority", 0, math.MaxUint32, ""}
 )
 
 func findKey(table []key, name string) (key, bool) {
@@ -111,7 +113,7 @@ func (k key) parse(text string) (int, error) {
 	if rest, ok := strings.CutPrefix(text, "0x"); ok {
 		digits, base = rest, 16
 	}
-	v, err := strconv.ParseInt(digits, base, 32)
+	v, err := strconv.ParseInt(digits, base, 64)
 	switch {
 	case text == "":
 		return 0, fmt.Errorf("%s has no value", k.name)

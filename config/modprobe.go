@@ -221,8 +221,10 @@ func (b *builder) applyLNetOption(o option) {
 		b.setGlobal(o.line, routingKey, strconv.FormatBool(word == "enabled"))
 	case o.name == "forwarding" && word != "":
 		b.failf(o.line, "forwarding is %s; write enabled or disabled", quote(word))
-	case o.name == "accept" && (word == "secure" || word == "all" || word == "none"):
+	case o.name == "accept" && (word == "secure" || word == "all"):
 		b.Options["lnet.accept"] = word
+	case o.name == "accept" && word == "none":
+		b.ignore(o.line, "accept=none", "the program, not the file, decides whether its node listens")
 	case o.name == "accept":
 		b.failf(o.line, "accept is %s; write secure, all or none", quote(word))
 	default:

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -147,7 +148,7 @@ func (b *builder) readIP2Nets(o option) {
 // readRoutes reads rules of the form NETS [HOPS] GATEWAYS[:PRIORITY]...
 func (b *builder) readRoutes(o option) {
 	for line, fields := range o.rules() {
-		var route Route
+		var route transport.Route
 		gatewayTexts := fields[1:]
 		if len(fields) > 1 && strings.Trim(fields[1], "-0123456789") == "" {
 			route.Hops, gatewayTexts = b.hops(line, fields[1]), fields[2:]
@@ -157,9 +158,9 @@ func (b *builder) readRoutes(o option) {
 		}
 		var gateways []wire.NID
 		for i, text := range gatewayTexts {
-			priority := 0
+			var priority uint32
 			if colon := strings.LastIndexByte(text, ':'); colon > strings.IndexByte(text, '@') {
-				text, priority = text[:colon], b.value(line, priorityKey, text[colon+1:])
+				text, priority = text[:colon], uint32(b.value(line, priorityKey, text[colon+1:]))
 			}
 			if i > 0 && priority != route.Priority {
 				b.warnf(line, "the gateways to %s differ in priority, but the last one's covers the whole rule; give each a rule of its own", quote(fields[0]))

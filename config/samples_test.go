@@ -72,7 +72,7 @@ func meaning(s *Settings) string {
 		}
 		add("route %s %s hop=%d priority=%d", r.Net, r.Gateway, r.Hops, r.Priority)
 	}
-	for i, r := range s.Rules {
+	for i, r := range s.Policies {
 		add("udsp %d src=%s dst=%s rte=%s priority=%d", i, r.Src, r.Dst, r.Router, r.Priority)
 	}
 	for name, v := range s.Global {

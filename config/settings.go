@@ -3,12 +3,15 @@
 //
 // [Load] takes either the YAML of "lnetctl export" (Lustre 2.12 to 2.17) or the
 // lines of a modprobe.d file, and gives [Settings]: what the file means on one
-// [Host]. Settings can be written as YAML that "lnetctl import" accepts.
+// [Host]. [Settings.NodeConfig] turns that into the configuration of a node, and
+// [Export] a running node back into Settings, which can be written as YAML that
+// "lnetctl import" accepts.
 package config
 
 import (
 	"fmt"
 
+	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -24,10 +27,10 @@ const (
 // Settings is what a configuration says. It holds only what was written, and
 // no defaults.
 type Settings struct {
-	NIs    []NI
-	Routes []Route
-	Peers  []Peer
-	Rules  []Rule
+	NIs      []NI
+	Routes   []transport.Route
+	Peers    []transport.StaticPeer
+	Policies []transport.Policy // the "udsp" section
 	// Global holds the keys of lnetctl's "global" section, such as
 	// "retry_count", and "routing", which is 1 on a router.
 	Global map[string]int
@@ -50,28 +53,6 @@ type NI struct {
 	NID wire.NID
 	// Tunables holds the keys of lnetctl's "tunables" and "lnd tunables".
 	Tunables map[string]int
-}
-
-// Route says that a remote network is reached through a gateway.
-type Route struct {
-	Net      wire.Net
-	Gateway  wire.NID
-	Hops     int // 0 if not set
-	Priority int // 0 is best
-}
-
-// Peer says which NIDs belong to one remote node.
-type Peer struct {
-	NIDs      []wire.NID // the primary first
-	MultiRail bool
-}
-
-// Rule is a user-defined selection policy (UDSP). Src alone or Dst alone gives
-// those interfaces a Priority; Src with Dst pairs them; Dst with Router names
-// the gateways to prefer.
-type Rule struct {
-	Src, Dst, Router wire.Pattern
-	Priority         int // 0 is best
 }
 
 // Position is a place in a configuration file.

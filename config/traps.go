@@ -4,12 +4,13 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
 // checkWhole makes the checks that need the whole file.
 func (b *builder) checkWhole() {
-	if len(b.NIs)+len(b.Routes)+len(b.Peers)+len(b.Rules)+len(b.Global)+len(b.Buffers)+len(b.Options) == 0 {
+	if len(b.NIs)+len(b.Routes)+len(b.Peers)+len(b.Policies)+len(b.Global)+len(b.Buffers)+len(b.Options) == 0 {
 		b.warnf(0, "it sets nothing for LNet on this host")
 	}
 	b.checkGlobals()
@@ -57,6 +58,12 @@ func (b *builder) checkTunables(line int, ni NI) {
 func queueDepth(peerCredits int) int { return min(max(peerCredits, 8), 255) }
 
 func (b *builder) checkPair(line int, first, second NI) {
+	for _, name := range []string{"conns_per_peer", "tos"} {
+		x, y := first.Tunables[name], second.Tunables[name]
+		if first.Net.Type() == second.Net.Type() && max(x, 0) != max(y, 0) {
+			b.warnf(line, "the %s interfaces differ in %s; here the highest applies to them all", first.Net.Type(), name)
+		}
+	}
 	for _, k := range netKeys {
 		x, xSet := first.Tunables[k.name]
 		if y, ySet := second.Tunables[k.name]; first.Net == second.Net && xSet && ySet && x != y {
@@ -71,7 +78,7 @@ func (b *builder) checkPair(line int, first, second NI) {
 
 // whyUnusable says why r cannot serve a node with the NIs of s, or returns "".
 // With no NIs there is no telling yet.
-func (s *Settings) whyUnusable(r Route) string {
+func (s *Settings) whyUnusable(r transport.Route) string {
 	reachable := len(s.NIs) == 0
 	for _, ni := range s.NIs {
 		switch {

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/lnetgo/lnetgo/internal/lnetyaml"
+	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -54,7 +55,7 @@ func (s *Settings) document(moreGlobals lnetyaml.Map) (doc lnetyaml.Map) {
 	}
 	doc.AddFilled("buffers", inOrder(bufferKeys, s.Buffers))
 	doc.AddFilled("global", append(inOrder(globalKeys, s.Global), moreGlobals...))
-	doc.AddFilled("udsp", mapEach(s.Rules, ruleEntry))
+	doc.AddFilled("udsp", mapEach(s.Policies, policyEntry))
 	return doc
 }
 
@@ -104,7 +105,7 @@ func niEntry(_ int, ni NI) (m lnetyaml.Map) {
 	return m
 }
 
-func routeEntry(_ int, r Route) (m lnetyaml.Map) {
+func routeEntry(_ int, r transport.Route) (m lnetyaml.Map) {
 	if r.Hops == 0 {
 		r.Hops = -1
 	}
@@ -115,27 +116,25 @@ func routeEntry(_ int, r Route) (m lnetyaml.Map) {
 	return m
 }
 
-func peerEntry(_ int, p Peer) (m lnetyaml.Map) {
+func peerEntry(_ int, p transport.StaticPeer) (m lnetyaml.Map) {
 	m.Add("primary nid", p.NIDs[0])
-	m.Add("Multi-Rail", p.MultiRail)
+	m.Add("Multi-Rail", !p.NonMultiRail)
 	m.Add("peer ni", mapEach(p.NIDs, func(_ int, nid wire.NID) lnetyaml.Map {
 		return lnetyaml.Map{{Key: "nid", Value: nid}}
 	}))
 	return m
 }
 
-// ruleEntry leaves out unset patterns: lnetctl writes "NA" but cannot read it.
-func ruleEntry(index int, r Rule) (m lnetyaml.Map) {
+// policyEntry leaves out unset patterns: lnetctl writes "NA" but cannot read it.
+func policyEntry(index int, r transport.Policy) (m lnetyaml.Map) {
 	m.Add("idx", index)
-	for i, pattern := range []wire.Pattern{r.Src, r.Dst, r.Router} {
-		if !pattern.IsZero() {
+	for i, pattern := range patternTexts(r) {
+		if pattern != "" {
 			m.Add([]string{"src", "dst", "rte"}[i], pattern)
 		}
 	}
-	if r.Src.IsZero() || r.Dst.IsZero() {
-		if r.Router.IsZero() {
-			m.Add("action", lnetyaml.Map{{Key: "priority", Value: r.Priority}})
-		}
+	if r.Src.IsZero() != r.Dst.IsZero() && r.Router.IsZero() {
+		m.Add("action", lnetyaml.Map{{Key: "priority", Value: r.Priority}})
 	}
 	return m
 }

@@ -7,6 +7,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -48,7 +49,7 @@ func (b *builder) readSection(section field) {
 	case "peer":
 		b.readPeers(section)
 	case "udsp":
-		b.readRules(section)
+		b.readPolicies(section)
 	case "global", "numa", "routing", "buffers", "module options":
 		for _, f := range b.fields(section) {
 			b.readSetting(section.name, f)
@@ -206,12 +207,12 @@ func (b *builder) readYAMLIP2Nets(section field) {
 
 func (b *builder) readYAMLRoutes(section field) {
 	for _, e := range b.entries(section, "net", "gateway", "hop", "priority", "health_sensitivity") {
-		route := Route{Net: b.net(b.required(e, "net"))}
+		route := transport.Route{Net: b.net(b.required(e, "net"))}
 		if f, ok := b.optional(e, "hop"); ok {
 			route.Hops = b.hops(f.line, b.text(f))
 		}
 		if f, ok := b.optional(e, "priority"); ok {
-			route.Priority = b.value(f.line, priorityKey, b.text(f))
+			route.Priority = uint32(b.value(f.line, priorityKey, b.text(f)))
 		}
 		if f, ok := b.optional(e, "health_sensitivity"); ok {
 			b.ignore(f.line, "a route's health_sensitivity", "the global one applies")
@@ -231,7 +232,7 @@ func (b *builder) readPeers(section field) {
 		}
 		peer := b.addPeer(line, primary)
 		if f, ok := b.optional(e, "multi-rail"); ok {
-			b.Peers[peer].MultiRail = b.value(f.line, key{"Multi-Rail", 0, 1, ""}, b.text(f)) == 1
+			b.Peers[peer].NonMultiRail = b.value(f.line, key{"Multi-Rail", 0, 1, ""}, b.text(f)) == 0
 		}
 		for _, list := range e.all("peer ni", "peer_ni") {
 			for _, ni := range b.entries(list, "nid") {
@@ -249,33 +250,42 @@ func (b *builder) readPeers(section field) {
 	}
 }
 
-func (b *builder) readRules(section field) {
+func (b *builder) readPolicies(section field) {
+	const maxPolicies = 1024
 	for _, e := range b.entries(section, "idx", "src", "dst", "rte", "action", "priority") {
 		for _, action := range e.all("action") {
 			e.fields = append(e.fields, b.fields(action)...)
 		}
-		rule := Rule{Src: b.pattern(e, "src"), Dst: b.pattern(e, "dst"), Router: b.pattern(e, "rte")}
+		rule := transport.Policy{Src: b.pattern(e, "src"), Dst: b.pattern(e, "dst"), Router: b.pattern(e, "rte")}
 		priority, hasPriority := b.optional(e, "priority")
 		switch src, dst, router := !rule.Src.IsZero(), !rule.Dst.IsZero(), !rule.Router.IsZero(); {
 		case src != dst && !router && hasPriority:
-			rule.Priority = b.value(priority.line, priorityKey, b.text(priority))
+			rule.Priority = uint32(b.value(priority.line, priorityKey, b.text(priority)))
 		case !dst || src == router:
 			b.failf(e.line, "a udsp rule needs src and priority, dst and priority, src and dst, or dst and rte")
 		}
-		index := len(b.Rules)
+		index := len(b.Policies)
 		if f, ok := b.optional(e, "idx"); ok {
 			if written := b.value(f.line, key{"idx", -1, noMax, ""}, b.text(f)); written >= 0 {
 				index = min(index, written)
 			}
 		}
-		if len(b.Rules) == MaxExpansion {
-			b.failf(e.line, "there are more than %d udsp rules", MaxExpansion)
+		if len(b.Policies) == maxPolicies {
+			b.failf(e.line, "there are more than %d udsp rules", maxPolicies)
 		}
 		if b.failed() {
 			return
 		}
-		b.Rules = slices.Insert(b.Rules, index, rule)
+		if same := slices.IndexFunc(b.Policies, func(p transport.Policy) bool { return patternTexts(p) == patternTexts(rule) }); same >= 0 {
+			b.Policies[same] = rule
+		} else {
+			b.Policies = slices.Insert(b.Policies, index, rule)
+		}
 	}
+}
+
+func patternTexts(p transport.Policy) [3]string {
+	return [3]string{p.Src.String(), p.Dst.String(), p.Router.String()}
 }
 
 func (b *builder) pattern(e entry, name string) wire.Pattern {

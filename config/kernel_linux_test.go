@@ -1,0 +1,75 @@
+package config
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/lnetgo/lnetgo/internal/nstest"
+	"github.com/lnetgo/lnetgo/internal/vmtest"
+)
+
+const kernelImport = `net:
+  - net type: tcp
+    local NI(s):
+      - interfaces: {0: eth0}
+        tunables: {peer_credits: 12, credits: 300}
+        lnd tunables: {conns_per_peer: 2}
+      - interfaces: {0: eth1}
+  - net type: o2ib1
+    local NI(s):
+      - interfaces: {0: eth1}
+        tunables: {peer_credits: 16}
+route:
+  - {net: tcp7, gateway: 192.0.2.1@tcp, hop: 2, priority: 3}
+  - {net: tcp8, gateway: 192.0.2.2@tcp}
+peer:
+  - primary nid: 192.0.2.1@tcp
+    peer ni: [{nid: 198.51.100.1@o2ib1}]
+  - {primary nid: 192.0.2.3@tcp, Multi-Rail: false}
+routing: {enable: 1}
+buffers: {tiny: 1024, small: 4096, large: 256}
+global: {retry_count: 3, transaction_timeout: 40, discovery: 0, drop_asym_route: 1}
+udsp:
+  - {src: o2ib1, priority: 2}
+  - {dst: "192.0.2.[1-3]@tcp", priority: 1}
+  - {src: 192.0.2.10@tcp, dst: 192.0.2.3@tcp}
+`
+
+// A kernel imports the export of a running node, and its own export then says
+// all that ours did.
+func TestKernelImportsOurExport(t *testing.T) {
+	vmtest.EachRelease(t, func(t *testing.T, r vmtest.Release) {
+		s := mustRead(t, kernelImport)
+		ours := Export(startInMemory(t, s))
+		for i := range ours.NIs {
+			ours.NIs[i].Interface = s.NIs[i].Interface // the memory backend has no devices
+		}
+		ours.Options["lnet.accept"] = "all" // to have a comment in the file
+
+		lab := nstest.New(t)
+		guest := vmtest.Boot(t, lab, "kernel")
+		guest.Plug(t, lab.Switch(t), "192.0.2.10/24")
+		guest.Plug(t, lab.Switch(t), "198.51.100.10/24")
+		guest.SoftRoCE(t, "eth1")
+		kernel := guest.LoadLNet(t, r, nil)
+		kernel.Load(t, "ksocklnd", "ko2iblnd")
+		kernel.WriteFile(t, "/tmp/ours.yaml", ours.YAML())
+		if result := kernel.Try(t, "lnetctl", "import", "/tmp/ours.yaml"); result.Status != 0 || result.Stderr != "" {
+			t.Errorf("importing\n%s: %+v", ours.YAML(), result)
+		}
+
+		theirs := kernel.Lnetctl(t, "export --backup")
+		if !strings.Contains(theirs, "udsp:") {
+			theirs += kernel.Lnetctl(t, "udsp show")
+		}
+		got := meaning(mustRead(t, theirs))
+		for line := range strings.Lines(meaning(ours)) {
+			if !strings.Contains(got, line) {
+				t.Errorf("the kernel lacks %s", line)
+			}
+		}
+		if t.Failed() {
+			t.Logf("the kernel has\n%s", theirs)
+		}
+	})
+}
