@@ -83,7 +83,7 @@ func (s *sockStream) feedCarry(data []byte) []byte {
 }
 
 // parse handles what data starts with and returns the bytes used, or 0 if it
-// needs more. sockwire.MaxHeaderSize bytes are always enough.
+// needs more, which is never the case with much over sockwire.MaxHeaderSize.
 func (s *sockStream) parse(data []byte) int {
 	switch s.state {
 	case handshake:
@@ -157,17 +157,23 @@ func (s *sockStream) hunt(data []byte) int {
 			return max(0, len(data)-zeros)
 		}
 		at += skipped
-		for _, start := range [...]int{at - zeros, at} {
+		undecided := -1
+		for _, start := range [...]int{at, at - zeros} {
 			if start < 0 || len(data) >= start+4 && !startsWith(data[start:], uint32(sockwire.FrameLNet)) {
 				continue
 			}
-			format, err := guessFormat(data[start:])
-			if err == nil && start == 0 {
+			switch format, err := guessFormat(data[start:]); {
+			case err == nil && start > 0:
+				return start
+			case err == nil:
 				s.state, s.format, s.isLNet = framed, format, true
 				return s.parse(data)
-			} else if err != errNotFrame {
-				return start
+			case err == io.ErrUnexpectedEOF:
+				undecided = start
 			}
+		}
+		if undecided >= 0 {
+			return undecided
 		}
 	}
 }

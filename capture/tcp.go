@@ -18,9 +18,10 @@ const (
 	maxHeldByStream = 8 << 20
 	heldOverhead    = 512 // charged to each segment, which bounds their number
 
-	// lostAfter is how long a hole that the receiver has acknowledged may stay
-	// open. Until then the capture may only have the packets out of order.
-	lostAfter = time.Second
+	// A hole that the receiver has acknowledged is lost once both of these have
+	// passed. Until then the capture may only have the packets out of order.
+	lostAfterTime    = time.Second
+	lostAfterPackets = 32
 )
 
 // segment is a piece of a stream. The snap length took its last lost bytes.
@@ -146,7 +147,8 @@ func (s *tcpStream) deliverHeld() {
 func (s *tcpStream) giveUpHoles() {
 	for len(s.held) > 0 {
 		first := &s.held[0]
-		received := ahead(s.acked, first.seq) >= 0 && s.d.now.time.Sub(first.when.time) > lostAfter
+		received := ahead(s.acked, first.seq) >= 0 && s.d.now.time.Sub(first.when.time) > lostAfterTime &&
+			s.d.now.packet-first.when.packet > lostAfterPackets
 		if !received && s.heldBytes <= maxHeldByStream && s.d.heldBytes <= maxHeldInAll {
 			return
 		}

@@ -132,6 +132,7 @@ func TestLayoutIsThatOfLnetctl(t *testing.T) {
 		t.Fatal(err)
 	}
 	want := regexp.MustCompile(`(?m)^( +CPT|      health_sensitivity| +lnd_timeout):.*\n`).ReplaceAllString(text, "")
+	want = regexp.MustCompile(`(?s)(route:.*)(peer:.*)global:`).ReplaceAllString(want, "${2}${1}global:")
 	if got := string(s.YAML()); got != want {
 		t.Errorf("got\n%s\nwant\n%s", got, want)
 	}

@@ -48,8 +48,9 @@ func (s *Settings) MarshalJSON() ([]byte, error) {
 
 func (s *Settings) document(moreGlobals lnetyaml.Map) (doc lnetyaml.Map) {
 	doc.AddFilled("net", s.netSection())
-	doc.AddFilled("route", mapEach(s.Routes, routeEntry))
+	// lnetctl puts routes first, but 2.15 cannot change a peer that is a gateway.
 	doc.AddFilled("peer", mapEach(s.Peers, peerEntry))
+	doc.AddFilled("route", mapEach(s.Routes, routeEntry))
 	if enable, ok := s.Global["routing"]; ok {
 		doc.Add("routing", lnetyaml.Map{{Key: "enable", Value: enable}})
 	}
