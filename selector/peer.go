@@ -56,6 +56,13 @@ func (p *Peer) Static() bool { return p.static }
 // Len returns the number of peers.
 func (s *Selector) Len() int { return int(s.peers.Load()) }
 
+// NumPeerNIs returns the number of interfaces that all peers have together.
+func (s *Selector) NumPeerNIs() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.table.live
+}
+
 // Peers yields the peers of one moment, in the order of their primary NIDs.
 // The loop's body may call any method.
 func (s *Selector) Peers() iter.Seq[*Peer] {

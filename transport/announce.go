@@ -51,7 +51,7 @@ func (r *rail) status() wire.NIStatus {
 func (n *Node) announce() {
 	a := &n.announced
 	info := wire.PingInfo{Features: soleFeatures, PID: n.config.PID, Sequence: a.state.Sequence}
-	if n.config.Forward {
+	if n.router.on {
 		info.Features &^= wire.FeatureRoutingDisabled
 	}
 	if !n.config.DisableDiscovery {
@@ -60,10 +60,10 @@ func (n *Node) announce() {
 	for _, local := range n.sel.Locals() {
 		info.NIs = append(info.NIs, wire.PingNI{NID: local.NID(), Status: railOf(local).status()})
 	}
-	if a.info != nil && slices.Equal(info.NIs, a.state.NIs) {
+	if a.info != nil && info.Features == a.state.Features && slices.Equal(info.NIs, a.state.NIs) {
 		return
 	}
-	if a.info == nil || len(info.NIs) != len(a.state.NIs) {
+	if a.info == nil || info.Features != a.state.Features || len(info.NIs) != len(a.state.NIs) {
 		info.Sequence++
 	}
 	encoded := encodeInfo(&info)
@@ -108,8 +108,12 @@ func (n *Node) reviewRails(now instant) instant {
 		before := r.status()
 		health := local.Health()
 		r.exhausted = health == 0 || r.exhausted && health < selector.MaxHealth
-		if n.config.Forward {
-			limit := n.netHeardAt(r.spec.NID.Net()) + n.config.RouterCheckInterval + n.config.RouterPingTimeout
+		if health < selector.MaxHealth && !r.linkDown && now >= r.witnessAt {
+			n.watchRail(r)
+		}
+		r.deserted = false
+		if n.router.on {
+			limit := max(n.netHeardAt(r.spec.NID.Net()), n.router.since) + n.config.routerSilence()
 			if r.deserted = now >= limit; !r.deserted {
 				next = min(next, limit)
 			}

@@ -78,6 +78,7 @@ func (n *Node) tick() {
 	c.ticking = true
 	n.expireMessages(now)
 	n.expireHeld(now)
+	n.relieveRouter(now)
 	next := never
 	if n.phase == running {
 		next = min(n.tendPaths(now), n.checkGateways(now), n.reviewRails(now), n.expirePeers(now))

@@ -113,7 +113,8 @@ type RouterBuffers struct {
 // Limits bound what peers and callers can make a node hold. Stats.Refused counts
 // what each has turned away.
 type Limits struct {
-	// Peers is the number of known peers [131072].
+	// Peers is the number of known peers [131072]. Discovery gives them at most eight
+	// NIDs each on average.
 	Peers int
 	// PeerNIDs is the number of NIDs that a discovered peer may have [199].
 	PeerNIDs int
@@ -133,6 +134,9 @@ type Limits struct {
 	LazyBytes    int64
 	LazyTimeout  time.Duration
 }
+
+// routerSilence is the longest that a node with a route may go without checking it.
+func (c *Config) routerSilence() time.Duration { return c.RouterCheckInterval + c.RouterPingTimeout }
 
 // maxCount keeps the sum of all limits within the tables' capacity.
 const maxCount = 1 << 21

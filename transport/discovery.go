@@ -30,6 +30,7 @@ type acquaintance struct {
 type discovery struct {
 	parked  list.List[message]
 	waiters []func(PingResult, error)
+	onePath bool // its ping can try no other
 }
 
 // refreshAfter is the idle time after which a peer may have forgotten us.
@@ -85,8 +86,14 @@ func (n *Node) introduced(p *remote, from *rail) bool {
 // keepToOneSource overrides a configured Multi-Rail peer that cannot know us as one.
 func keepToOneSource(m *message) {
 	r := &m.request
-	if p, ok := r.Dst.Owner.(*remote); ok && r.Source == nil && len(p.shownFrom) > 0 && r.Dst.Peer().MultiRail() {
-		r.Source, r.Exact = p.shownFrom[0].cell, true
+	p, ok := r.Dst.Owner.(*remote)
+	if !ok || p.known == nil || !p.known.oneSource || !r.Dst.Peer().MultiRail() {
+		return
+	}
+	r.Exact = true
+	p.shownFrom = slices.DeleteFunc(p.shownFrom, func(from *rail) bool { return from.cell.Removed() })
+	if r.Source == nil && len(p.shownFrom) > 0 {
+		r.Source = p.shownFrom[0].cell
 	}
 }
 
@@ -113,12 +120,12 @@ func (n *Node) runDiscovery(p *remote, from *rail, timeout time.Duration) {
 		if from == nil {
 			var path selector.Path
 			if err := n.sel.Select(&selector.Request{Dst: p.cell, Exact: true}, &path); err != nil {
-				n.endDiscovery(p, PingResult{}, refusal(&ping, wire.Get, purposeDiscovery, n.explainNoPath(p.id.NID, err)))
+				n.endDiscovery(p, PingResult{}, refusal(&ping, wire.Get, purposeDiscovery, n.noPath(p.cell, err)))
 				return
 			}
 			from = railOf(path.Local)
 		}
-		ping.Source, ping.OnlyTarget = from.spec.NID, true
+		ping.Source, ping.OnlyTarget, p.discovery.onePath = from.spec.NID, true, true
 	}
 	n.sendPing(ping, purposeDiscovery, func(result PingResult, err error) {
 		if err != nil {
@@ -160,9 +167,34 @@ func (n *Node) introduceSelf(p *remote, from *rail, timeout time.Duration, resul
 	}
 }
 
+// abandonDiscovery ends a first contact that is confined to a silent path, if the
+// messages that wait for it have another. No peer has seen their pin yet.
+func (n *Node) abandonDiscovery(r *rail, p *remote) {
+	d := p.discovery
+	if d == nil || !d.onePath || len(d.waiters) > 0 || d.parked.Len() == 0 || p.cell.EverHeard() || p.pinnedByCaller {
+		return
+	}
+	first := d.parked.Front().Owner()
+	free := first.request
+	free.Unpinned = true
+	if first.moves >= maxMoves || !n.sel.HasAlternative(&free, n.sel.PathTo(r.cell, p.cell)) {
+		return
+	}
+	for m := range n.messages.All() {
+		if m.purpose == purposeDiscovery && m.request.Dst == p.cell && m.rail == r {
+			n.sel.ClearPin(p.cell)
+			n.interrupt(m, errSilent)
+			return
+		}
+	}
+}
+
 func (n *Node) endDiscovery(p *remote, result PingResult, err error) {
 	d := p.discovery
 	p.discovery = nil
+	if err != nil && p.known != nil {
+		p.known.stale = true // what comes back at its NIDs may be new
+	}
 	for _, then := range d.waiters {
 		then(result, err)
 	}
@@ -178,106 +210,13 @@ func (n *Node) endDiscovery(p *remote, result PingResult, err error) {
 			failure.Stage, failure.Status = stageOf(cause.Err, lnd.StageDiscovery), cause.Status
 			failure.Err, failure.notResent = cause.Err, cause.notResent
 		}
-		if p.cell != m.request.Dst && !p.Owns(m.target.NID) && n.canMove(m) { // a gateway, and there is another
+		isGateway := p.cell != m.request.Dst && !p.Owns(m.target.NID)
+		if errors.Is(err, errSilent) && d.onePath && m.moves < maxMoves || (isGateway || d.onePath && p == m.hop) && n.canMove(m) {
 			n.move(m)
 		} else {
 			n.finish(m, failure)
 		}
 	}
-}
-
-// learn takes in the ping info that came from p.
-func (n *Node) learn(p *remote, info *wire.PingInfo, native bool) *acquaintance {
-	if p.known == nil {
-		p.known = &acquaintance{current: p.cell}
-	}
-	known := p.known
-	known.oneSource = !n.discoverable() && (!native || !n.config.PID.IsUser())
-	known.knowsUs = known.knowsUs && !known.oneSource
-	if p.cell.Removed() {
-		return known
-	}
-	spec, peer := n.specOf(p, info), p.cell.Peer()
-	if !peer.Static() && (spec.MultiRail != peer.MultiRail() || !slices.Equal(spec.NIDs, nidsOf(peer))) {
-		if _, err := n.setPeer(spec, known); err == nil {
-			n.notify(Change{Kind: PeerChanged, NID: spec.NIDs[0]})
-		} else if !errors.Is(err, selector.ErrOwnNID) || n.discoverable() {
-			n.warn("ignored the NIDs that a peer listed", "peer", p.id, "cause", err)
-		}
-	}
-	n.learnStatus(p, info)
-	return known
-}
-
-// specOf returns the peer that ping info from p describes, as far as it is believed.
-func (n *Node) specOf(p *remote, info *wire.PingInfo) selector.PeerSpec {
-	const multiRail = wire.FeatureMultiRail | wire.FeatureDiscovery
-	alone := selector.PeerSpec{NIDs: []wire.NID{p.id.NID}, PID: p.id.PID}
-	if info.Features&multiRail != multiRail || n.config.DisableDiscovery {
-		return alone
-	}
-	spec := selector.PeerSpec{PID: p.id.PID, MultiRail: !p.known.oneSource}
-	for _, ni := range info.NIs {
-		if !slices.Contains(spec.NIDs, ni.NID) {
-			spec.NIDs = append(spec.NIDs, ni.NID)
-		}
-	}
-	if limit := n.config.Limits.PeerNIDs; len(spec.NIDs) > limit {
-		n.stats.Refused.PeerNIDs++
-		n.warn("ignored the NIDs that a peer listed: too many", "peer", p.id, "count", len(spec.NIDs), "limit", limit)
-		return alone
-	}
-	// A peer may drop the NID that it spoke from, but must be known by another.
-	if !slices.ContainsFunc(spec.NIDs, p.Owns) {
-		return alone
-	}
-	return spec
-}
-
-// learnStatus takes in which of the peer's own NIs are up, and what that means for
-// the routes through it.
-func (n *Node) learnStatus(p *remote, info *wire.PingInfo) {
-	for _, listed := range info.NIs {
-		cell := n.sel.Lookup(wire.ProcessID{NID: listed.NID, PID: p.id.PID})
-		down := listed.Status == wire.StatusDown
-		if cell == nil || !p.Owns(listed.NID) || cell.Down() == down {
-			continue
-		}
-		cell.SetDown(down)
-		if !down {
-			n.notify(Change{Kind: PeerInterfaceUp, NID: listed.NID})
-			continue
-		}
-		n.notify(Change{Kind: PeerInterfaceDown, NID: listed.NID})
-		n.watchPeer(n.remoteOf(cell))
-		n.evacuate(func(m *message) bool { return m.path.Next == cell })
-	}
-	if g := n.gatewayOf(p); g != nil {
-		n.judgeRoutes(g, info, nil)
-	}
-}
-
-func (n *Node) pushReceived(r *receipt, err error) {
-	defer n.release(r)
-	if err != nil {
-		return
-	}
-	info, err := wire.ParsePingInfo(r.scratch)
-	switch {
-	case r.rail == n.loop || n.phase != running:
-	case err != nil:
-		n.warn("ignored a bad push", "peer", r.event.Source, "cause", err)
-	case info.Features&wire.FeatureMultiRail != 0:
-		native := isNative(r.handle)
-		known := n.learn(r.origin, &info, native)
-		if !known.oneSource && info.Features&wire.FeatureDiscovery != 0 && !n.config.DisableDiscovery {
-			// One of ours pushes only after it has pinged us. A kernel need not have.
-			known.knowsUs, known.discovered = true, known.discovered || native
-		} else if info.Features&wire.FeatureDiscovery == 0 && !known.oneSource {
-			known.knowsUs, known.discovered = false, true
-		}
-	}
-	n.acknowledge(r)
 }
 
 // Discover pings nid, takes in its node's NIDs and, if that node should know them,

@@ -33,6 +33,10 @@ var (
 	// ErrPreferredNI means that the preferred local NI for a peer that is not
 	// Multi-Rail is unhealthy. Node.ClearPreferred lets another be chosen.
 	ErrPreferredNI = selector.ErrPinUnhealthy
+	// ErrNoHealthyInterface means that every local NI that leads to the target is
+	// down or unhealthy, and ErrSourceDown that Request.Source is down.
+	ErrNoHealthyInterface = selector.ErrNoHealthyLocal
+	ErrSourceDown         = selector.ErrSourceDown
 )
 
 // Error is the failure of a PUT, GET or ping.

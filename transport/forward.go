@@ -1,7 +1,12 @@
 package transport
 
 import (
+	"errors"
+	"slices"
+	"time"
+
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/selector"
 	"github.com/lnetgo/lnetgo/transport/internal/list"
 	"github.com/lnetgo/lnetgo/transport/internal/routerpool"
 	"github.com/lnetgo/lnetgo/wire"
@@ -11,8 +16,10 @@ import (
 // buffer and then sent on. With no buffer free its header stays unanswered, which
 // pushes back on the sender.
 type router struct {
-	pool *routerpool.Pool // nil unless the node forwards
-	held list.List[receipt]
+	on    bool
+	since instant          // it was last turned on or off
+	pool  *routerpool.Pool // nil unless it has ever been on
+	held  list.List[receipt]
 }
 
 func newRouter(c *Config) router {
@@ -20,7 +27,41 @@ func newRouter(c *Config) router {
 		return router{}
 	}
 	b := c.RouterBuffers
-	return router{pool: routerpool.New([...]int{b.Tiny, b.Small, b.Large}, b.PerPeer)}
+	return router{on: true, pool: routerpool.New([...]int{b.Tiny, b.Small, b.Large}, b.PerPeer)}
+}
+
+// SetForwarding turns routing on or off, and tells peers. Once off, the node still
+// forwards for RouterCheckInterval plus RouterPingTimeout, by when every user of
+// the route has noticed, so that no message is lost.
+func (n *Node) SetForwarding(on bool) error {
+	n.mu.Lock()
+	defer n.unlockAside()
+	switch {
+	case n.phase != running:
+		return ErrClosed
+	case on == n.router.on:
+		return nil
+	case !n.discoverable():
+		return invalid("a router must listen, with PID %d", wire.LustrePID)
+	case n.router.pool == nil:
+		c := n.config
+		c.Forward = true
+		n.router = newRouter(&c)
+	}
+	n.wake()
+	n.router.on, n.router.since = on, n.clock.now
+	n.reviewRails(n.clock.now)
+	n.announce()
+	return nil
+}
+
+func (n *Node) forwards() bool {
+	return n.router.on || n.router.pool != nil && n.clock.now < n.router.since+n.config.routerSilence()
+}
+
+// canReach reports whether a local network or a route, alive or not, leads to net.
+func (n *Node) canReach(net wire.Net) bool {
+	return n.sel.HasNet(net) || slices.ContainsFunc(n.sel.Routes(), func(r *selector.Route) bool { return r.Spec().Net == net })
 }
 
 // receiveForOther handles a message that is not addressed to the NI it came by.
@@ -32,11 +73,15 @@ func (n *Node) receiveForOther(a *arrival) verdict {
 		n.later(action{backend: func() { ni.Disconnect(from) }})
 		return n.drop(a)
 	}
-	if n.router.pool == nil {
+	if !n.forwards() {
 		n.warn("dropped a message for another node: forwarding is off", "from", a.from, "to", h.Dst)
 		return n.drop(a)
 	}
 	if !isInterfaceNID(h.Dst) || h.DstPID == wire.AnyPID {
+		return n.drop(a)
+	}
+	if !n.canReach(h.Dst.Net()) { // before it costs a buffer or a place among the peers
+		n.warn("dropped a message for another node: no route", "from", a.from, "to", h.Dst)
 		return n.drop(a)
 	}
 	r := n.newReceipt(a, forForwarding)
@@ -84,6 +129,23 @@ func (n *Node) endForwarding(r *receipt) {
 		if next := link.Owner(); n.startForwarding(next, next.held.Header()) {
 			n.acceptHeld(next)
 			return
+		}
+	}
+}
+
+// routerPatience is how long a silent next hop may keep buffers that others wait for.
+const routerPatience = 5 * time.Second
+
+var errDeadHop = errors.New("the next hop is silent, and the router needs the buffer")
+
+// relieveRouter keeps one dead destination from stopping its senders' other traffic.
+func (n *Node) relieveRouter(now instant) {
+	if n.router.held.Len() == 0 || len(n.watched) == 0 {
+		return
+	}
+	for m := range n.messages.All() {
+		if w := n.watched[pathKey{m.rail, m.hop}]; m.role == roleForward && w != nil && w.deadAt != 0 && now >= w.deadAt {
+			n.interrupt(m, errDeadHop)
 		}
 	}
 }

@@ -30,6 +30,7 @@ type message struct {
 	wantAnswer bool
 	repeatable bool
 	exactGet   bool
+	oneAttempt bool // not even a free move may follow it
 	needsIntro bool // waits for the discovery of its peer
 	credited   bool // needs credits; ACKs and LNet's own traffic do not
 	retries    int  // resends left
@@ -131,9 +132,7 @@ func (n *Node) newRequest(r *Request, kind wire.MsgType, why purpose, data lnd.B
 	m.wantAnswer = r.Ack || kind == wire.Get
 	m.exactGet = r.Exact && kind == wire.Get
 	m.needsIntro = r.Portal != wire.PingPortal
-	if r.NoResend {
-		m.retries = 0
-	}
+	m.oneAttempt = r.NoResend
 	if why == purposeData {
 		m.credited = true
 		n.load.operations++

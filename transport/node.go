@@ -139,6 +139,7 @@ func (n *Node) Config() Config {
 	c := n.config
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	c.Forward = n.router.on
 	for _, local := range n.sel.Locals() {
 		c.Interfaces = append(c.Interfaces, railOf(local).spec)
 	}

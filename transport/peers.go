@@ -29,6 +29,7 @@ type remote struct {
 	watches         int
 	nudgedOn        *rail
 	nudgedAt        instant
+	relocateAt      instant
 	failedOn        *rail
 	failedEpoch     uint64
 	failedAgain     bool
@@ -131,9 +132,22 @@ func (n *Node) AddPeer(p StaticPeer) error {
 
 // setPeer changes a peer's NIDs, and gives all of them one acquaintance.
 func (n *Node) setPeer(spec selector.PeerSpec, known *acquaintance) (*acquaintance, error) {
+	var donors []*selector.Peer
+	for _, nid := range spec.NIDs {
+		if cell := n.sel.Lookup(wire.ProcessID{NID: nid, PID: spec.PID}); cell != nil && !slices.Contains(donors, cell.Peer()) {
+			donors = append(donors, cell.Peer())
+		}
+	}
 	peer, dropped, err := n.sel.SetPeer(spec)
 	if err != nil {
 		return nil, err
+	}
+	for _, donor := range donors { // what is left of one is a node to discover afresh
+		for _, ni := range donor.NIs() {
+			if ni.Peer() != peer {
+				n.remoteOf(ni).known = nil
+			}
+		}
 	}
 	if known == nil {
 		known = new(acquaintance)

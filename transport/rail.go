@@ -30,6 +30,7 @@ type rail struct {
 	deserted  bool // a router has heard nothing on this network for long
 	lastHeard *remote
 	heardAt   instant
+	witnessAt instant // when an ailing rail looks for another peer to probe
 	traffic   Traffic
 	failures  failureCounts
 }
@@ -128,7 +129,7 @@ func (n *Node) enlist(r *rail, ni lnd.NI) error {
 	n.rails = append(n.rails, r)
 	n.announce()
 	n.notify(Change{Kind: InterfaceAdded, NID: r.spec.NID})
-	if n.config.Forward {
+	if n.router.on {
 		n.wake() // to time the network's silence
 	}
 	return nil

@@ -192,6 +192,10 @@ func (n *Node) receiveReply(a *arrival) verdict {
 		n.interrupt(m, fmt.Errorf("%w: %d bytes came for a GET of %d", ErrBadReply, length, m.data.Len()))
 		return n.drop(a)
 	}
+	if m.state < sending { // an earlier attempt is answered while the next one waits
+		n.withdraw(m)
+		m.state = awaitingAnswer
+	}
 	r := n.newReceipt(a, forReply)
 	r.request, r.dst, m.reply = m, m.data.Slice(0, length), r
 	return verdict{accept: r}
@@ -337,10 +341,14 @@ func (n *Node) acknowledge(r *receipt) {
 
 // heard records a sign of life on a path.
 func (n *Node) heard(r *rail, hop *remote) {
+	first := !hop.cell.EverHeard()
 	n.sel.Heard(r.cell, hop.cell)
+	if first {
+		n.watchAiling(hop.cell.Peer())
+	}
 	now := n.clock.now
 	r.lastHeard, r.heardAt, hop.heardAt, hop.usedAt = hop, now, now, now
-	if hop.watches > 0 || hop.cell.Health() < selector.MaxHealth {
+	if hop.watches > 0 || hop.cell.Health() < selector.MaxHealth || n.sel.Suspect(r.cell, hop.cell) {
 		n.pathAnswered(r, hop)
 	}
 	if r.deserted {

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"errors"
 	"math/rand/v2"
 	"slices"
@@ -27,6 +28,8 @@ type pathKey struct {
 type watch struct {
 	silent bool    // the backend says so, and will say when that ends
 	cutAt  instant // when a silent path loses its connections, if there is another
+	deadAt instant // when a router gives up on it, or zero unless it is suspect
+	wanted bool    // a send was refused for the local NI's health: probe even a stranger
 
 	probing  bool
 	probeAt  instant
@@ -60,17 +63,52 @@ func (n *Node) watchPeer(hop *remote) {
 	}
 }
 
-// watchRail tends a local NI, by way of the peer last heard on its network.
+// watchAiling tends those of a peer's NIs that failed before the peer was known
+// to exist, and so were not probed.
+func (n *Node) watchAiling(peer *selector.Peer) {
+	for _, cell := range peer.NIs() {
+		for _, r := range n.rails {
+			if r.spec.NID.Net() == cell.NID().Net() && (cell.Health() < selector.MaxHealth || n.sel.Suspect(r.cell, cell)) {
+				n.watch(r, n.remoteOf(cell))
+			}
+		}
+	}
+}
+
+// watchRail tends a local NI by way of a witness: of the peers last heard on any
+// rail, the NI on its network that is likeliest to answer.
 func (n *Node) watchRail(r *rail) {
-	var witness *remote
+	r.witnessAt = n.clock.now + longestProbeGap
+	var witness *selector.PeerNI
+	var heardAt instant
 	for _, other := range n.rails {
 		p := other.lastHeard
-		if p != nil && other.spec.NID.Net() == r.spec.NID.Net() && !p.id.PID.IsUser() && (witness == nil || p.heardAt > witness.heardAt) {
-			witness = p
+		if p == nil || p.id.PID.IsUser() {
+			continue
+		}
+		for _, cell := range p.cell.Peer().NIs() {
+			if cell.NID().Net() == r.spec.NID.Net() && !cell.Removed() &&
+				(witness == nil || p.heardAt > heardAt || p.heardAt == heardAt && cell.Health() > witness.Health()) {
+				witness, heardAt = cell, p.heardAt
+			}
 		}
 	}
 	if witness != nil {
-		n.watch(r, witness)
+		n.watch(r, n.remoteOf(witness))
+	}
+}
+
+// probeToward gives the unhealthy local NIs that kept a message from dst a chance
+// to recover. Without it, one whose witnesses are dead would never be tried again.
+func (n *Node) probeToward(dst *selector.PeerNI) {
+	for _, local := range n.sel.Locals() {
+		if local.Down() || n.sel.Healthy(local) {
+			continue
+		}
+		way, err := n.sel.Explain(&selector.Request{Dst: dst, Source: local})
+		if err == nil {
+			n.watch(railOf(local), n.remoteOf(way.Path.Next)).wanted = true
+		}
 	}
 }
 
@@ -107,7 +145,11 @@ func (n *Node) charge(path selector.Path, kind selector.Failure, incident uint64
 	if g := n.gatewayOf(hop); g != nil && g.reachable {
 		g.checkAt = 0
 	}
-	n.relocate(func(m *message) bool { return m.rail == r && m.hop == hop && n.canMove(m) })
+	// That looks at every message, so once a tick must do for a run of failures.
+	if min(hop.gate.Balance(), r.gate.Balance()) < 0 && n.clock.now >= hop.relocateAt {
+		hop.relocateAt = n.clock.now + tickInterval
+		n.relocate(func(m *message) bool { return m.rail == r && m.hop == hop && n.canMove(m) })
+	}
 }
 
 // PathChanged implements lnd.Handler.
@@ -155,11 +197,14 @@ func covers(name, id wire.ProcessID) bool {
 func (n *Node) pathSilent(r *rail, hop *remote) {
 	w := n.watch(r, hop)
 	w.silent, w.cutAt = true, n.clock.now+n.config.FailoverDelay
+	w.probeAt = max(w.probeAt, w.cutAt+tickInterval)
+	w.deadAt = cmp.Or(w.deadAt, n.clock.now+routerPatience)
 	if !n.sel.Suspect(r.cell, hop.cell) {
 		n.sel.SetSuspect(r.cell, hop.cell, true)
 		n.notify(Change{Kind: PathSilent, NID: hop.id.NID, Local: r.spec.NID})
 	}
 	n.evacuate(pathKey{r, hop}.carries)
+	n.abandonDiscovery(r, hop)
 }
 
 func (k pathKey) carries(m *message) bool {
@@ -179,6 +224,9 @@ func (n *Node) pathAnswered(r *rail, hop *remote) {
 		w = n.watch(r, hop) // recovery had given up on it
 	}
 	if (w == nil || !w.silent) && n.sel.Suspect(r.cell, hop.cell) {
+		if w != nil {
+			w.deadAt = 0
+		}
 		n.sel.SetSuspect(r.cell, hop.cell, false)
 		n.notify(Change{Kind: PathRestored, NID: hop.id.NID, Local: r.spec.NID})
 	}
@@ -196,7 +244,7 @@ func (n *Node) pathLost(r *rail, hop *remote, pid wire.PID, result lnd.Result) {
 	if hop.known != nil {
 		hop.known.stale = true
 	}
-	if n.sel.Suspect(r.cell, hop.cell) && n.watch(r, hop).silent {
+	if n.sel.Suspect(r.cell, hop.cell) {
 		n.charge(n.sel.PathTo(r.cell, hop.cell), failureKind(result.Status), result.Epoch)
 	}
 	n.endSilence(r, hop)
@@ -218,15 +266,17 @@ func (n *Node) tendPaths(now instant) instant {
 	for key, w := range n.watched {
 		switch {
 		case w.probing:
-		case key.rail.cell.Removed() || key.hop.cell.Removed() || !w.silent && !n.needsProbes(key, now):
+		case key.rail.cell.Removed() || key.hop.cell.Removed() || !w.silent && !n.needsProbes(key, w, now):
 			delete(n.watched, key)
 			key.hop.watches--
 			continue
-		case w.silent || key.rail.linkDown:
-		case now >= w.probeAt:
-			n.probe(key, w)
-		default:
+		case key.rail.linkDown || key.hop.id.PID.IsUser():
+		case now < w.probeAt:
 			next = min(next, w.probeAt)
+		case w.silent && n.inUse(key): // giving up on a probe could cost the connection
+			w.probeAt = now + probeTimeout
+		default:
+			n.probe(key, w)
 		}
 		if w.silent && now >= w.cutAt {
 			n.cutIfSpare(key, w, now)
@@ -247,15 +297,18 @@ func (n *Node) cutIfSpare(key pathKey, w *watch, now instant) {
 		}
 	}
 	if spare {
-		n.disconnect(key)
+		n.disconnect(key, w)
 	}
 }
 
-func (n *Node) disconnect(key pathKey) {
+// disconnect ends the silence too: the backend says nothing of a dial that had no
+// message waiting.
+func (n *Node) disconnect(key pathKey, w *watch) {
+	w.silent = false
 	n.later(action{backend: func() { key.rail.ni.Disconnect(key.hop.id) }})
 }
 
-func (n *Node) needsProbes(key pathKey, now instant) bool {
+func (n *Node) needsProbes(key pathKey, w *watch, now instant) bool {
 	local, cell := key.rail.cell, key.hop.cell
 	if key.hop.id.PID.IsUser() { // it cannot be dialled, so it must show itself
 		return false
@@ -271,7 +324,7 @@ func (n *Node) needsProbes(key pathKey, now instant) bool {
 		last = key.hop.heardAt
 	}
 	limit := n.config.RecoveryLimit
-	return heard && (limit == 0 || now-last < limit)
+	return w.wanted || heard && (limit == 0 || now-last < limit)
 }
 
 func (n *Node) probe(key pathKey, w *watch) {
@@ -279,11 +332,13 @@ func (n *Node) probe(key pathKey, w *watch) {
 	ping.Source, ping.OnlyTarget, ping.NoResend, ping.Timeout = key.rail.spec.NID, true, true, w.patience
 	started, usedAt := n.clock.now, key.hop.usedAt
 	healthBefore := key.rail.cell.Health() + key.hop.cell.Health()
-	w.probing = true
+	w.probing, w.wanted = true, false
 	w.probes++
 	n.sendPing(ping, purposeProbe, func(result PingResult, err error) {
 		w.probing = false
 		if err == nil {
+			w.silent = false
+			n.pathAnswered(key.rail, key.hop)
 			n.learnStatus(key.hop, &result.PingInfo)
 			if key.rail.cell.Health()+key.hop.cell.Health() > healthBefore {
 				w.probeAt, w.gap, w.probes = 0, firstProbeAfter, 0
@@ -306,16 +361,18 @@ func (n *Node) probeFailed(key pathKey, w *watch, err error) {
 	if !w.silent {
 		w.patience = min(2*w.patience, longestProbeGap)
 	}
-	if failure.Stage != lnd.StageConnect && failure.Stage != lnd.StageRoute {
-		return
+	if (failure.Stage == lnd.StageConnect || failure.Stage == lnd.StageRoute) && !n.inUse(key) {
+		n.disconnect(key, w) // the next probe should not wait out this dial's retransmissions
 	}
+}
+
+func (n *Node) inUse(key pathKey) bool {
 	for m := range n.messages.All() {
 		if key.carries(m) {
-			return
+			return true
 		}
 	}
-	w.silent = false
-	n.disconnect(key) // the next probe should not wait out this dial's retransmissions
+	return false
 }
 
 // SetHealth forces the health, from 0 to 1000, of a local NI or a known peer NI.

@@ -84,8 +84,18 @@ func (n *Node) attemptFailed(m *message, result *lnd.Result) {
 	n.countStatus(m.rail, m.hop, result.Status)
 	n.endSilence(m.rail, m.hop)
 	if m.purpose != purposeProbe {
-		n.charge(m.path, failureKind(result.Status), result.Epoch)
+		n.charge(m.path, n.blame(m, result.Status), result.Epoch)
 	}
+}
+
+// blame says whose fault the failure of m's attempt was. A queue that stood still
+// on a silent path is no evidence against the local NI, or dead peers would
+// disable the node (H5).
+func (n *Node) blame(m *message, status lnd.Status) selector.Failure {
+	if status == lnd.LocalTimeout && n.sel.Suspect(m.path.Local, m.path.Next) {
+		return selector.Timeout
+	}
+	return failureKind(status)
 }
 
 func failureKind(status lnd.Status) selector.Failure {
@@ -116,7 +126,7 @@ func (n *Node) retry(m *message) {
 	previous := m.cause
 	m.cause = failure
 	kind := failureKind(failure.Status)
-	safe := (m.repeatable || !failure.MayHaveArrived) && m.directRx == nil && m.rail != n.loop && m.purpose != purposeProbe
+	safe := (m.repeatable || !failure.MayHaveArrived) && m.directRx == nil && m.rail != n.loop && !m.oneAttempt
 	switch {
 	case !safe:
 	case n.movesFree(m, &failure, moving):
@@ -205,7 +215,10 @@ var errSilent = &lnd.Error{Stage: lnd.StageResponse, Err: errors.New("the path f
 func (n *Node) evacuate(onPath func(*message) bool) {
 	n.relocate(func(m *message) bool { return onPath(m) && n.canMove(m) })
 	for m := range n.messages.All() {
-		if m.state < sending || !m.repeatable || m.answered || m.verdict != nil || !onPath(m) || !n.canMove(m) {
+		if m.state < sending || !m.repeatable || m.oneAttempt || m.answered || m.verdict != nil || !onPath(m) || !n.canMove(m) {
+			continue
+		}
+		if r := m.reply; r != nil && (r.rail != m.rail || r.hop != m.hop) { // it is coming another way
 			continue
 		}
 		m.moving = true

@@ -131,7 +131,7 @@ func (n *Node) checkGateway(g *gateway) {
 // judgeRoutes sets the state of a gateway's routes from its ping info, or from the
 // failure to get that.
 func (n *Node) judgeRoutes(g *gateway, info *wire.PingInfo, unreachable error) {
-	if n.phase != running {
+	if n.phase != running || n.gateways[g.nid] != g { // it may have been removed during its check
 		return
 	}
 	g.reachable = unreachable == nil

@@ -8,6 +8,7 @@ import (
 	"errors"
 
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/selector"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -63,7 +64,7 @@ func (n *Node) choosePath(m *message) error {
 		keepToOneSource(m)
 	}
 	if err := n.sel.Select(&m.request, &m.path); err != nil {
-		return n.explainNoPath(m.target.NID, err)
+		return n.noPath(m.request.Dst, err)
 	}
 	m.rail, m.hop = railOf(m.path.Local), n.remoteOf(m.path.Next)
 	if m.role == roleForward && m.hop == m.source.hop {
@@ -74,6 +75,14 @@ func (n *Node) choosePath(m *message) error {
 		n.notify(Change{Kind: PreferredMoved, NID: m.target.NID, Local: m.rail.spec.NID})
 	}
 	return nil
+}
+
+// noPath reacts to the failure of a selection, and returns its error for the user.
+func (n *Node) noPath(dst *selector.PeerNI, err error) error {
+	if errors.Is(err, ErrPreferredNI) || errors.Is(err, ErrNoHealthyInterface) {
+		n.probeToward(dst)
+	}
+	return n.explainNoPath(dst.NID(), err)
 }
 
 // successor returns where a message goes whose peer NI has left the table.
@@ -189,13 +198,14 @@ func (r *rail) Sent(tx *lnd.Tx, result lnd.Result) {
 	n.mu.Lock()
 	m := n.messages.At(tx.ID)
 	m.state, m.epoch = awaitingAnswer, result.Epoch
+	if result.Status != lnd.OK {
+		n.attemptFailed(m, &result) // first, so that its credits send no waiter the same way
+	}
 	if m.credited {
 		n.returnRailCredit(r)
 		n.returnPeerCredit(m.hop)
 	}
-	if result.Status != lnd.OK {
-		n.attemptFailed(m, &result)
-	} else {
+	if result.Status == lnd.OK {
 		n.countSent(m)
 		m.arrived = true
 		switch {
