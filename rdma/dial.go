@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -114,7 +115,7 @@ func (d *dial) connect(ctx context.Context) (*conn, *failure) {
 			return nil, refused
 		}
 		reject, ok := errors.AsType[*verbs.ConnError](err)
-		if !ok || reject.Kind != verbs.ErrRejected || reject.Reason == verbs.ReasonNoListener || reject.Reason == verbs.ReasonTimeout {
+		if !ok || reject.Kind != verbs.ErrRejected || noListener(reject) || reject.Reason == verbs.ReasonTimeout {
 			return nil, d.classify(err)
 		}
 		var why o2ibwire.Reason
@@ -134,6 +135,13 @@ func (d *dial) connect(ctx context.Context) (*conn, *failure) {
 			return nil, nil
 		}
 	}
+}
+
+// noListener also knows the empty reject of a host on which the port is in use,
+// but only at another of its addresses.
+func noListener(e *verbs.ConnError) bool {
+	return e.Reason == verbs.ReasonNoListener ||
+		e.Reason == verbs.ReasonConsumer && !slices.ContainsFunc(e.Data, func(b byte) bool { return b != 0 })
 }
 
 func (d *dial) connected() bool {
@@ -316,7 +324,7 @@ func (d *dial) classify(err error) *failure {
 		return failed(lnd.AddressError, stage, named, fmt.Sprintf("check the address, and that the host answers on %s", n.info.Device))
 	case e.Kind == verbs.ErrUnreachable:
 		return failed(lnd.Unreachable, stage, named, silentCure)
-	case e.Reason == verbs.ReasonNoListener:
+	case noListener(e):
 		return failed(lnd.ConnectError, stage, fmt.Errorf("%w on rdma_cm port %d of %s", ErrNoListener, n.port, nid.Addr()),
 			"check that LNet is up there with an o2ib NID on that address, and the port")
 	}
