@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"reflect"
 	"runtime"
 	"slices"
 )
@@ -49,8 +48,13 @@ func (n *Node) unlockAside() {
 
 func (a action) callsBack() bool { return a.send == nil && a.backend == nil }
 
+// perform is a frame of its own, by which insideCallback knows it.
+//
 //go:noinline
-func (n *Node) perform(todo []action) {
+func (n *Node) perform(todo []action) { n.performEach(todo) }
+
+//go:noinline
+func (n *Node) performEach(todo []action) {
 	for i := range todo {
 		switch a := &todo[i]; {
 		case a.send != nil:
@@ -67,19 +71,30 @@ func (n *Node) perform(todo []action) {
 	}
 }
 
-// insideCallback reports whether perform is on the caller's stack. Close needs
-// to know, since it would wait for itself there.
+// inPerform is the return address that perform leaves on the stack.
+var inPerform uintptr
+
+func init() {
+	(*Node).perform(nil, []action{{other: func() {
+		var callers [1]uintptr
+		runtime.Callers(3, callers[:]) // past Callers, this function and performEach
+		inPerform = callers[0]
+	}}})
+}
+
+// insideCallback reports whether perform is on the caller's stack. A call that
+// waits for the node needs to know, since there it may wait for itself.
 func insideCallback() bool {
-	perform := runtime.FuncForPC(reflect.ValueOf((*Node).perform).Pointer()).Name()
-	callers := make([]uintptr, 256)
-	frames := runtime.CallersFrames(callers[:runtime.Callers(2, callers)])
-	for {
-		frame, more := frames.Next()
-		if frame.Function == perform {
+	var callers [32]uintptr
+	for skip := 2; ; skip += len(callers) {
+		found := runtime.Callers(skip, callers[:])
+		if slices.Contains(callers[:found], inPerform) {
 			return true
 		}
-		if !more {
+		if found < len(callers) {
 			return false
 		}
 	}
 }
+
+var errWouldBlock = invalid("this call blocks, and so cannot be made from a callback")

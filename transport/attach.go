@@ -2,6 +2,7 @@ package transport
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport/internal/list"
@@ -213,7 +214,7 @@ func (n *Node) bind(r *receipt, match portal.Match[attachment]) {
 	r.attachment, r.dst = a, a.data.Slice(match.Offset, match.Length)
 	r.event.Offset, r.event.Length = match.Offset, match.Length
 	if a.contiguous {
-		r.event.Data = r.dst.First()
+		r.event.Data = slices.Clip(r.dst.First())
 	}
 	a.transfers++
 	if a.entry.Exhausted() && !a.retain {

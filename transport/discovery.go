@@ -226,6 +226,9 @@ func (n *Node) Discover(ctx context.Context, nid wire.NID) (PingResult, error) {
 	if n.isSelf(target) {
 		return n.Ping(ctx, nid)
 	}
+	if insideCallback() {
+		return PingResult{}, errWouldBlock
+	}
 	var result PingResult
 	done := make(chan error, 1)
 	n.mu.Lock()

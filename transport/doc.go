@@ -19,9 +19,9 @@
 //
 // Op.Done, Buffer.Handler and Config.OnChange run on the goroutine that learned
 // the news, usually a backend's reader, and never inside a call of yours. They
-// hold up that connection, so they must not block, which rules out the calls that
-// take a context. They may make any other call. One Buffer's events come one at a
-// time and in order; other callbacks can run at the same time.
+// hold up that connection, so they must not block: there, the calls that take a
+// context return [ErrInvalid]. Any other call may be made. One Buffer's events come
+// one at a time and in order; other callbacks can run at the same time.
 //
 // # Identity
 //

@@ -112,6 +112,9 @@ func (n *Node) Get(ctx context.Context, r Request) (int, error) {
 }
 
 func (n *Node) await(ctx context.Context, r Request, kind wire.MsgType, why purpose) (int, error) {
+	if insideCallback() {
+		return 0, errWouldBlock
+	}
 	done := make(chan struct{})
 	op := &Op{Request: r, Done: func(*Op) { close(done) }}
 	if ctx.Err() != nil {

@@ -55,6 +55,9 @@ func (r *rail) lock() *Node {
 
 // AddInterface opens a local NI and tells Multi-Rail peers of it.
 func (n *Node) AddInterface(ctx context.Context, spec Interface) error {
+	if insideCallback() {
+		return errWouldBlock
+	}
 	if err := n.openRail(ctx, spec); err != nil {
 		return fmt.Errorf("%s: %w", spec.NID, err)
 	}
@@ -138,6 +141,9 @@ func (n *Node) enlist(r *rail, ni lnd.NI) error {
 // RemoveInterface takes a local NI out of use and tells Multi-Rail peers. It
 // closes the NI once its traffic has ended, or ctx has, or after five seconds.
 func (n *Node) RemoveInterface(ctx context.Context, nid wire.NID) error {
+	if insideCallback() {
+		return errWouldBlock
+	}
 	n.reconfiguring.Lock()
 	defer n.reconfiguring.Unlock()
 	r, err := n.retire(nid)
