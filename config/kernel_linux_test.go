@@ -31,12 +31,12 @@ buffers: {tiny: 1024, small: 4096, large: 256}
 global: {retry_count: 3, transaction_timeout: 40, discovery: 0, drop_asym_route: 1}
 udsp:
   - {src: o2ib1, priority: 2}
-  - {dst: "192.0.2.[1-3]@tcp", priority: 1}
+  - {dst: "192.0.2.[1-3]@tcp", priority: 0}
   - {src: 192.0.2.10@tcp, dst: 192.0.2.3@tcp}
 `
 
 // A kernel imports the export of a running node, and its own export then says
-// all that ours did.
+// all that ours did outside its comments.
 func TestKernelImportsOurExport(t *testing.T) {
 	vmtest.EachRelease(t, func(t *testing.T, r vmtest.Release) {
 		s := mustRead(t, kernelImport)
@@ -44,7 +44,6 @@ func TestKernelImportsOurExport(t *testing.T) {
 		for i := range ours.NIs {
 			ours.NIs[i].Interface = s.NIs[i].Interface // the memory backend has no devices
 		}
-		ours.Options["lnet.accept"] = "all" // to have a comment in the file
 
 		lab := nstest.New(t)
 		guest := vmtest.Boot(t, lab, "kernel")
@@ -63,7 +62,8 @@ func TestKernelImportsOurExport(t *testing.T) {
 			theirs += kernel.Lnetctl(t, "udsp show")
 		}
 		got := meaning(mustRead(t, theirs))
-		for line := range strings.Lines(meaning(ours)) {
+		visible, _, _ := strings.Cut(string(ours.YAML()), hiddenPrefix)
+		for line := range strings.Lines(meaning(mustRead(t, visible))) {
 			if !strings.Contains(got, line) {
 				t.Errorf("the kernel lacks %s", line)
 			}

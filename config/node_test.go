@@ -107,7 +107,6 @@ func TestEverySampleStartsANode(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			again.Options = exported.Options
 			if got := Export(startInMemory(t, again)); string(got.YAML()) != string(exported.YAML()) {
 				t.Errorf("the export\n%sstarts a node whose export is\n%s", exported.YAML(), got.YAML())
 			}

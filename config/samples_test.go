@@ -109,7 +109,10 @@ func TestSamples(t *testing.T) {
 }
 
 func TestWhatIsWrittenReadsBack(t *testing.T) {
-	for path, text := range samples(t) {
+	texts := samples(t)
+	texts["udsp"] = udspSample
+	texts["udsp with priority 0"] = udspSample + "    - {idx: 1, dst: tcp, priority: 0}\n"
+	for path, text := range texts {
 		s := mustRead(t, text)
 		asJSON, err := json.MarshalIndent(s, "", "\t")
 		if err != nil {
@@ -118,8 +121,7 @@ func TestWhatIsWrittenReadsBack(t *testing.T) {
 		if again := mustRead(t, string(asJSON)); !bytes.Equal(again.YAML(), s.YAML()) {
 			t.Errorf("%s reads back from JSON as\n%s\nnot\n%s", path, again.YAML(), s.YAML())
 		}
-		s.Options = nil
-		if again := mustRead(t, string(s.YAML())); !bytes.Equal(again.YAML(), s.YAML()) {
+		if again := mustRead(t, string(s.YAML())); !bytes.Equal(again.YAML(), s.YAML()) || meaning(again) != meaning(s) {
 			t.Errorf("%s reads back as\n%s\nnot\n%s", path, again.YAML(), s.YAML())
 		}
 	}

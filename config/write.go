@@ -1,47 +1,84 @@
 package config
 
 import (
-	"fmt"
+	"bytes"
 	"maps"
+	"math"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/lnetgo/lnetgo/internal/lnetyaml"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// YAML returns the settings as lnetctl 2.15 writes them, for "lnetctl import"
-// or Load. The importer has no place for Options, so they end the file as
-// comments.
+// hiddenPrefix starts a line that is a comment to lnetctl and YAML to us.
+const hiddenPrefix = "#lnetgo "
+
+// YAML returns the settings as lnetctl 2.15 lays them out, for "lnetctl import"
+// and for Load. What the importer cannot take (Options, and some Policies) ends
+// the file in comments that start with "#lnetgo", which Load reads.
 func (s *Settings) YAML() []byte {
-	b := s.document(nil).YAML()
-	if len(s.Options) > 0 {
-		b = append(b, "# lnetctl cannot set these; they belong in /etc/modprobe.d:\n"...)
+	doc, hidden := s.document(nil), lnetyaml.Map{}
+	importable, exact := splitPolicies(s.Policies)
+	doc.AddFilled("udsp", importable)
+	hidden.AddFilled("udsp", exact)
+	hidden.AddFilled("module options", s.options())
+	b := doc.YAML()
+	if len(hidden) > 0 {
+		b = append(b, "# lnetctl cannot import what follows; lnetgo reads it.\n"...)
 	}
-	for _, id := range slices.Sorted(maps.Keys(s.Options)) {
-		b = fmt.Appendf(b, "# options %s=%s\n", strings.Replace(id, ".", " ", 1), s.Options[id])
+	for line := range bytes.Lines(hidden.YAML()) {
+		b = append(append(b, hiddenPrefix...), line...)
 	}
 	return b
+}
+
+// splitPolicies returns the rules as an importer takes them, and those that this
+// leaves out or changes. No importer takes a rule that pairs NIDs. That of 2.17.0
+// refuses priority 0, so if one has it, all go up by one, which ranks alike.
+func splitPolicies(policies []transport.Policy) (importable, exact []lnetyaml.Map) {
+	hasZero := slices.ContainsFunc(policies, func(p transport.Policy) bool { return ranks(p) && p.Priority == 0 })
+	for i, p := range policies {
+		if hasZero || !ranks(p) {
+			exact = append(exact, policyEntry(i, p))
+		}
+		if hasZero && p.Priority < math.MaxUint32 {
+			p.Priority++
+		}
+		if ranks(p) {
+			importable = append(importable, policyEntry(len(importable), p))
+		}
+	}
+	return importable, exact
+}
+
+func ranks(p transport.Policy) bool { return p.Src.IsZero() != p.Dst.IsZero() && p.Router.IsZero() }
+
+func (s *Settings) options() (m lnetyaml.Map) {
+	for _, id := range slices.Sorted(maps.Keys(s.Options)) {
+		if number, err := strconv.Atoi(s.Options[id]); err == nil {
+			m.Add(id, number)
+		} else {
+			m.Add(id, s.Options[id])
+		}
+	}
+	return m
 }
 
 // MarshalJSON returns the keys and nesting of YAML, as JSON that Load reads too.
 // Of the Options, accept_port is under "global" and the rest under "module options".
 func (s *Settings) MarshalJSON() ([]byte, error) {
 	var global, options lnetyaml.Map
-	for _, id := range slices.Sorted(maps.Keys(s.Options)) {
-		var value any = s.Options[id]
-		if number, err := strconv.Atoi(s.Options[id]); err == nil {
-			value = number
-		}
-		if id == "lnet.accept_port" {
-			global.Add("accept_port", value)
+	for _, f := range s.options() {
+		if f.Key == "lnet.accept_port" {
+			global.Add("accept_port", f.Value)
 		} else {
-			options.Add(id, value)
+			options = append(options, f)
 		}
 	}
 	doc := s.document(global)
+	doc.AddFilled("udsp", mapEach(s.Policies, policyEntry))
 	doc.AddFilled("module options", options)
 	return doc.MarshalJSON()
 }
@@ -56,7 +93,6 @@ func (s *Settings) document(moreGlobals lnetyaml.Map) (doc lnetyaml.Map) {
 	}
 	doc.AddFilled("buffers", inOrder(bufferKeys, s.Buffers))
 	doc.AddFilled("global", append(inOrder(globalKeys, s.Global), moreGlobals...))
-	doc.AddFilled("udsp", mapEach(s.Policies, policyEntry))
 	return doc
 }
 
@@ -134,7 +170,7 @@ func policyEntry(index int, r transport.Policy) (m lnetyaml.Map) {
 			m.Add([]string{"src", "dst", "rte"}[i], pattern)
 		}
 	}
-	if r.Src.IsZero() != r.Dst.IsZero() && r.Router.IsZero() {
+	if ranks(r) {
 		m.Add("action", lnetyaml.Map{{Key: "priority", Value: r.Priority}})
 	}
 	return m

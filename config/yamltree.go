@@ -24,6 +24,7 @@ var yamlErrorSyntax = regexp.MustCompile(`^yaml: (?:line (\d+): )?(.*)`)
 func (b *builder) parseYAML(lines []string) (roots []*yaml.Node) {
 	isJSON := strings.HasPrefix(lines[0], "{")
 	for i, line := range lines {
+		line = strings.TrimPrefix(line, hiddenPrefix)
 		indent := line[:len(line)-len(strings.TrimLeft(line, " \t"))]
 		if strings.Contains(indent, "\t") && !isBlankOrComment(line) && !isJSON {
 			b.failf(i+1, "this line is indented with a tab, whose width is anyone's guess; use spaces")
