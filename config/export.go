@@ -59,12 +59,11 @@ func exportTunables(status *transport.InterfaceStatus, drivers Drivers) map[stri
 	if status.NID.Net().Type() == wire.O2IB {
 		// To a kernel this is the queue depth, which its peers must share.
 		tunables["peer_credits"] = queueDepth(drivers.RDMA.QueueDepth)
-		conns, tos = drivers.RDMA.ConnsPerPeer, drivers.RDMA.TOS
+		conns, tos = max(1, drivers.RDMA.ConnsPerPeer), drivers.RDMA.TOS
 	}
-	for name, v := range map[string]int{"conns_per_peer": conns, "tos": tos} {
-		if v > 0 {
-			tunables[name] = v
-		}
+	// Even 0 is written: the importer of 2.15 would take the next network's.
+	if tunables["conns_per_peer"] = conns; tos > 0 {
+		tunables["tos"] = tos
 	}
 	return tunables
 }

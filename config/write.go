@@ -21,7 +21,9 @@ const hiddenPrefix = "#lnetgo "
 func (s *Settings) YAML() []byte {
 	doc, hidden := s.document(nil), lnetyaml.Map{}
 	importable, exact := splitPolicies(s.Policies)
-	doc.AddFilled("udsp", importable)
+	for _, section := range importable {
+		doc.Add("udsp", section)
+	}
 	hidden.AddFilled("udsp", exact)
 	hidden.AddFilled("module options", s.options())
 	b := doc.YAML()
@@ -36,8 +38,10 @@ func (s *Settings) YAML() []byte {
 
 // splitPolicies returns the rules as an importer takes them, and those that this
 // leaves out or changes. No importer takes a rule that pairs NIDs. That of 2.17.0
-// refuses priority 0, so if one has it, all go up by one, which ranks alike.
-func splitPolicies(policies []transport.Policy) (importable, exact []lnetyaml.Map) {
+// refuses priority 0, so if one has it, all go up by one, which ranks alike. That
+// of 2.15 takes a missing key from the next rule, so a section has one kind only.
+func splitPolicies(policies []transport.Policy) (sections [][]lnetyaml.Map, exact []lnetyaml.Map) {
+	index, lastBySrc := 0, false
 	hasZero := slices.ContainsFunc(policies, func(p transport.Policy) bool { return ranks(p) && p.Priority == 0 })
 	for i, p := range policies {
 		if hasZero || !ranks(p) {
@@ -46,11 +50,17 @@ func splitPolicies(policies []transport.Policy) (importable, exact []lnetyaml.Ma
 		if hasZero && p.Priority < math.MaxUint32 {
 			p.Priority++
 		}
-		if ranks(p) {
-			importable = append(importable, policyEntry(len(importable), p))
+		if !ranks(p) {
+			continue
 		}
+		if bySrc := p.Dst.IsZero(); index == 0 || bySrc != lastBySrc {
+			sections, lastBySrc = append(sections, nil), bySrc
+		}
+		last := len(sections) - 1
+		sections[last] = append(sections[last], policyEntry(index, p))
+		index++
 	}
-	return importable, exact
+	return sections, exact
 }
 
 func ranks(p transport.Policy) bool { return p.Src.IsZero() != p.Dst.IsZero() && p.Router.IsZero() }

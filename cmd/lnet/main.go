@@ -40,6 +40,8 @@ Exit status: 0 success; 1 a peer did not answer, or a transfer or check failed;
 	root.AddCommand(
 		newServeCommand(),
 		newPingCommand(),
+		newDecodeCommand(),
+		newConfigCommand(),
 		newLimitsTopic(),
 		newManCommand(),
 	)
