@@ -107,7 +107,9 @@ type QueryPortResp struct {
 	_         structs.HostLayout `c:"ib_uverbs_query_port_resp"`
 	_         [26]byte
 	State     uint8
-	_         [10]byte
+	_         uint8
+	ActiveMTU uint8 // 128 << ActiveMTU bytes
+	_         [8]byte
 	LinkLayer uint8
 	_         [2]byte
 }

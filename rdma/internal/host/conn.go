@@ -66,6 +66,9 @@ func (c *conn) LocalAddr() netip.AddrPort  { return c.local }
 func (c *conn) RemoteAddr() netip.AddrPort { return c.remote }
 
 func (c *conn) handle(e rdmacm.Event) {
+	if d := c.device.Load(); d != nil && e.Kind == abi.CMEventDeviceRemoval {
+		d.lose(verbs.DeviceRemoved)
+	}
 	if err := eventError(e); err != nil {
 		c.end(err)
 		return

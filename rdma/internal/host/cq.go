@@ -150,7 +150,7 @@ func (c *cq) Close() error {
 	c.fail(verbs.ErrClosed)
 	err := errors.Join(c.ring.Close(), c.channel.Close())
 	c.device.mu.Lock()
-	defer c.device.mu.Unlock()
 	delete(c.device.cqs, c.tag)
-	return err
+	c.device.mu.Unlock()
+	return errors.Join(err, c.device.releaseIfUnused())
 }

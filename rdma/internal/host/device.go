@@ -32,7 +32,9 @@ type device struct {
 	x        *uverbs.Context
 	provider provider.Device
 	limits   provider.Limits
-	gone     atomic.Bool
+	gone     atomic.Bool // it failed or was removed
+	removed  atomic.Bool
+	release  func() error  // closes the provider and the context, once
 	stopped  chan struct{} // readEvents has returned
 
 	mu  sync.Mutex
@@ -58,6 +60,7 @@ func (s *stack) openDevice(entry kernel.Device) (*device, error) {
 		return nil, fmt.Errorf("open %s: %w", entry.Name, errors.Join(err, d.x.Close()))
 	}
 	d.limits = d.provider.Limits()
+	d.release = sync.OnceValue(func() error { return errors.Join(d.provider.Close(), d.x.Close()) })
 	go d.readEvents()
 	return d, nil
 }
@@ -69,7 +72,30 @@ func (d *device) Info() verbs.DeviceInfo {
 	}
 }
 
-func (d *device) PortActive(port int) (bool, error) { return d.x.PortActive(port) }
+func (d *device) PortActive(port int) (bool, error) {
+	if d.gone.Load() {
+		return false, verbs.ErrDeviceGone
+	}
+	p, err := d.x.QueryPort(port)
+	return p.State >= abi.PortActive, err
+}
+
+// MTUs returns the MTU of each port by number, which only an open device tells.
+// It is empty for one that cannot be opened.
+func MTUs(k kernel.Kernel, entry kernel.Device) map[int]int {
+	d, err := (&stack{kernel: k}).openDevice(entry)
+	if err != nil {
+		return nil
+	}
+	defer func() { _ = d.close() }()
+	mtus := map[int]int{}
+	for port := 1; port <= int(d.x.Attr.PhysPortCnt); port++ {
+		if p, err := d.x.QueryPort(port); err == nil && p.ActiveMTU > 0 {
+			mtus[port] = 128 << p.ActiveMTU
+		}
+	}
+	return mtus
+}
 
 func (d *device) Watch(f func(verbs.Event)) (stop func()) {
 	tag := d.stack.tags.Add(1)
@@ -141,7 +167,21 @@ func (d *device) lose(why verbs.EventKind) {
 	for _, c := range d.queues() {
 		c.fail(verbs.ErrDeviceGone)
 	}
-	d.announce(verbs.Event{Kind: why})
+	if why == verbs.DeviceFatal && !d.removed.Load() || why == verbs.DeviceRemoved && !d.removed.Swap(true) {
+		d.announce(verbs.Event{Kind: why})
+	}
+	_ = d.releaseIfUnused()
+}
+
+// releaseIfUnused lets go of a lost device once its last queue is closed. A driver
+// that cannot take a device from its users, such as rxe, waits for this.
+func (d *device) releaseIfUnused() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if !d.gone.Load() || len(d.cqs) > 0 {
+		return nil
+	}
+	return d.release()
 }
 
 func (d *device) queues() []*cq {
@@ -159,7 +199,7 @@ func (d *device) close() (err error) {
 	for _, c := range cqs {
 		err = errors.Join(err, c.Close())
 	}
-	err = errors.Join(err, d.provider.Close(), d.x.Close())
+	err = errors.Join(err, d.release())
 	<-d.stopped
 	return err
 }
@@ -175,6 +215,9 @@ type region struct {
 func (d *device) Register(b []byte, a verbs.Access) (verbs.Region, error) {
 	if len(b) == 0 {
 		return nil, provider.BadBuffer(b)
+	}
+	if d.gone.Load() {
+		return nil, verbs.ErrDeviceGone
 	}
 	access := uint32(abi.AccessLocalWrite)
 	if d.limits.Windows {

@@ -68,7 +68,7 @@ func (l *listener) Addr() netip.AddrPort { return l.addr }
 func (l *listener) handle(e rdmacm.Event) {
 	switch e.Kind {
 	case abi.CMEventDeviceRemoval:
-		l.end(verbs.ErrDeviceGone)
+		l.device.lose(verbs.DeviceRemoved)
 	case abi.CMEventConnectRequest:
 		select {
 		case l.requests <- e:

@@ -48,7 +48,7 @@ func (Linux) OpenCM() (CM, error) {
 	fd, err := openNode("rdma_cm", unix.O_NONBLOCK, "rdma_ucm")
 	if errors.Is(err, verbs.ErrNoDevice) {
 		if devices, _ := ReadSysfs("/sys"); len(devices) == 0 {
-			return nil, NoDevices()
+			return nil, verbs.NoDevices()
 		}
 	}
 	if err != nil {
@@ -60,12 +60,6 @@ func (Linux) OpenCM() (CM, error) {
 		return nil, errors.Join(err, f.Close())
 	}
 	return &cmFile{f, raw}, nil
-}
-
-// NoDevices returns the error for a host without any RDMA device.
-func NoDevices() error {
-	return &verbs.HostError{Kind: verbs.ErrNoDevice, Detail: "this host has none",
-		Cure: "load the adapter's driver (mlx5_ib), or make a Soft-RoCE device with 'rdma link add rxe0 type rxe netdev INTERFACE'"}
 }
 
 func openNode(name string, flags int, module string) (int, error) {

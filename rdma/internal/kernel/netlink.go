@@ -7,6 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"strconv"
+	"strings"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -60,7 +62,18 @@ func (Linux) Endpoints(d Device) ([]verbs.Endpoint, error) {
 	for _, m := range messages {
 		all = append(all, parseEndpoints(m)...)
 	}
+	for i := range all {
+		all[i].PID = processOf(all[i].PID)
+	}
 	return all, nil
+}
+
+// processOf returns a thread's process. The kernel names the thread that made an id.
+func processOf(thread int) int {
+	_, rest, _ := strings.Cut(Attribute("/proc", strconv.Itoa(thread)+"/status"), "\nTgid:")
+	process := thread
+	_, _ = fmt.Sscan(rest, &process)
+	return process
 }
 
 func parseEndpoints(message []byte) (found []verbs.Endpoint) {

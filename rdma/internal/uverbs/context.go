@@ -98,11 +98,10 @@ func (x *Context) Map(offset int64, size int, writeOnly bool) (kernel.Mapping, e
 	return m, failed("map device memory", translate(err))
 }
 
-// PortActive reports whether a port can carry traffic.
-func (x *Context) PortActive(port int) (bool, error) {
-	var resp abi.QueryPortResp
-	err := x.command(abi.CmdQueryPort, abi.Bytes(&abi.QueryPort{PortNum: uint8(port)}), abi.Bytes(&resp), Driver{})
-	return resp.State >= abi.PortActive, failed("query the port", err)
+// QueryPort describes a port.
+func (x *Context) QueryPort(port int) (resp abi.QueryPortResp, err error) {
+	err = x.command(abi.CmdQueryPort, abi.Bytes(&abi.QueryPort{PortNum: uint8(port)}), abi.Bytes(&resp), Driver{})
+	return resp, failed("query the port", err)
 }
 
 // Register pins b, which requests will name by addresses from iova on. The two

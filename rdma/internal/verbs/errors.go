@@ -34,6 +34,12 @@ func (e *HostError) Error() string {
 
 func (e *HostError) Unwrap() error { return e.Kind }
 
+// NoDevices returns the error for a host without any RDMA device.
+func NoDevices() error {
+	return &HostError{Kind: ErrNoDevice, Detail: "this host has none",
+		Cure: "load the adapter's driver (mlx5_ib), or make a Soft-RoCE device with 'rdma link add rxe0 type rxe netdev INTERFACE'"}
+}
+
 // Failures to connect, one for each rdma_cm event. They come wrapped in a *ConnError.
 var (
 	ErrAddr        = errors.New("address resolution failed")

@@ -1,0 +1,101 @@
+package rdma
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/lnetgo/lnetgo/rdma/internal/host"
+	"github.com/lnetgo/lnetgo/rdma/internal/selfcheck"
+	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
+)
+
+// A CheckResult is the outcome of [Check] on one port, with what a bug report needs.
+type CheckResult struct {
+	Device Device
+	Port   int
+	Addr   netip.Addr // the address that was used
+	Kernel string     // its release and architecture
+	// Steps ends with the first one that failed, if any did.
+	Steps []CheckStep
+}
+
+// A CheckStep is one part of a check.
+type CheckStep struct {
+	Name string
+	Took time.Duration
+	// Err is nil if the step passed. For a failed request it has the adapter's syndrome.
+	Err error
+}
+
+// Err returns the failure, with the name of its step, or nil.
+func (r CheckResult) Err() error {
+	for _, s := range r.Steps {
+		if s.Err != nil {
+			return fmt.Errorf("%s port %d: %s: %w", r.Device.Name, r.Port, s.Name, s.Err)
+		}
+	}
+	return nil
+}
+
+// Check tests the named device, or with "" every usable one, against itself. On
+// each active port that has an IPv4 address it connects two queue pairs, and
+// verifies sends and RDMA writes across ring wraps, polled and event-driven, and
+// that a revoked key is refused. It needs no privilege and no second host, uses
+// no NID, and pins about 5 MiB.
+//
+// A port that fails is reported in its result. The error says why there was
+// nothing to check. A step that hangs fails when ctx ends.
+func Check(ctx context.Context, device string) ([]CheckResult, error) {
+	devices, err := Devices()
+	if err != nil {
+		return nil, err
+	}
+	results, err := portsToCheck(devices, device)
+	if err != nil {
+		return nil, err
+	}
+	stack, err := host.Open()
+	if err != nil {
+		return nil, err
+	}
+	for i := range results {
+		results[i].Kernel = kernelRelease()
+		for _, step := range selfcheck.Run(ctx, stack, results[i].Addr) {
+			results[i].Steps = append(results[i].Steps, CheckStep(step))
+		}
+	}
+	return results, stack.Close()
+}
+
+func portsToCheck(devices []Device, name string) (ports []CheckResult, err error) {
+	var names []string
+	for _, d := range devices {
+		if names = append(names, d.Name); name != "" && d.Name != name {
+			continue
+		}
+		if d.Unsupported != nil {
+			err = d.Unsupported
+			continue
+		}
+		err = &verbs.HostError{Kind: verbs.ErrNoDevice, Detail: d.Name + " has no active port with an IPv4 address",
+			Cure: "bring the link up and give its network interface an address"}
+		for _, p := range d.Ports {
+			if p.Active() && len(p.Addrs) > 0 {
+				ports = append(ports, CheckResult{Device: d, Port: p.Number, Addr: p.Addrs[0]})
+			}
+		}
+	}
+	switch {
+	case len(ports) > 0:
+		return ports, nil
+	case err != nil:
+		return nil, err
+	case len(names) == 0:
+		return nil, verbs.NoDevices()
+	}
+	return nil, &verbs.HostError{Kind: verbs.ErrNoDevice, Detail: fmt.Sprintf("none is named %q", name),
+		Cure: "this host has " + strings.Join(names, ", ")}
+}

@@ -1,0 +1,223 @@
+//go:build linux && (amd64 || arm64)
+
+package host_test
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"go.uber.org/goleak"
+
+	"github.com/lnetgo/lnetgo/rdma/internal/abi"
+	"github.com/lnetgo/lnetgo/rdma/internal/mlx5/mlx5test"
+	"github.com/lnetgo/lnetgo/rdma/internal/selfcheck"
+	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
+)
+
+// onModel returns a rig of two model hosts, on which nothing may be left at the end.
+func onModel(t *testing.T, o mlx5test.Options) (r rig, client, server *mlx5test.Host) {
+	before := goleak.IgnoreCurrent()
+	t.Cleanup(func() { goleak.VerifyNone(t, before) })
+	fabric := mlx5test.NewFabric(t)
+	client, server = fabric.Host(o, clientAddr), fabric.Host(o, serverAddr)
+	r = newRig(t, client.Stack(), server.Stack())
+	r.allocates = o.NoWindows
+	t.Cleanup(func() {
+		for _, h := range []*mlx5test.Host{client, server} {
+			if live := h.Live(); live != (mlx5test.Live{}) {
+				t.Errorf("left over: %+v", live)
+			}
+		}
+	})
+	return r, client, server
+}
+
+func TestOnModel(t *testing.T) {
+	for name, o := range map[string]mlx5test.Options{
+		"RoCE":        {},
+		"InfiniBand":  {InfiniBand: true},
+		"WrappedOnly": {Generation: mlx5test.WrappedOnly, NoWindows: true},
+		"WriteOnly":   {Generation: mlx5test.WriteOnly, InfiniBand: true, CQEVersion0: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			runSuite(t, func(t *testing.T) rig {
+				r, _, _ := onModel(t, o)
+				return r
+			})
+		})
+	}
+}
+
+func (r rig) wantText(err, kind error, parts ...string) {
+	r.Helper()
+	r.want(err, kind)
+	for _, part := range parts {
+		if !strings.Contains(err.Error(), part) {
+			r.Errorf("%q does not mention %q", err, part)
+		}
+	}
+}
+
+func TestOtherDriver(t *testing.T) {
+	r, _, _ := onModel(t, mlx5test.Options{Driver: abi.DriverMLX4})
+	_, err := r.server.Listen(netip.AddrPortFrom(serverAddr, 987))
+	r.wantText(err, verbs.ErrUnsupportedDriver, "mlx5_0 is driven by driver2", "ConnectX-4", "rxe")
+}
+
+func TestMemlockOnRings(t *testing.T) {
+	r, _, _ := onModel(t, mlx5test.Options{Memlock: 3 << 20})
+	e := r.end(r.client, clientAddr)
+	_, err := e.Device.NewCQ(1<<15, 0)
+	r.wantText(err, verbs.ErrMemlock, "3072 KiB", "ulimit -l")
+	c, err := r.client.Resolve(r.ctx, verbs.Route{Remote: netip.AddrPortFrom(serverAddr, 987)})
+	r.ok(err)
+	defer c.Close()
+	_, err = c.NewQP(verbs.QPConfig{CQ: e.CQ, Sends: e.Device.Info().MaxSends, Recvs: 1})
+	r.want(err, verbs.ErrMemlock)
+}
+
+func TestPortEvents(t *testing.T) {
+	r, host, _ := onModel(t, mlx5test.Options{})
+	client, _ := r.pair()
+	events := make(chan verbs.Event, 2)
+	defer client.Device.Watch(func(e verbs.Event) { events <- e })()
+	host.SetLink(false)
+	if active, _ := client.Device.PortActive(1); active || <-events != (verbs.Event{Kind: verbs.PortDown, Port: 1}) {
+		t.Error("the port is not reported down")
+	}
+	_, err := r.client.Resolve(r.ctx, verbs.Route{Remote: netip.AddrPortFrom(serverAddr, 987)})
+	r.want(err, verbs.ErrAddr)
+	if status := r.do(client, verbs.Send{}); status != verbs.RetriesExceeded {
+		t.Errorf("a send gave %v", status)
+	}
+	host.SetLink(true)
+	if e := <-events; e != (verbs.Event{Kind: verbs.PortUp, Port: 1}) {
+		t.Errorf("got %+v", e)
+	}
+}
+
+// checkRemoval has the server's device removed under a connection, a listener and a waiter.
+func checkRemoval(r rig, remove func()) {
+	client, server := r.pair()
+	r.grant(server, server.Memory[:100])
+	l := r.listen()
+	events, waited := make(chan verbs.Event, 8), make(chan error, 1)
+	defer server.Device.Watch(func(e verbs.Event) { events <- e })()
+	go func() {
+		_, err := server.Next(r.ctx, selfcheck.EventDriven)
+		waited <- err
+	}()
+	removed := make(chan struct{})
+	go func() {
+		defer close(removed)
+		remove()
+	}()
+	r.want(<-waited, verbs.ErrDeviceGone)
+	<-server.Conn.Done() // the peer, if it was on the same device, may have hung up first
+	_, _, err := l.Next()
+	r.want(err, verbs.ErrDeviceGone)
+	for (<-events).Kind != verbs.DeviceRemoved {
+	}
+	_, err = server.Device.Register(server.Memory, verbs.Local)
+	r.want(err, verbs.ErrDeviceGone)
+	r.ok(errors.Join(server.Close(), client.Close(), r.client.Close()))
+	<-removed // with the server's stack still open
+	_, _, err = r.server.Device(serverAddr)
+	r.want(err, verbs.ErrNoDevice)
+}
+
+func TestDeviceRemoval(t *testing.T) {
+	r, _, host := onModel(t, mlx5test.Options{})
+	checkRemoval(r, host.Remove)
+}
+
+func TestOverrun(t *testing.T) {
+	r, host, _ := onModel(t, mlx5test.Options{})
+	client, _ := r.pair()
+	for range 4*selfcheck.QueueDepth + 1 {
+		host.Misreport(client.QP.Number(), 1, false)
+	}
+	r.want(client.CQ.Wait(), verbs.ErrOverrun)
+}
+
+func TestUnexpectedCompletions(t *testing.T) {
+	r, host, _ := onModel(t, mlx5test.Options{})
+	client, server := r.pair()
+	r.echo(client, server)
+	own := client.QP.Number()
+	for _, name := range []uint32{own, 0x123456} {
+		for _, receive := range []bool{false, true} {
+			host.Misreport(own, name, receive)
+			if c := r.next(client); c.Status != verbs.UnexpectedCompletion || c.QP != name || c.ID != 0 {
+				t.Errorf("got %+v", c)
+			}
+		}
+	}
+	r.echo(client, server)
+	r.echo(server, client)
+}
+
+func TestAccessFaultEndsTheConnection(t *testing.T) {
+	r, _, _ := onModel(t, mlx5test.Options{})
+	client, server := r.pair()
+	r.write(client, verbs.Remote{}, 1)
+	r.ended(server.Conn, verbs.ErrQueuePair)
+}
+
+// The peer is established while we still wait for its confirmation. Giving up
+// must reach it as a disconnection; the model fails the test on a reject.
+func TestNoRejectAfterAccept(t *testing.T) {
+	r, _, _ := onModel(t, mlx5test.Options{LoseConfirmations: true})
+	l := r.listen()
+	client, connected := r.dial(r.ctx, l.Addr(), "")
+	c, _, err := l.Next()
+	r.ok(err)
+	r.ok(r.end(r.server, serverAddr).Adopt(c))
+	ctx, cancel := context.WithCancel(r.ctx)
+	go func() {
+		defer cancel()
+		if err := <-connected; err != nil {
+			t.Error(err)
+		}
+	}()
+	r.want(c.Accept(ctx, selfcheck.Params), context.Canceled)
+	r.ok(c.Close())
+	r.ended(client.Conn, verbs.ErrDisconnected)
+}
+
+func TestSelfCheckNamesTheStepAndSyndrome(t *testing.T) {
+	r, host, _ := onModel(t, mlx5test.Options{})
+	steps := selfcheck.Run(r.ctx, faultyStack{r.client, host}, clientAddr)
+	last := steps[len(steps)-1]
+	r.wantText(last.Err, verbs.LocalOperation, "refused the queue entry", "vendor syndrome 0x82")
+	if last.Name != "sends, polled" {
+		t.Errorf("the failing step is %q", last.Name)
+	}
+}
+
+// A faultyStack's outgoing connections fail their first send.
+type faultyStack struct {
+	verbs.Stack
+	host *mlx5test.Host
+}
+
+type faultyConn struct {
+	verbs.Conn
+	host *mlx5test.Host
+}
+
+func (s faultyStack) Resolve(ctx context.Context, r verbs.Route) (verbs.Conn, error) {
+	c, err := s.Stack.Resolve(ctx, r)
+	return faultyConn{c, s.host}, err
+}
+
+func (c faultyConn) NewQP(config verbs.QPConfig) (verbs.QP, error) {
+	q, err := c.Conn.NewQP(config)
+	if err == nil {
+		c.host.FailNext(q.Number(), 0x02)
+	}
+	return q, err
+}
