@@ -35,6 +35,7 @@ func TestConformance(t *testing.T) {
 func TestConformanceOnPort988(t *testing.T) {
 	for name, pattern := range map[string]string{"IPv4": "10.0.0.%d", "IPv6": "fd00::%d"} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel() // in a process of its own
 			host := nstest.Inside(t)
 			if host == nil {
 				return

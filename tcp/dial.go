@@ -198,7 +198,7 @@ func (s *session) awaitDialer() {
 		if len(s.conns) > 0 {
 			left = bulkDialGrace - max(time.Since(start), time.Since(s.dial.began))
 		}
-		if left <= 0 {
+		if left <= 0 || s.watch.silent {
 			s.dial.interrupt()
 			signal(s.poke)
 			left = time.Hour

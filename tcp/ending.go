@@ -18,6 +18,8 @@ const (
 	closePatience    = time.Second
 	farewellPatience = 250 * time.Millisecond
 	closePoll        = time.Millisecond
+	// maxCloseWait bounds the wait for a peer that takes data slowly.
+	maxCloseWait = 5 * time.Second
 )
 
 // An ending says what becomes of a session's connections. A later one overrides
@@ -91,11 +93,7 @@ func (s *session) reap(inTurn func(func())) {
 	s.reportAll(&sent, lnd.Result{})
 	s.reportAll(&unsent, failed)
 
-	finished := make(chan struct{})
-	go func() {
-		s.workers.Wait()
-		close(finished)
-	}()
+	finished := s.whenFinished()
 	inTurn(func() {
 		if !lost {
 			return
@@ -109,6 +107,16 @@ func (s *session) reap(inTurn func(func())) {
 	})
 	<-finished
 	s.ni.forget(s)
+}
+
+// whenFinished returns a channel that is closed once the readers and the dialer have gone.
+func (s *session) whenFinished() <-chan struct{} {
+	finished := make(chan struct{})
+	go func() {
+		s.workers.Wait()
+		close(finished)
+	}()
+	return finished
 }
 
 func (n *ni) forget(s *session) {
@@ -165,58 +173,61 @@ func (s *session) startClose() {
 // at the first end of stream it closes all our connections, read or not.
 func (s *session) closeGently() {
 	s.awaitDialer()
-	// The end of stream follows the data on its own connection, so one may lag.
-	s.awaitDelivery(closePatience, func(pending []*conn) bool {
-		if s.holders > 0 || s.corks > 0 || len(pending) > 1 {
-			return false
-		}
-		if len(pending) == 1 {
-			pending[0].closeWrite()
-		} else if len(s.conns) > 0 {
-			s.pick(bulkLoad).closeWrite()
-		}
-		return true
-	})
-	s.awaitDelivery(closePatience, func(pending []*conn) bool { return len(pending) == 0 })
-	s.awaitDelivery(farewellPatience, func([]*conn) bool { return len(s.conns) == 0 })
-
+	if s.awaitDelivery(s.sayFarewell) {
+		s.awaitDelivery(func(pending []*conn) bool { return len(pending) == 0 })
+	}
+	// Once the peer has closed one connection, the readers see the others out.
+	select {
+	case <-s.whenFinished():
+	case <-time.After(farewellPatience):
+	}
 	s.mu.Lock()
-	s.end(closedResult(), drain)
-	s.mu.Unlock()
-	defer time.AfterFunc(farewellPatience, func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.end(closedResult(), stop)
-	}).Stop()
-	s.workers.Wait()
+	defer s.mu.Unlock()
+	s.end(closedResult(), stop)
 }
 
-// awaitDelivery polls until the session ends, the peer has acknowledged nothing
-// for that long, or done accepts the connections with unacknowledged data.
-func (s *session) awaitDelivery(patience time.Duration, done func(pending []*conn) bool) {
+// sayFarewell ends the stream of one connection, if it is time to. The end follows
+// the data on its own connection, so that one may still have some under way.
+func (s *session) sayFarewell(pending []*conn) bool {
+	switch {
+	case s.holders > 0 || s.corks > 0 || len(pending) > 1:
+		return false
+	case len(pending) == 1:
+		pending[0].closeWrite()
+	default:
+		s.pick(bulkLoad).closeWrite()
+	}
+	return true
+}
+
+// awaitDelivery polls until done accepts the connections with unacknowledged data.
+// It reports false if the session ends or the peer stops taking data first.
+func (s *session) awaitDelivery(done func(pending []*conn) bool) bool {
 	var mark uint64
 	start := time.Now()
 	progressed := start
 	for pause := closePoll; ; pause = min(2*pause, 16*closePoll) {
 		s.mu.Lock()
-		finished := s.ended || s.watch.silent
-		if !finished {
-			var pending []*conn
-			var sum uint64
-			for _, c := range s.conns {
-				d := c.socket.Delivery()
-				if sum += d.Mark; d.Pending {
-					pending = append(pending, c)
-				}
-			}
-			if sum != mark {
-				mark, progressed = sum, time.Now()
-			}
-			finished = done(pending)
+		if s.ended || s.watch.silent || len(s.conns) == 0 {
+			s.mu.Unlock()
+			return false
 		}
+		var pending []*conn
+		var sum uint64
+		for _, c := range s.conns {
+			d := c.socket.Delivery()
+			if sum += d.Mark; d.Pending {
+				pending = append(pending, c)
+			}
+		}
+		finished := done(pending)
 		s.mu.Unlock()
-		if finished || time.Since(progressed) > patience || time.Since(start) > s.ni.config.Timeout {
-			return
+
+		if sum != mark {
+			mark, progressed = sum, time.Now()
+		}
+		if finished || time.Since(progressed) > closePatience || time.Since(start) > maxCloseWait {
+			return finished
 		}
 		select {
 		case <-s.settled:

@@ -14,8 +14,12 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// minHangUpWait is the least time that a listener gets to refuse a source port.
-const minHangUpWait = 100 * time.Millisecond
+const (
+	// minHangUpWait is the least time that a listener gets to refuse a source port.
+	minHangUpWait = 200 * time.Millisecond
+	// hangUpPoll divides it, so that a stall of this whole host uses up little.
+	hangUpPoll = 20 * time.Millisecond
+)
 
 // open dials one connection and adds it to the session. After a failure it says
 // whether asking again may help.
@@ -180,11 +184,13 @@ func (d *dialer) hangsUpUnasked(hello *sockwire.Hello, wait time.Duration) bool 
 		return false
 	}
 	defer d.release(socket)
-	if d.waitUpTo(socket, min(wait, time.Second)) != nil {
-		return false
-	}
-	if _, err := socket.Read(make([]byte, 1)); isHangUp(err) {
-		return true
+	for range min(wait, time.Second) / hangUpPoll {
+		if d.waitUpTo(socket, hangUpPoll) != nil {
+			return false
+		}
+		if _, err := socket.Read(make([]byte, 1)); !errors.Is(err, os.ErrDeadlineExceeded) {
+			return isHangUp(err)
+		}
 	}
 	// A kernel's only acceptor thread is waiting: let it log the real reason.
 	if b, err := d.greeting(hello); err == nil && d.waitUpTo(socket, wait) == nil {

@@ -57,14 +57,13 @@ func (n *ni) start() error {
 	d := n.driver
 	n.mu.Lock() // keeps a change of the link from overtaking its first state
 	link, err := d.links.Watch(n.addr, n.linkChanged)
-	n.down = err == nil && !link.Up
+	n.link, n.down = link, err == nil && !link.Up
 	n.mu.Unlock()
 	if errors.Is(err, lnd.ErrNoInterface) {
 		return &lnd.Error{Stage: lnd.StageOpen, Err: err, Cure: "use a NID that `lnet devices` lists"}
 	} else if err != nil {
 		return &lnd.Error{Stage: lnd.StageOpen, Err: err}
 	}
-	n.link = link
 	n.info = lnd.Info{
 		Device: link.Name, NUMANode: deviceNumber(link.Name, "device/numa_node"),
 		Credits: niCredits, PeerCredits: peerCredits, Down: !link.Up,
@@ -150,7 +149,7 @@ func closedResult() lnd.Result {
 }
 
 func (n *ni) linkDownResult() lnd.Result {
-	return failure(lnd.LocalDropped, lnd.StageRoute, "check its cable and `ip link`", "the link of %s is down", n.info.Device)
+	return failure(lnd.LocalDropped, lnd.StageRoute, "check its cable and `ip link`", "the link of %s is down", n.link.Name)
 }
 
 // refuse fails a message that belongs to no epoch.

@@ -77,6 +77,7 @@ func (c *conn) attend() error {
 	}
 	c.attention.Store(false)
 	c.draining, c.closing, c.canceled = s.ended, s.closing, c.aborted
+	c.timed = false
 	return nil
 }
 
@@ -122,7 +123,7 @@ func (s *session) fail(err error) {
 	case errors.Is(err, errProtocol):
 		n.counters[countProtocolErrors].Add(1)
 		s.end(failure(lnd.RemoteError, lnd.StageTransfer, "", "from %s: %w", s.peer, err), reset)
-		go n.config.Logger.Warn("closing connections", "peer", s.peer, "error", err)
+		n.tasks.Go(func() { n.config.Logger.Warn("closing connections", "peer", s.peer, "error", err) })
 	default:
 		s.end(s.broken(err))
 	}

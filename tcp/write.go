@@ -379,7 +379,7 @@ func (s *session) nudge() {
 		return
 	}
 	for _, l := range []load{noopLoad, smallLoad} {
-		if c := s.pick(l); !c.writing && !c.hasOutput() && !c.socket.Delivery().Pending {
+		if c := s.pick(l); c.backlog == 0 && len(c.noops) == 0 && !c.socket.Delivery().Pending {
 			c.queueNoop(sockwire.Frame{Type: sockwire.FrameNoop}) // no cookie: harmless in every version
 			return
 		}
