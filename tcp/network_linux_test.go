@@ -275,13 +275,14 @@ func TestTsharkDecodesOurFrames(t *testing.T) {
 	mark("the end of the test")
 	capture.Stop(t)
 
-	got := host.Run(t, tshark, "-r", file, "--disable-protocol", "lustre", "-Y", "lnet.msg_type || _ws.malformed && tcp", "-T", "fields", "-E", "separator=,",
-		"-e", "ip.src", "-e", "ip.dsfield", "-e", "lnet.msg_type", "-e", "lnet.payload_length", "-e", "lnet.ptl_index", "-e", "_ws.malformed")
-	want := `127.0.0.1,0x68,1,10,7,
-127.0.0.1,0x68,1,5000,7,
-127.0.0.2,0x68,0,0,,
-127.0.0.2,0x68,2,0,7,
-127.0.0.2,0x68,3,0,,`
+	// To tshark a payload is malformed unless it is a Lustre RPC, so ask for the fields.
+	got := host.Run(t, tshark, "-r", file, "-Y", "lnet.msg_type", "-T", "fields", "-E", "separator=,",
+		"-e", "ip.dsfield", "-e", "lnet.nid.addr", "-e", "lnet.msg_type", "-e", "lnet.payload_length", "-e", "lnet.ptl_index")
+	want := `0x68,127.0.0.2,127.0.0.1,1,10,7
+0x68,127.0.0.2,127.0.0.1,1,5000,7
+0x68,127.0.0.1,127.0.0.2,0,0,
+0x68,127.0.0.1,127.0.0.2,2,0,7
+0x68,127.0.0.1,127.0.0.2,3,0,`
 	if strings.TrimSpace(got) != want {
 		t.Errorf("tshark sees\n%s\nwant\n%s", got, want)
 	}
