@@ -11,6 +11,7 @@ import (
 type serveCommand struct {
 	*nodeFlags
 	forward bool
+	benchServices
 }
 
 func newServeCommand() *cobra.Command {
@@ -29,6 +30,7 @@ With no --nid, --networks or --config it takes the first interface, on tcp.`,
 	}
 	s.nodeFlags = addNodeFlags(cmd, listener, pingTimeout, "the bound on each ping of --watch")
 	cmd.Flags().BoolVar(&s.forward, "forward", false, "act as a router between the local networks")
+	s.benchServices.addFlags(cmd)
 	return cmd
 }
 
@@ -45,7 +47,11 @@ func (s *serveCommand) run(cmd *cobra.Command) error {
 	}
 	defer node.Close()
 
-	// The node's services start here, before it says that it is listening.
+	stopServices, err := s.benchServices.start(node, plan.Logger)
+	if err != nil {
+		return err
+	}
+	defer stopServices()
 
 	announce(cmd, node)
 	<-ctx.Done()

@@ -1,0 +1,200 @@
+package selftest
+
+import (
+	"errors"
+	"sync"
+	"sync/atomic"
+
+	"github.com/lnetgo/lnetgo/bench/selftest/internal/srpc"
+	"github.com/lnetgo/lnetgo/transport"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// What a member holds for the RPCs that it serves.
+const (
+	maxServed       = 1 << 14
+	maxCheckedBytes = 512 << 20
+	keptBytes       = 64 << 20
+)
+
+// testServer serves pings and bulk while its member's session has a server's test.
+type testServer struct {
+	member  *Member
+	serving atomic.Bool
+	// Every read comes from source, and every unchecked write goes to sink.
+	source, sink *transport.Memory
+	busy         sync.WaitGroup
+
+	mu           sync.Mutex
+	all, spare   []*servedRPC
+	checkedBytes int
+}
+
+// A servedRPC moves its bulk, if it has any, and then sends its reply.
+type servedRPC struct {
+	server  *testServer
+	op      transport.Op
+	replied func(*transport.Op)
+	moved   func(*transport.Op)
+
+	work      Work
+	replyID   uint64
+	bigEndian bool
+	reply     srpc.Message
+	data      [srpc.Size]byte
+	checked   []byte
+}
+
+func (s *testServer) prepare() (err error) {
+	node := s.member.node
+	if s.source == nil {
+		if s.source, err = node.Alloc(wire.MTU); err != nil {
+			return err
+		}
+		srpc.Fill(s.source.Bytes())
+	}
+	if s.sink == nil {
+		if s.sink, err = node.AllocPeerWritable(wire.MTU); err != nil {
+			return err
+		}
+	}
+	s.serving.Store(true)
+	return nil
+}
+
+func (s *testServer) close() (err error) {
+	s.mu.Lock()
+	for _, r := range s.all {
+		s.member.node.Cancel(&r.op)
+	}
+	s.mu.Unlock()
+	s.busy.Wait()
+	for _, memory := range []*transport.Memory{s.source, s.sink} {
+		if memory != nil {
+			err = errors.Join(err, memory.Free())
+		}
+	}
+	return err
+}
+
+func (s *testServer) take() *servedRPC {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.serving.Load() || len(s.all)-len(s.spare) >= maxServed {
+		return nil
+	}
+	s.busy.Add(1)
+	if last := len(s.spare) - 1; last >= 0 {
+		r := s.spare[last]
+		s.spare = s.spare[:last]
+		return r
+	}
+	r := &servedRPC{server: s}
+	r.moved, r.replied = r.bulkMoved, func(*transport.Op) { s.give(r) }
+	s.all = append(s.all, r)
+	return r
+}
+
+func (s *testServer) give(r *servedRPC) {
+	s.mu.Lock()
+	if s.checkedBytes > keptBytes {
+		s.checkedBytes -= len(r.checked)
+		r.checked = nil
+	}
+	s.spare = append(s.spare, r)
+	s.mu.Unlock()
+	s.busy.Done()
+}
+
+// roomToCheck gives r a buffer of its own for a write that is to be checked.
+func (s *testServer) roomToCheck(r *servedRPC) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	more := r.work.Size - len(r.checked)
+	if more > 0 {
+		if s.checkedBytes+more > maxCheckedBytes {
+			return false
+		}
+		s.checkedBytes += more
+		r.checked = make([]byte, r.work.Size)
+	}
+	return true
+}
+
+func (s *testServer) serve(request *srpc.Message, back *transport.Request) {
+	var r *servedRPC
+	if request.Service != srpc.Ping || request.Magic == srpc.PingMagic {
+		r = s.take()
+	}
+	if r == nil {
+		s.member.counts.dropped.Add(1)
+		return
+	}
+	r.op.Request, r.replyID, r.bigEndian = *back, request.ReplyID, request.BigEndian
+	r.reply = srpc.Message{Service: request.Service, Reply: true, Features: request.Features, Magic: request.Magic, Sequence: request.Sequence}
+	var valid bool
+	r.work, valid = workOf(request.Service, request, uint64(request.Length))
+	switch {
+	case request.Version != srpc.Version || request.Features&^srpc.FeatureBulkLength != 0:
+		r.reply.Features = srpc.FeatureBulkLength
+		r.answer(srpc.Protocol)
+	case !valid:
+		r.answer(srpc.Invalid)
+	case r.work.Kind == Ping:
+		r.answer(srpc.OK)
+	default:
+		r.moveBulk(request.BulkID)
+	}
+}
+
+func (r *servedRPC) moveBulk(id uint64) {
+	s, node := r.server, r.server.member.node
+	r.op.MatchBits, r.op.Done, r.op.Exact = id, r.moved, true
+	var err error
+	switch {
+	case r.work.Kind == Read:
+		r.op.Data = s.source.Bytes()[:r.work.Size]
+		err = node.StartPut(&r.op)
+	case r.work.Check == CheckNone:
+		r.op.Data = s.sink.Bytes()[:r.work.Size]
+		err = node.StartGet(&r.op)
+	case s.roomToCheck(r):
+		r.op.Data = r.checked[:r.work.Size]
+		err = node.StartGet(&r.op)
+	default:
+		r.answer(srpc.NoMemory)
+	}
+	if err != nil {
+		r.answer(srpc.IOError)
+	}
+}
+
+func (r *servedRPC) bulkMoved(op *transport.Op) {
+	m := r.server.member
+	switch {
+	case op.Err != nil:
+		r.answer(srpc.IOError)
+	case r.work.Kind == Read:
+		m.counts.bulkPut.Add(uint64(op.Length))
+		r.answer(srpc.OK)
+	default:
+		m.counts.bulkGet.Add(uint64(op.Length))
+		status := srpc.OK
+		if offset := srpc.Verify(op.Data, uint32(r.work.Check)+1, r.bigEndian); offset >= 0 {
+			m.log.Warn("a selftest write has bad data", "client", op.Target, "offset", offset)
+			status = srpc.BadData
+		}
+		r.answer(status)
+	}
+}
+
+func (r *servedRPC) answer(status srpc.Status) {
+	m := r.server.member
+	r.reply.Status = status
+	r.reply.Encode(&r.data)
+	r.op.MatchBits, r.op.Data, r.op.Done = r.replyID, r.data[:], r.replied
+	if m.closed.Load() || m.node.StartPut(&r.op) != nil {
+		m.counts.dropped.Add(1)
+		r.server.give(r)
+	}
+}

@@ -1,0 +1,199 @@
+package bench
+
+import (
+	"cmp"
+	"encoding/csv"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"time"
+	"unicode"
+
+	"github.com/lnetgo/lnetgo/internal/units"
+)
+
+// label names a result's work in a few words.
+func (r *Result) label() string {
+	text := r.opName()
+	if r.Op != Ping {
+		text += " " + units.Size(int64(r.Size))
+	}
+	return fmt.Sprintf("%s, depth %d", text, r.Depth)
+}
+
+// opName has selftest's word too, which users of lst know.
+func (r *Result) opName() string {
+	name := printable(string(r.Op))
+	if word := map[Op]string{Put: "/write", Get: "/read"}[r.Op]; r.Protocol == "selftest" {
+		name += word
+	}
+	return name
+}
+
+// printable escapes whatever could act on a terminal.
+func printable(text string) string {
+	if !strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar }) {
+		return text
+	}
+	quoted := strconv.Quote(text)
+	return quoted[1 : len(quoted)-1]
+}
+
+func microseconds(us float64) string { return units.Duration(time.Duration(us * 1e3)) }
+
+func messageRate(perSecond float64) string { return units.Count(perSecond, "msg/s") }
+
+// speed is the figure that matters: bandwidth, or without data the message rate.
+func speed(bytesPerSecond, messagesPerSecond float64) string {
+	if bytesPerSecond > 0 {
+		return units.Rate(bytesPerSecond)
+	}
+	return messageRate(messagesPerSecond)
+}
+
+// String returns the sample as a line of progress.
+func (s Sample) String() string {
+	text := fmt.Sprintf("%5.1f s  %-4s", s.Seconds, s.Op)
+	if s.Op != Ping {
+		text += fmt.Sprintf("  %11s", units.Rate(s.BytesPerSecond))
+	}
+	text += fmt.Sprintf("  %12s", messageRate(s.MessagesPerSecond))
+	if s.P50 > 0 {
+		text += fmt.Sprintf("  p50 %-8s p99 %s", microseconds(s.P50), microseconds(s.P99))
+	}
+	return text
+}
+
+var tableHeading = []string{"OP", "DATA FLOWS", "SIZE", "DEPTH", "BANDWIDTH", "RATE", "P50", "P99", "P99.9", "MAX", "CPU/GiB", "RESENDS", "ERRORS"}
+
+func (r *Result) cells() []string {
+	size, bandwidth, cpu := "-", "-", "-"
+	if r.Op != Ping {
+		size, bandwidth = units.Size(int64(r.Size)), units.Rate(r.BytesPerSecond)
+	}
+	if r.CPUSecondsPerGiB > 0 {
+		cpu = microseconds(r.CPUSecondsPerGiB * 1e6)
+	}
+	latency := []string{"-", "-", "-", "-"}
+	if l := r.Latency; l != nil && l.Max > 0 {
+		latency = []string{microseconds(l.P50), microseconds(l.P99), microseconds(l.P999), microseconds(l.Max)}
+	}
+	return slices.Concat(
+		[]string{r.opName(), printable(r.Direction), size, strconv.Itoa(r.Depth), bandwidth, messageRate(r.MessagesPerSecond)},
+		latency, []string{cpu, strconv.FormatInt(r.Resends, 10), strconv.FormatInt(r.Errors, 10)})
+}
+
+// maxListed is the most pairs or rails that notes list one by one.
+const maxListed = 16
+
+// notes returns what a table has no column for.
+func (r *Result) notes() (notes []string) {
+	add := func(format string, args ...any) { notes = append(notes, printable(fmt.Sprintf(format, args...))) }
+	if r.Partial {
+		add("PARTIAL: %s", r.Error)
+	}
+	if r.Unsent > 0 {
+		add("behind the offered %s by %d messages", messageRate(r.OfferedRate), r.Unsent)
+	}
+	for _, p := range r.Pairs {
+		if len(r.Pairs) > 1 && (len(r.Pairs) <= maxListed || p.Error != "") {
+			add("%s to %s: %s", p.From, p.To, p.outcome())
+		}
+	}
+	if r.SlowestNode.IsValid() {
+		add("slowest node: %s", r.SlowestNode)
+	}
+	for _, rail := range r.Rails {
+		if len(r.Rails) > 1 && len(r.Rails) <= maxListed && rail.Share < 1 {
+			add("rail %s: %.1f%% of its node's messages", rail.NID, 100*rail.Share)
+		}
+	}
+	if r.SlowestRail.IsValid() {
+		add("slowest rail: %s", r.SlowestRail)
+	}
+	for _, port := range r.Ports {
+		add("port %s", port.summary())
+	}
+	return notes
+}
+
+func (p Pair) outcome() string {
+	text := speed(p.BytesPerSecond, p.MessagesPerSecond)
+	if p.Estimated {
+		text += " (an equal share of the client's total)"
+	}
+	if p.Error != "" {
+		text += "; failed: " + p.Error
+	}
+	return text
+}
+
+func (p Port) summary() string {
+	text := p.Name + ":"
+	if p.SentBytes+p.ReceivedBytes > 0 {
+		text += fmt.Sprintf(" sent %s, received %s;", units.Bytes(int64(p.SentBytes)), units.Bytes(int64(p.ReceivedBytes)))
+	}
+	if p.LineShare > 0 {
+		text += fmt.Sprintf(" %.1f%% of %s;", 100*p.LineShare, units.BitRate(p.LineRate))
+	}
+	for _, name := range slices.Sorted(maps.Keys(p.Counters)) {
+		text += fmt.Sprintf(" %s +%d", name, p.Counters[name])
+	}
+	return strings.TrimSuffix(text, ";")
+}
+
+// WriteTable writes the results for a person to read.
+func (r *Report) WriteTable(w io.Writer) error {
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, strings.Join(tableHeading, "\t"))
+	for _, result := range r.Results {
+		fmt.Fprintln(table, strings.Join(result.cells(), "\t"))
+	}
+	for _, result := range r.Results {
+		if notes := result.notes(); len(notes) > 0 {
+			fmt.Fprintf(table, "\n%s:\n  %s\n", result.label(), strings.Join(notes, "\n  "))
+		}
+	}
+	return table.Flush()
+}
+
+// WriteCSV writes a row for each result, under the names that the JSON has.
+func (r *Report) WriteCSV(w io.Writer) error {
+	rows := [][]string{{
+		"op", "direction", "size", "depth", "protocol", "workers", "seconds", "messages", "errors", "resends",
+		"bytes_per_second", "messages_per_second", "p50_us", "p99_us", "p999_us", "max_us",
+		"cpu_seconds_per_gib", "slowest_node", "slowest_rail", "partial", "error", "host",
+	}}
+	number := func(v float64) string { return strconv.FormatFloat(v, 'f', -1, 64) }
+	for _, result := range r.Results {
+		latency := make([]string, 4)
+		if l := result.Latency; l != nil {
+			latency = []string{number(l.P50), number(l.P99), number(l.P999), number(l.Max)}
+		}
+		node, _ := result.SlowestNode.MarshalText() // it never fails
+		rail, _ := result.SlowestRail.MarshalText()
+		rows = append(rows, slices.Concat([]string{
+			inert(string(result.Op)), inert(result.Direction), strconv.Itoa(result.Size), strconv.Itoa(result.Depth),
+			inert(result.Protocol), strconv.Itoa(result.Workers), number(result.Seconds), strconv.FormatInt(result.Messages, 10),
+			strconv.FormatInt(result.Errors, 10), strconv.FormatInt(result.Resends, 10),
+			number(result.BytesPerSecond), number(result.MessagesPerSecond),
+		}, latency, []string{
+			number(result.CPUSecondsPerGiB), string(node), string(rail),
+			strconv.FormatBool(result.Partial), inert(result.Error), inert(r.Environment.Host),
+		}))
+	}
+	return csv.NewWriter(w).WriteAll(rows)
+}
+
+// inert keeps a spreadsheet from taking text for a formula.
+func inert(text string) string {
+	text = printable(text)
+	if strings.ContainsAny(cmp.Or(strings.TrimSpace(text), " ")[:1], "=+-@") {
+		return "'" + text
+	}
+	return text
+}
