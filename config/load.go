@@ -95,6 +95,9 @@ func (b *builder) splitLines(text string) []string {
 			b.failf(i+1, "this is not a text file: it holds the control character %+q", []rune(line[at:])[0])
 			break
 		}
+		if strings.HasPrefix(line, "```") {
+			b.failf(i+1, "this is a Markdown fence, copied along with the settings; delete the line")
+		}
 		if code, _, _ := strings.Cut(line, "#"); strings.ContainsAny(code, "“”‘’") {
 			b.failf(i+1, `curly quotes, as a word processor makes them, are not quotes; write "`)
 		}

@@ -207,7 +207,7 @@ func (b *builder) expandBrackets(line int, text string) []string {
 	}
 	var choices [][]string
 	count := 1
-	for rest := text; rest != "" && !b.failed(); {
+	for rest := text; rest != "" && count <= MaxExpansion && !b.failed(); {
 		before, after, opened := strings.Cut(rest, "[")
 		if choices = append(choices, []string{before}); !opened {
 			break

@@ -22,8 +22,10 @@ const udspSample = `udsp:
 
 func TestMeanings(t *testing.T) {
 	for text, want := range map[string]string{
-		"# nothing\n": "",
-		udspSample:    "udsp 0 src=192.0.2.10@tcp dst=192.0.2.*@tcp rte= priority=0|udsp 1 src=tcp1 dst= rte= priority=3|udsp 2 src= dst=*@o2ib rte=192.0.2.[1-2]@tcp priority=0",
+		"# nothing\n":               "",
+		"routing:\n    enable: 3\n": "set routing 1",
+		"routing:\n    enable: 2\n": "set routing 0",
+		udspSample:                  "udsp 0 src=192.0.2.10@tcp dst=192.0.2.*@tcp rte= priority=0|udsp 1 src=tcp1 dst= rte= priority=3|udsp 2 src= dst=*@o2ib rte=192.0.2.[1-2]@tcp priority=0",
 		"routing:\n    - cpt[0]:\n          tiny: {npages: 0}\n    - enable: 1\n":                                  "set routing 1",
 		"net:\n- net type: tcp\n  tunables: {credits: 0x10}\n  local NI(s):\n  - nid: 198.51.100.10@tcp\n":         "net tcp eth1|tunable tcp credits 16",
 		"route:\n- &r {net: tcp1, gateway: '192.0.2.[1-2]@tcp', hop: 2}\n- {<<: *r, net: tcp2, gateway: 10.0.0.1}": "route tcp1 192.0.2.1@tcp hop=2 priority=0|route tcp1 192.0.2.2@tcp hop=2 priority=0|route tcp2 10.0.0.1@tcp hop=2 priority=0",
@@ -57,6 +59,7 @@ func TestErrorsNameLineAndCause(t *testing.T) {
 		{strings.Repeat("#", MaxFileSize+1), 0, "limit of 16 MiB"},
 		{"\n\x7fELF\x00", 2, "not a text file"},
 		{"networks=tcp(eth0)", 1, "neither lnetctl YAML"},
+		{"```yaml\nnet:\n```", 1, "Markdown fence"},
 		{"nets:\n", 1, `"nets" is not a section`},
 		{"global:\n\tdiscovery: 0\n", 2, "indented with a tab"},
 		{net + "        tunables:\n       credits: 1\nglobal:\n", 7, "not valid YAML"},

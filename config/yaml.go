@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"strings"
@@ -70,7 +71,9 @@ func (b *builder) readSetting(section string, f field) {
 	case section == "buffers" && isBuffer:
 		b.Buffers[f.name] = b.value(f.line, buffer, b.text(f))
 	case path == "routing:enable":
-		b.setGlobal(f.line, routingKey, b.text(f))
+		// Lustre 2.17 exports the state: 2 while routing stops, 3 while it starts.
+		settled := map[string]string{"2": "0", "3": "1"}
+		b.setGlobal(f.line, routingKey, cmp.Or(settled[b.text(f)], b.text(f)))
 	case path == "global:max_intf":
 		b.readSetting("global", field{"max_interfaces", f.line, f.node})
 	case path == "numa:range":
