@@ -89,8 +89,12 @@ func (m plain) choices() []Path {
 		nis = append(nis, without(peer.NIs(), m.r.Dst)...)
 	}
 	paths := m.pairs(nis, nil, nil)
+	shared := slices.ContainsFunc(m.s.Locals(), func(l *Local) bool {
+		return !l.Down() && (m.r.Source == nil || m.r.Source == l) &&
+			slices.ContainsFunc(nis, func(ni *PeerNI) bool { return ni.NID().Net() == l.NID().Net() })
+	})
 	for _, dst := range nis {
-		if len(paths) > 0 {
+		if shared || len(paths) > 0 {
 			break
 		}
 		for _, route := range m.s.Routes() {

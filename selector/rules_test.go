@@ -305,7 +305,14 @@ func TestS42_RoutedMultiRailKeepsTheNamedDestination(t *testing.T) {
 	f.ni("14").SetHealth(0)
 	route.SetAlive(true)
 	f.shares(r, "1>14 2>14") // a shared net beats every route
-	f.shares(f.resend(r.Dst, "1", "14", ConnectError), "1>91>11@tcp9")
+	f.fails(f.resend(r.Dst, "1", "14", ConnectError), ErrPeerUnhealthy)
+
+	_, err := f.AddLocal(nid("3@tcp1"), 0, nil)
+	f.must(err)
+	f.multiRail("11@tcp9 14@tcp1")
+	equal(t, "a route is an alternative", f.HasAlternative(r, f.path("3@tcp1", "14@tcp1")), false)
+	f.local("3@tcp1").SetDown(true)
+	f.shares(r, "1>91>11@tcp9 2>91>11@tcp9")
 }
 
 func TestS44_UsedInterfacesAreAvoidedThenReused(t *testing.T) {

@@ -23,6 +23,9 @@ func (c *chooser) search(p *Path) error {
 	if err == nil {
 		return c.search(p) // the winner failed between the two looks
 	}
+	if c.sharesLiveNet(nis) { // whatever its health: a router cannot report a dead peer
+		return err
+	}
 
 	// S42: the destination's NIs are not ranked. Others than the named one serve
 	// only when that cannot be reached.
@@ -39,6 +42,19 @@ func (c *chooser) search(p *Path) error {
 		}
 	}
 	return err
+}
+
+// sharesLiveNet reports whether an allowed source that is not down is on the
+// network of one of nis.
+func (c *chooser) sharesLiveNet(nis []*PeerNI) bool {
+	for _, ni := range nis {
+		for set := c.view.localsOn(ni.nid.Net()) & c.locals; set != 0; set &= set - 1 {
+			if !c.view.first(set).Down() {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // worse returns the outcome of two searches: success if the second had it, and

@@ -28,9 +28,10 @@ type acquaintance struct {
 
 // A discovery is a ping, and then a push if the peer should have one.
 type discovery struct {
-	parked  list.List[message]
-	waiters []func(PingResult, error)
-	onePath bool // its ping can try no other
+	parked    list.List[message]
+	waiters   []func(PingResult, error)
+	onePath   bool // its ping can try no other
+	abandoned bool
 }
 
 // refreshAfter is the idle time after which a peer may have forgotten us.
@@ -39,15 +40,35 @@ const refreshAfter = time.Minute
 // parkForDiscovery holds m back if its gateway or its peer is yet to be discovered.
 func (n *Node) parkForDiscovery(m *message) bool {
 	p := m.hop
-	if n.introduced(p, m.rail) {
+	if n.introduced(p, m) {
 		if m.path.Dst == m.path.Next {
 			return false
 		}
-		if p = n.remoteOf(m.path.Dst); n.introduced(p, m.rail) {
+		if p = n.remoteOf(m.path.Dst); n.introduced(p, m) {
 			p.usedAt = n.clock.now
 			return false
 		}
 	}
+	n.park(m, p)
+	return true
+}
+
+// parkForOtherNIDs holds m back if its source does not lead to the NID it names,
+// but may lead to one that discovery has yet to find.
+func (n *Node) parkForOtherNIDs(m *message, err error) bool {
+	r := &m.request
+	if !m.needsIntro || r.Source == nil || r.Exact || m.hop != nil || !errors.Is(err, ErrNoRoute) {
+		return false
+	}
+	p := n.remoteOf(r.Dst)
+	if n.config.DisableDiscovery || p.id.PID.IsUser() || p.known != nil && p.known.discovered || !n.canReach(p.id.NID.Net()) {
+		return false
+	}
+	n.park(m, p)
+	return true
+}
+
+func (n *Node) park(m *message, p *remote) {
 	fresh := p.discovery == nil
 	if fresh {
 		p.discovery = new(discovery)
@@ -57,10 +78,9 @@ func (n *Node) parkForDiscovery(m *message) bool {
 	if fresh {
 		n.runDiscovery(p, m.rail, 0)
 	}
-	return true
 }
 
-func (n *Node) introduced(p *remote, from *rail) bool {
+func (n *Node) introduced(p *remote, m *message) bool {
 	known := p.known
 	switch {
 	case p.id.PID.IsUser(), n.config.DisableDiscovery && n.discoverable():
@@ -74,13 +94,22 @@ func (n *Node) introduced(p *remote, from *rail) bool {
 		if known.stale { // its replies may depend on the push, so wait for it
 			known.stale, p.shownFrom = false, nil
 		}
-		return slices.Contains(p.shownFrom, from)
+		return slices.Contains(p.shownFrom, m.rail)
 	}
-	if known.stale {
-		known.stale, p.usedAt = false, n.clock.now
-		n.discover(p, from, 0, nil)
-	}
+	m.refreshes = m.refreshes || known.stale
 	return true
+}
+
+// refresh discovers the stale peers on the path of a message that has just left.
+// Any sooner, the ping would double what a dead peer's health pays for the message.
+func (n *Node) refresh(m *message) {
+	m.refreshes = false
+	for _, p := range [...]*remote{m.hop, n.remoteOf(m.path.Dst)} {
+		if known := p.known; known != nil && known.stale && !known.oneSource && !p.id.PID.IsUser() {
+			known.stale, p.usedAt = false, n.clock.now
+			n.discover(p, m.rail, 0, nil)
+		}
+	}
 }
 
 // keepToOneSource overrides a configured Multi-Rail peer that cannot know us as one.
@@ -183,6 +212,7 @@ func (n *Node) abandonDiscovery(r *rail, p *remote) {
 	for m := range n.messages.All() {
 		if m.purpose == purposeDiscovery && m.request.Dst == p.cell && m.rail == r {
 			n.sel.ClearPin(p.cell)
+			d.abandoned = true
 			n.interrupt(m, errSilent)
 			return
 		}
@@ -210,8 +240,9 @@ func (n *Node) endDiscovery(p *remote, result PingResult, err error) {
 			failure.Stage, failure.Status = stageOf(cause.Err, lnd.StageDiscovery), cause.Status
 			failure.Err, failure.notResent = cause.Err, cause.notResent
 		}
+		// Where p was one gateway of several, or the ping had one path of several:
 		isGateway := p.cell != m.request.Dst && !p.Owns(m.target.NID)
-		if errors.Is(err, errSilent) && d.onePath && m.moves < maxMoves || (isGateway || d.onePath && p == m.hop) && n.canMove(m) {
+		if p == m.hop && (d.abandoned && m.moves < maxMoves || (isGateway || d.onePath) && n.canMove(m)) {
 			n.move(m)
 		} else {
 			n.finish(m, failure)

@@ -32,6 +32,7 @@ type message struct {
 	exactGet   bool
 	oneAttempt bool // not even a free move may follow it
 	needsIntro bool // waits for the discovery of its peer
+	refreshes  bool // a peer on its path is to be discovered again
 	credited   bool // needs credits; ACKs and LNet's own traffic do not
 	retries    int  // resends left
 	moves      int

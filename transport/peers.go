@@ -198,7 +198,7 @@ func (n *Node) sweepPeers(now, expiry instant) {
 		return
 	}
 	for m := range n.messages.All() {
-		if m.hop != nil && m.request.Dst != nil {
+		if m.hop != nil && m.request.Dst != nil && m.purpose != purposeProbe {
 			m.hop.usedAt, n.remoteOf(m.request.Dst).usedAt = now, now
 		}
 	}

@@ -42,6 +42,9 @@ func (n *Node) dispatch(m *message) error {
 		return nil
 	}
 	if err := n.choosePath(m); err != nil {
+		if n.parkForOtherNIDs(m, err) {
+			return nil
+		}
 		return err
 	}
 	if m.needsIntro && n.parkForDiscovery(m) {
@@ -208,6 +211,9 @@ func (r *rail) Sent(tx *lnd.Tx, result lnd.Result) {
 	if result.Status == lnd.OK {
 		n.countSent(m)
 		m.arrived = true
+		if m.refreshes {
+			n.refresh(m)
+		}
 		switch {
 		case result.Replied:
 			n.heard(r, m.hop)
