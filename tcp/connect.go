@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"sync"
 	"syscall"
 	"time"
 
@@ -115,17 +116,53 @@ func (d *dialer) fromPrivilegedPort() (*sock.Socket, error) {
 		if port == DefaultPort || port == d.remote.Port() {
 			continue // a listener may want it
 		}
+		held, ends := &d.n.driver.heldPorts, [2]netip.AddrPort{netip.AddrPortFrom(d.n.addr, port), d.remote}
+		if !held.claim(ends) {
+			d.ranOut = true
+			continue
+		}
 		socket, err := d.from(port)
+		if err == nil {
+			socket.Closed = func() { held.release(ends) }
+			return socket, nil
+		}
+		held.release(ends)
 		switch errno := cause(err); {
 		case errno == syscall.EADDRINUSE, errno == syscall.EADDRNOTAVAIL && failedCall(err) == "connect":
 			d.ranOut = true
 		case failedCall(err) == "bind" && (errno == syscall.EACCES || errno == syscall.EPERM):
 			return nil, nil
 		default:
-			return socket, err
+			return nil, err
 		}
 	}
 	return nil, nil
+}
+
+// heldPorts lists the ends of a Driver's own connections from privileged ports.
+// Without it, a thousand nodes would find their ports by half a million failures.
+type heldPorts struct {
+	mu   sync.Mutex
+	ends map[[2]netip.AddrPort]bool
+}
+
+func (h *heldPorts) claim(ends [2]netip.AddrPort) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.ends[ends] {
+		return false
+	}
+	if h.ends == nil {
+		h.ends = map[[2]netip.AddrPort]bool{}
+	}
+	h.ends[ends] = true
+	return true
+}
+
+func (h *heldPorts) release(ends [2]netip.AddrPort) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.ends, ends)
 }
 
 // release closes a socket that joins no session.

@@ -99,8 +99,9 @@ type Driver struct {
 	// closes the oldest. Zero means the default.
 	MaxHandshakes int
 
-	links    linkwatch.Watcher
-	accepted census
+	links     linkwatch.Watcher
+	accepted  census
+	heldPorts heldPorts
 
 	mu        sync.Mutex
 	listeners map[netip.Addr]*listener

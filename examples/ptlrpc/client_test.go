@@ -183,7 +183,7 @@ func TestTargetListOfSeveralReads(t *testing.T) {
 		t.Fatal(err)
 	}
 	var targets []ptlrpc.Target
-	for i := range uint32(600) {
+	for i := range uint32(50) {
 		targets = append(targets, ptlrpc.Target{Type: ptlrpc.TypeOST, Index: i, NIDs: nids})
 	}
 	atSite(t, mock.Config{Targets: targets}, func(t *testing.T, s *site) {

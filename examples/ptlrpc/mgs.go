@@ -80,10 +80,10 @@ func (c *Client) Targets(ctx context.Context, fsname string) ([]Target, error) {
 	if err := c.findFileSystem(ctx, fsname); err != nil {
 		return nil, err
 	}
-	const recoveryLog, unitBits = 2, 12
-	request := ConfigRequest{From: 1, Type: recoveryLog, NIDSize: largeNIDSize, UnitBits: unitBits, Units: wire.MTU >> unitBits}
+	const recoveryLog, unitBits, units = 2, 12, 16
+	request := ConfigRequest{From: 1, Type: recoveryLog, NIDSize: largeNIDSize, UnitBits: unitBits, Units: units}
 	copy(request.Name[:], fsname+"-cliir")
-	bulk := make([]byte, wire.MTU)
+	bulk := make([]byte, units<<unitBits)
 	var targets []Target
 	for {
 		reply, err := c.Call(ctx, Request{Opcode: MGSConfigRead, Buffers: [][]byte{Pack(&request)}, Bulk: bulk})

@@ -3,12 +3,14 @@ package mock_test
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/lnetgo/lnetgo/examples/mockserver/mock"
 	"github.com/lnetgo/lnetgo/internal/nstest"
 	"github.com/lnetgo/lnetgo/internal/testenv"
+	"github.com/lnetgo/lnetgo/internal/testproc"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
@@ -39,15 +41,14 @@ func TestThousandClientsOverTCP(t *testing.T) {
 	for i := range count {
 		nodes = append(nodes, open(10+i/perAddress, false))
 	}
-	for len(nodes) > 0 { // in waves, so that a busy machine meets no deadline
-		if err := storm(t, nodes[:perAddress], node); err != nil {
+	for wave := range slices.Chunk(nodes, perAddress) { // so that a busy machine meets no deadline
+		if err := storm(t, wave, node); err != nil {
 			t.Fatal(err)
 		}
-		nodes = nodes[perAddress:]
 	}
 	// That includes the server's end of the connections.
 	each := (footprint() - before) / count
-	if t.Logf("%d bytes a node; %v", each, node.Interfaces()[0].Counters); each > idleBudget && !testenv.Race || server.Stats().Clients != count {
+	if t.Logf("%d bytes a node", each); each > idleBudget && !testenv.Race || server.Stats().Clients != count {
 		t.Errorf("an idle node costs %d bytes; %+v", each, server.Stats())
 	}
 
@@ -62,4 +63,9 @@ func TestThousandClientsOverTCP(t *testing.T) {
 		}
 		break
 	}
+	// Ports come back when their nodes close.
+	for _, n := range nodes[:10] {
+		n.Close()
+	}
+	testproc.Eventually(t, func() error { return storm(t, []*transport.Node{open(10, false)}, node) })
 }

@@ -39,7 +39,18 @@ type stream interface {
 type Socket struct {
 	stream
 	Raw syscall.RawConn
-	fd  int
+	// Closed, if not nil, is called by the first Close.
+	Closed func()
+	fd     int
+}
+
+// Close closes the socket.
+func (s *Socket) Close() error {
+	err := s.stream.Close()
+	if s.Closed != nil && !errors.Is(err, os.ErrClosed) {
+		s.Closed()
+	}
+	return err
 }
 
 // Adopt takes over s, and closes it on failure.
