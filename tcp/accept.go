@@ -169,7 +169,8 @@ func (n *ni) join(h *handshake, peer wire.ProcessID, hello *sockwire.Hello) (ref
 	delete(n.backoffs, peer)
 	h.socket.SetTOS(n.addr, n.driver.TOS)
 	c := newConn(s, h.socket, hello)
-	c.from = h.from.Addr()
+	c.accepted = true
+	h.socket.OnRelease = func() { n.driver.accepted.leave(h.from.Addr()) }
 	c.lead = n.answer(hello.Version, peer, c.kind, s.incarnation(), notRefused)
 	n.counters[countAccepted].Add(1)
 	s.attach(c, hello)
@@ -192,7 +193,7 @@ func (s *session) losesRace(hello *sockwire.Hello) bool {
 	}
 	// Ours finished first; a kernel would close the duplicate, and so all. Should
 	// it have lost ours without our knowing, the NOOP draws a reset.
-	if len(s.conns) > 0 && !s.conns[0].accepted() && isFirst(hello.Type) && s.peer.NID != s.ni.config.NID {
+	if len(s.conns) > 0 && !s.conns[0].accepted && isFirst(hello.Type) && s.peer.NID != s.ni.config.NID {
 		s.nudge()
 		return true
 	}
@@ -204,7 +205,7 @@ func (s *session) startsAfresh(hello *sockwire.Hello) bool {
 	if len(s.conns) == 0 {
 		return false
 	}
-	secondControl := hello.Type == sockwire.ConnControl && s.conns[0].kind == hello.Type && s.conns[0].accepted()
+	secondControl := hello.Type == sockwire.ConnControl && s.conns[0].kind == hello.Type && s.conns[0].accepted
 	return secondControl || !s.matches(hello)
 }
 

@@ -1,7 +1,6 @@
 package tcp
 
 import (
-	"net/netip"
 	"sync"
 	"time"
 
@@ -14,10 +13,10 @@ import (
 // A conn is one TCP connection of a session. Its reader closes the socket, once
 // the session has settled, so others may use it while the session has not ended.
 type conn struct {
-	session *session
-	socket  *sock.Socket
-	kind    sockwire.ConnType // as this end sees it
-	from    netip.Addr        // valid if we accepted it
+	session  *session
+	socket   *sock.Socket
+	kind     sockwire.ConnType // as this end sees it
+	accepted bool              // and not dialled
 	// alias is our NID as a listener that did not believe our HELLO sees it.
 	alias wire.NID
 
@@ -37,13 +36,11 @@ func newConn(s *session, socket *sock.Socket, hello *sockwire.Hello) *conn {
 		inFormat: hello.Format(), outFormat: sockwire.Format{Version: hello.Version},
 	}
 	c.trySend = func(uintptr) bool { return c.sendOnce() }
-	c.tryReceive = func(uintptr) bool { return c.receiveOnce() }
+	c.tryReceive = func(uintptr) bool { return c.receiveOnce(sock.Quick) }
 	c.wakeReader = make(chan struct{}, 1)
 	c.rx = &rx{conn: c}
 	return c
 }
-
-func (c *conn) accepted() bool { return c.from.IsValid() }
 
 func (c *conn) frameSize(tx *lnd.Tx) int { return c.outFormat.HeaderSize() + tx.Payload.Len() }
 

@@ -123,7 +123,7 @@ func (d *dialer) fromPrivilegedPort() (*sock.Socket, error) {
 		}
 		socket, err := d.from(port)
 		if err == nil {
-			socket.Closed = func() { held.release(ends) }
+			socket.OnRelease = func() { held.release(ends) }
 			return socket, nil
 		}
 		held.release(ends)

@@ -190,7 +190,7 @@ func (s *session) closeGently() {
 // the data on its own connection, so that one may still have some under way.
 func (s *session) sayFarewell(pending []*conn) bool {
 	switch {
-	case s.holders > 0 || s.corks > 0 || len(pending) > 1:
+	case s.holders > 0 || s.corks > 0 || s.spinner != nil || len(pending) > 1:
 		return false
 	case len(pending) == 1:
 		pending[0].closeWrite()

@@ -74,13 +74,17 @@ func client(nid wire.NID) lnd.Config {
 	return lnd.Config{NID: nid, PID: wire.UserFlag | wire.PID(1<<16+rand.N(1<<24))}
 }
 
-func tryOpen(t testing.TB, d *tcp.Driver, c lnd.Config) (*node, error) {
+func newNode(t testing.TB, d *tcp.Driver, c lnd.Config) *node {
 	const depth = 1024
-	n := &node{
+	return &node{
 		t: t, driver: d, id: wire.ProcessID{NID: c.NID, PID: c.PID},
 		held: make(chan lnd.Rx, 8), messages: make(chan *message, depth), sent: make(chan lnd.Result, depth),
 		paths: make(chan pathChange, 64), links: make(chan bool, 8),
 	}
+}
+
+func tryOpen(t testing.TB, d *tcp.Driver, c lnd.Config) (*node, error) {
+	n := newNode(t, d, c)
 	var err error
 	if n.NI, err = d.Open(t.Context(), c, n); err == nil {
 		t.Cleanup(func() { n.Close() })

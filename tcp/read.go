@@ -47,12 +47,13 @@ type input struct {
 	closing  bool
 	canceled bool // the present receive was aborted
 	source
+	pace
 }
 
 // interruptReader needs the lock.
 func (c *conn) interruptReader() {
 	c.attention.Store(true)
-	_ = c.socket.SetReadDeadline(longAgo) // the reader may have closed it
+	c.socket.InterruptRead()
 	signal(c.wakeReader)
 }
 
@@ -103,11 +104,8 @@ func (c *conn) readLoop() {
 		close(c.wakeWriter)
 	}
 	s.mu.Unlock()
-	if c.accepted() {
-		n.driver.accepted.leave(c.from)
-	}
-	n.counters[countConns].Add(-1)
 	c.socket.Release()
+	n.counters[countConns].Add(-1)
 }
 
 // fail ends the session because a read or write failed with err. It needs the lock.
@@ -144,16 +142,17 @@ func (c *conn) cork() {
 	s.mu.Unlock()
 }
 
-func (c *conn) uncork() {
+// uncork reports whether there was anything to write.
+func (c *conn) uncork() bool {
 	if c.corked == 0 {
-		return
+		return false
 	}
 	c.corked = 0
 	s := c.session
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.corks--
-	c.wokeOthers = !s.flush()
-	s.mu.Unlock()
+	return s.flush()
 }
 
 func (c *conn) readFrame() error {
@@ -184,7 +183,7 @@ func (c *conn) readFrame() error {
 	if frame.Type == sockwire.FrameNoop {
 		return nil
 	}
-	c.expect(p.left)
+	c.large = p.left >= minDirectPayload
 
 	if !c.closing {
 		c.nameEnds(&frame.Header)

@@ -91,6 +91,7 @@ func (c *conn) offer(r *rx, whole bool) bool {
 		return true
 	}
 	c.uncork()
+	c.stopSpinning()
 	for r.state.Load() != answered {
 		if c.attend() == nil && !c.closing {
 			<-c.wakeReader

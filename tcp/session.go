@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/lnetgo/lnetgo/internal/sockwire"
@@ -22,6 +23,8 @@ type session struct {
 	settled chan struct{}  // closed once ended and no writer is left
 	poke    chan struct{}  // tells the dialer to look at the session again
 
+	unflushed atomic.Bool // there is output for the spinner
+
 	mu         sync.Mutex
 	closing    bool
 	ended      bool
@@ -36,6 +39,7 @@ type session struct {
 	released   sync.Cond // signals holders == 0 once ended
 	corks      int       // readers that will flush when their callbacks are done
 	batches    uint64    // counts corkings, which prove the peer alive
+	spinner    *conn     // the reader that busy-polls, and so writes too
 	lastReport chan struct{}
 
 	version         uint32 // of all its connections

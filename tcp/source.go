@@ -4,13 +4,12 @@ import (
 	"errors"
 	"io"
 	"os"
-	"runtime"
-	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/lnetgo/lnetgo/internal/sockwire"
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/tcp/internal/sock"
 )
 
 const (
@@ -19,12 +18,8 @@ const (
 	minDirectPayload = 32 << 10
 	// quickReads is how many reads in a row may bypass the scheduler.
 	quickReads = 64
-
-	// maxSpin is how long a busy-polling reader outlasts its traffic.
-	maxSpin = 100 * time.Millisecond
-	// spinWakeMark keeps arrivals from waking the runtime's poller for a reader
-	// that is not asleep.
-	spinWakeMark = 32 << 10
+	// bulkWakeMark is how much of a large payload gathers before its reader wakes.
+	bulkWakeMark = 256 << 10
 )
 
 // source is how a reader gets bytes from its socket.
@@ -41,41 +36,36 @@ type source struct {
 	receiveErr error
 	tryReceive func(uintptr) bool
 
-	unparked   int       // reads since the reader last found nothing
-	timed      bool      // a read deadline is set
-	stalled    time.Time // when a deadline first passed since the last byte came
-	wakeMark   int
-	wokeOthers bool // the last batch sent nothing, so its work is likely another goroutine's
+	reads    int
+	timed    bool      // a read deadline is set
+	stalled  time.Time // when a deadline first passed since the last byte came
+	wakeMark int
 }
-
-// expect notes the size of the next payload.
-func (c *conn) expect(size int) { c.large = size >= minDirectPayload }
 
 // fill reads once: into dst, then into c.unread, which holds at most a part of a
 // header. It returns the bytes stored in dst, of the left that the payload lacks.
 // It may return with none read, to let the caller attend to the session.
 func (c *conn) fill(dst lnd.Buffer, left int) (int, error) {
-	c.uncork()
+	wokeOthers := c.corked > 0 && !c.uncork() && left == 0
 	c.unread = c.carry[:copy(c.carry[:], c.unread)]
 	c.dst, c.ahead, c.stored, c.receiveErr = dst, scratchSize, 0, nil
 	if c.large && left == dst.Len() {
 		c.ahead = c.inFormat.HeaderSize()
 	}
-	var patience time.Duration
+	if !c.readEagerly(wokeOthers) {
+		c.readParked(left)
+	}
+	c.dst = lnd.Buffer{}
+	return c.stored, c.receiveErr
+}
+
+// readParked makes one read, waiting in the runtime's poller, unless it is interrupted.
+func (c *conn) readParked(left int) {
+	var patience time.Duration // without end
 	if c.draining {
 		patience = drainPatience
 	} else if left > 0 || len(c.unread) > 0 {
 		patience = c.session.ni.config.Timeout
-	}
-	err := c.await(patience)
-	c.dst = lnd.Buffer{}
-	return c.stored, err
-}
-
-// await makes one read, unless it is interrupted. Zero patience has no end.
-func (c *conn) await(patience time.Duration) error {
-	if c.session.ni.driver.BusyPoll && !c.draining && c.stalled.IsZero() && c.spin() {
-		return c.receiveErr
 	}
 	// The deadline is left running, so that a busy connection seldom reads the clock.
 	if patience > 0 && !c.timed {
@@ -83,25 +73,28 @@ func (c *conn) await(patience time.Duration) error {
 		_ = c.socket.SetReadDeadline(time.Now().Add(patience / 4))
 	}
 	if c.attention.Load() { // we may just have undone the interruption
-		return nil
+		return
 	}
-	c.setWakeMark(1)
-	err := c.socket.Raw.Read(c.tryReceive)
-	if err == nil {
-		return c.receiveErr
+	if left >= 2*minDirectPayload {
+		c.setWakeMark(min(left, bulkWakeMark))
+	} else {
+		c.setWakeMark(1)
+	}
+	if err := c.socket.Raw.Read(c.tryReceive); err == nil {
+		return
 	} else if !errors.Is(err, os.ErrDeadlineExceeded) {
-		return err
+		c.receiveErr = err
+		return
 	}
 	c.timed = false
 	_ = c.socket.SetReadDeadline(time.Time{})
 	switch {
-	case patience == 0:
+	case patience == 0 || c.receiveOnce(sock.Quick): // less than the mark is progress too
 	case c.stalled.IsZero():
 		c.stalled = time.Now()
-	case time.Since(c.stalled) >= patience && !c.receiveOnce():
-		return errStalled
+	case time.Since(c.stalled) >= patience:
+		c.receiveErr = errStalled
 	}
-	return c.receiveErr
 }
 
 func (c *conn) setWakeMark(bytes int) {
@@ -112,7 +105,7 @@ func (c *conn) setWakeMark(bytes int) {
 }
 
 // receiveOnce makes one read, and reports false if nothing was there.
-func (c *conn) receiveOnce() bool {
+func (c *conn) receiveOnce(mode sock.ReadMode) bool {
 	if c.scratch == nil {
 		c.scratch = scratchPool.Get().(*scratch)
 	}
@@ -124,12 +117,14 @@ func (c *conn) receiveOnce() bool {
 	if v.Room() > 0 {
 		v.Add(b[carried:c.ahead])
 	}
-	c.unparked++
-	n, err := c.socket.Receive(v, c.unparked%quickReads != 0)
+	if c.reads++; c.reads%quickReads == 0 && mode == sock.Quick {
+		mode = sock.Plain
+	}
+	n, err := c.socket.Receive(v, mode)
 	v.Reset()
 	switch {
 	case err == syscall.EAGAIN:
-		c.unparked = 0
+		c.reads = 0
 		c.returnScratch()
 		return false
 	case err == nil && n == 0:
@@ -150,46 +145,5 @@ func (c *conn) returnScratch() {
 func (c *conn) stopReading() {
 	c.unread = nil
 	c.returnScratch()
-	c.session.ni.spinner.CompareAndSwap(c, nil)
-}
-
-// spinners counts the readers that are busy-polling. Like the cores that it
-// rations, it belongs to the process.
-var spinners atomic.Int32
-
-// spin polls the socket while it is the NI's busiest, and reports whether it has read.
-func (c *conn) spin() bool {
-	n := c.session.ni
-	if c.wokeOthers {
-		c.wokeOthers = false
-		runtime.Gosched()
-	}
-	if c.receiveOnce() {
-		return true
-	}
-	if n.spinner.Load() != c {
-		n.spinner.Store(c)
-	}
-	// One core stays free for the poller, which serves every other connection.
-	defer spinners.Add(-1)
-	if others := int(spinners.Add(1)) - 1; others > 0 && others >= runtime.GOMAXPROCS(0)-1 {
-		return false
-	}
-	c.setWakeMark(spinWakeMark)
-	var start time.Time
-	for turn := 1; n.spinner.Load() == c && !c.attention.Load(); turn++ {
-		if c.receiveOnce() {
-			return true
-		}
-		if turn%1024 != 0 {
-			continue
-		}
-		if start.IsZero() {
-			start = time.Now()
-		} else if time.Since(start) > maxSpin {
-			break
-		}
-		runtime.Gosched()
-	}
-	return false
+	c.stopSpinning()
 }

@@ -70,7 +70,7 @@ func (c *conn) disown() {
 func (c *conn) startWriter() {
 	if !c.writing && !c.session.ended {
 		c.claim()
-		c.handOver()
+		c.yield()
 	}
 }
 
@@ -87,7 +87,7 @@ func (c *conn) handOver() {
 func (c *conn) interruptWriter() {
 	if c.writing && !c.interrupted {
 		c.interrupted = true
-		_ = c.socket.SetWriteDeadline(longAgo)
+		c.socket.InterruptWrite()
 	}
 }
 
@@ -113,8 +113,6 @@ func (c *conn) writeLoop() {
 // flush writes, on a reader's goroutine, what was queued while it was corked.
 // It reports whether there was anything.
 func (s *session) flush() (wrote bool) {
-	// Several bulk connections are there to use several cores.
-	parallel := len(s.conns) > 3
 	for i := 0; i < len(s.conns) && !s.ended; i++ {
 		c := s.conns[i]
 		if c.writing || !c.hasOutput() {
@@ -123,7 +121,7 @@ func (s *session) flush() (wrote bool) {
 		c.claim()
 		wrote = true
 		rounds := maxReaderRounds
-		if parallel && c.backlog > scratchSize {
+		if s.wantsOwnCore(c) {
 			rounds = 0
 		}
 		for c.full = false; rounds > 0 && !c.full && c.hasOutput() && !s.ended; rounds-- {
@@ -136,11 +134,22 @@ func (s *session) flush() (wrote bool) {
 
 // yield ends the ownership of one who cannot wait.
 func (c *conn) yield() {
-	if c.hasOutput() && !c.session.ended {
-		c.handOver()
-	} else {
+	switch s := c.session; {
+	case !c.hasOutput() || s.ended:
 		c.disown()
+	case s.spinner != nil && !s.wantsOwnCore(c):
+		c.writing = false // its aborts stay for the next owner
+		s.release()
+		s.unflushed.Store(true)
+	default:
+		c.handOver()
 	}
+}
+
+// wantsOwnCore reports whether c is one of several bulk connections, which are
+// there to use several cores, and has work for one.
+func (s *session) wantsOwnCore(c *conn) bool {
+	return len(s.conns) > 3 && c.backlog > scratchSize
 }
 
 // sendLone writes on the caller's goroutine, where Sent may not be called. Waking
@@ -211,12 +220,16 @@ func (c *conn) round(m manner) {
 		c.lead, c.noops = append(c.lead, c.noops...), c.noops[:0]
 	}
 	s.watchOutput()
+	wait := m == waitAndReport && c.full && c.done.Len() == 0
+	if wait {
+		c.socket.Attach()
+	}
 	s.mu.Unlock()
 
 	c.sendErr = nil
 	switch {
 	case c.out.Len() == 0 && len(c.lead) == 0:
-	case m == waitAndReport && c.done.Len() == 0:
+	case wait:
 		if err := c.socket.Raw.Write(c.trySend); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			c.sendErr = err
 		}
@@ -240,7 +253,7 @@ func (c *conn) round(m manner) {
 func (c *conn) applyAborts() {
 	if c.interrupted {
 		c.interrupted = false
-		_ = c.socket.SetWriteDeadline(time.Time{})
+		c.socket.ResumeWrites()
 	}
 	for c.session.closing && c.out.Len() > 0 {
 		c.cancel(c.out.Front().ID)

@@ -35,22 +35,13 @@ type stream interface {
 }
 
 // Socket is a connection in the runtime's poller together with its descriptor.
-// The owner must see to it that no method is called after Close.
+// The owner must see to it that only Interrupt methods follow Release.
 type Socket struct {
-	stream
-	Raw syscall.RawConn
-	// Closed, if not nil, is called by the first Close.
-	Closed func()
-	fd     int
-}
-
-// Close closes the socket.
-func (s *Socket) Close() error {
-	err := s.stream.Close()
-	if s.Closed != nil && !errors.Is(err, os.ErrClosed) {
-		s.Closed()
-	}
-	return err
+	stream // nil between Detach and Attach
+	Raw    syscall.RawConn
+	// OnRelease, if set, is called once the socket has closed.
+	OnRelease func()
+	fd        int
 }
 
 // Adopt takes over s, and closes it on failure.
@@ -175,7 +166,60 @@ func (s *Socket) DiscardOnClose() {
 func (s *Socket) CloseWrite() { _ = unix.Shutdown(s.fd, unix.SHUT_WR) }
 
 // Release closes the socket, whose failures were all seen by reads and writes.
-func (s *Socket) Release() { _ = s.Close() }
+func (s *Socket) Release() {
+	if s.stream != nil {
+		_ = s.Close()
+	} else {
+		_ = unix.Close(s.fd)
+	}
+	if s.OnRelease != nil {
+		s.OnRelease()
+	}
+}
+
+// InterruptRead wakes a reader that is parked in the poller, by a past deadline.
+func (s *Socket) InterruptRead() {
+	if s.stream != nil {
+		_ = s.SetReadDeadline(time.Unix(1, 0))
+	}
+}
+
+// InterruptWrite is InterruptRead for a writer.
+func (s *Socket) InterruptWrite() {
+	if s.stream != nil {
+		_ = s.SetWriteDeadline(time.Unix(1, 0))
+	}
+}
+
+// ResumeWrites undoes InterruptWrite.
+func (s *Socket) ResumeWrites() {
+	if s.stream != nil {
+		_ = s.SetWriteDeadline(time.Time{})
+	}
+}
+
+// Attach undoes Detach, and may be called while a read blocks.
+func (s *Socket) Attach() {
+	if s.stream == nil {
+		_ = unix.SetNonblock(s.fd, true)
+		s.stream = os.NewFile(uintptr(s.fd), "socket")
+		s.Raw, _ = s.SyscallConn() // it fails only for a nil file
+	}
+}
+
+// A ReadMode says how a read may behave.
+type ReadMode uint8
+
+const (
+	// Quick does not wait, and may bypass the scheduler. A caller that loops
+	// without parking must now and then use another, so that it can be preempted.
+	Quick ReadMode = iota
+	// Plain does not wait.
+	Plain
+	// Blocking waits for as long as Detach was told. It keeps its processor, as
+	// the scheduler's efforts to take that away would cost more than the poller.
+	Blocking
+)
 
 // Delivery is what TCP knows about the bytes written so far. A system that
 // tells less leaves all but the first two fields zero.

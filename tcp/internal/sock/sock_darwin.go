@@ -3,6 +3,7 @@ package sock
 import (
 	"net/netip"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -30,6 +31,9 @@ func bindEarly(int) {}
 
 // WakeAt does nothing: here a low-water mark would hold back reads too.
 func (s *Socket) WakeAt(int) {}
+
+// Detach is not offered.
+func (s *Socket) Detach(time.Duration) bool { return false }
 
 // Delivery tells only how much is unacknowledged, so no path is ever silent.
 func (s *Socket) Delivery() Delivery {
@@ -59,7 +63,7 @@ func (s *Socket) Send(v *Vector) (int, error) { return s.transfer(unix.Writev, v
 
 // Receive reads into v. It returns unix.EAGAIN if nothing waits and 0 at the
 // end of the stream.
-func (s *Socket) Receive(v *Vector, _ bool) (int, error) { return s.transfer(unix.Readv, v) }
+func (s *Socket) Receive(v *Vector, _ ReadMode) (int, error) { return s.transfer(unix.Readv, v) }
 
 func (s *Socket) transfer(call func(int, [][]byte) (int, error), v *Vector) (int, error) {
 	for {

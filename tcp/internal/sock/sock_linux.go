@@ -21,6 +21,24 @@ func choosePortLate(fd int) { setOption(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRES
 // A read still returns whatever is there.
 func (s *Socket) WakeAt(bytes int) { setOption(s.fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, bytes) }
 
+// Detach takes the socket out of the runtime's poller, which would otherwise be
+// woken along with a thread that blocks in a read. It reports whether it could.
+// Nothing else may use the socket meanwhile, since its descriptor changes.
+func (s *Socket) Detach(longestRead time.Duration) bool {
+	timeout := unix.NsecToTimeval(longestRead.Nanoseconds())
+	if unix.SetsockoptTimeval(s.fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &timeout) != nil {
+		return false
+	}
+	fd, err := unix.FcntlInt(uintptr(s.fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	_ = s.Close()
+	s.stream, s.Raw, s.fd = nil, nil, fd
+	_ = unix.SetNonblock(fd, false) // else reads find nothing, and the caller attaches
+	return true
+}
+
 // Delivery returns the zero value for a connection that has failed.
 func (s *Socket) Delivery() Delivery {
 	var info unix.TCPInfo

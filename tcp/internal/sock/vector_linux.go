@@ -29,14 +29,17 @@ func (v *Vector) Add(b []byte) {
 // Send writes what fits of v, which is not empty. It returns unix.EAGAIN if nothing does.
 func (s *Socket) Send(v *Vector) (int, error) {
 	noteSend()
-	return s.transfer(unix.SYS_SENDTO, unix.SYS_SENDMSG, v, unix.MSG_NOSIGNAL, v.bytes <= maxQuickBytes)
+	return s.transfer(unix.SYS_SENDTO, unix.SYS_SENDMSG, v, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT, v.bytes <= maxQuickBytes)
 }
 
 // Receive reads into v, which is not empty. It returns unix.EAGAIN if nothing
-// waits and 0 at the end of the stream. A caller that loops without parking
-// must now and then pass quick as false, so that it can be preempted.
-func (s *Socket) Receive(v *Vector, quick bool) (int, error) {
-	n, err := s.transfer(unix.SYS_RECVFROM, unix.SYS_RECVMSG, v, 0, quick && v.bytes <= maxQuickBytes)
+// waits and 0 at the end of the stream.
+func (s *Socket) Receive(v *Vector, mode ReadMode) (int, error) {
+	var flags uintptr
+	if mode != Blocking {
+		flags = unix.MSG_DONTWAIT
+	}
+	n, err := s.transfer(unix.SYS_RECVFROM, unix.SYS_RECVMSG, v, flags, mode != Plain && v.bytes <= maxQuickBytes)
 	noteReceive()
 	return n, err
 }
@@ -49,20 +52,20 @@ func (s *Socket) transfer(plain, vectored uintptr, v *Vector, flags uintptr, qui
 		message.SetIovlen(len(v.pieces))
 		call, data, second, third = vectored, unsafe.Pointer(&message), flags, 0
 	}
-	for {
-		var n uintptr
-		var errno unix.Errno
-		if quick {
-			n, _, errno = unix.RawSyscall6(call, uintptr(s.fd), uintptr(data), second, third, 0, 0)
-		} else {
-			n, _, errno = unix.Syscall6(call, uintptr(s.fd), uintptr(data), second, third, 0, 0)
-		}
-		switch errno {
-		case 0:
-			return int(n), nil
-		case unix.EINTR:
-		default:
-			return 0, errno
-		}
+	var n uintptr
+	var errno unix.Errno
+	if quick {
+		n, _, errno = unix.RawSyscall6(call, uintptr(s.fd), uintptr(data), second, third, 0, 0)
+	} else {
+		n, _, errno = unix.Syscall6(call, uintptr(s.fd), uintptr(data), second, third, 0, 0)
 	}
+	switch errno {
+	case 0:
+		return int(n), nil
+	case unix.EINTR:
+		// A call, unlike a loop, is where the runtime can stop this goroutine,
+		// which is what its signal was for.
+		return s.transfer(plain, vectored, v, flags, false)
+	}
+	return 0, errno
 }
