@@ -380,3 +380,14 @@ func TestMemoryOfAKnownPeerNI(t *testing.T) {
 		}
 	}
 }
+
+func TestTakingOverAPeersNIDForgetsThePeer(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		a, b := c.node("1"), c.node("11 12")
+		a.burst("11", 2)
+		c.must(b.Close())
+		c.node("11")
+		c.must(a.AddInterface(c.t.Context(), a.spec(at("12"))))
+		a.uses("11", "12>11 1>11")
+	})
+}

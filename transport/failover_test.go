@@ -357,3 +357,15 @@ func TestH9_HealthOff(t *testing.T) {
 		a.usesEveryRail(b)
 	})
 }
+
+func TestProbesResumeWhenANetIsAddedBack(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		a, b := c.node("1 2@tcp1"), c.node("11 12@tcp1")
+		a.burst("11", 2)
+		c.must(a.RemoveInterface(c.t.Context(), at("2@tcp1")))
+		c.must(a.SetHealth(at("12@tcp1"), 0))
+		c.must(a.AddInterface(c.t.Context(), a.spec(at("2@tcp1"))))
+		c.pass(time.Second)
+		a.usesEveryRail(b)
+	})
+}

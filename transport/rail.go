@@ -130,6 +130,12 @@ func (n *Node) enlist(r *rail, ni lnd.NI) error {
 	r.linkDown = r.linkDown || info.Down
 	cell.SetDown(r.linkDown)
 	n.rails = append(n.rails, r)
+	if former := n.sel.Lookup(wire.ProcessID{NID: r.spec.NID, PID: n.config.PID}); former != nil && !former.Peer().Static() {
+		n.sel.RemovePeer(former.Peer()) // the NID has changed hands
+	}
+	for peer := range n.sel.Peers() { // their probes ended with the network's last NI
+		n.watchAiling(peer)
+	}
 	n.announce()
 	n.notify(Change{Kind: InterfaceAdded, NID: r.spec.NID})
 	if n.router.on {

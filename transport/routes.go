@@ -113,6 +113,9 @@ func (n *Node) checkGateway(g *gateway) {
 	done := func(result PingResult, err error) {
 		g.checking = false
 		n.judgeRoutes(g, &result.PingInfo, err)
+		if err == nil {
+			n.greetOnEachNet(g)
+		}
 		wait := n.config.RouterCheckInterval
 		if len(g.trouble) > 0 {
 			wait = min(wait, recheckAfter)
@@ -126,6 +129,32 @@ func (n *Node) checkGateway(g *gateway) {
 		return
 	}
 	n.discover(p, nil, n.config.RouterPingTimeout, done)
+}
+
+// greetOnEachNet pings a Multi-Rail gateway on every network that it shares with
+// this node, since a router declares a network down when nothing comes from it.
+func (n *Node) greetOnEachNet(g *gateway) {
+	cell := n.sel.Lookup(wire.ProcessID{NID: g.nid})
+	if cell == nil || !cell.Peer().MultiRail() {
+		return
+	}
+	if known := n.remoteOf(cell).known; known == nil || known.oneSource {
+		return
+	}
+	best := make(map[wire.Net]*selector.PeerNI)
+	for _, ni := range cell.Peer().NIs() {
+		if net := ni.NID().Net(); n.sel.HasNet(net) && (best[net] == nil || ni.Health() > best[net].Health()) {
+			best[net] = ni
+		}
+	}
+	if len(best) < 2 { // the check itself has done it
+		return
+	}
+	for _, ni := range best {
+		ping := pingRequest(ni.ID())
+		ping.OnlyTarget, ping.Timeout = true, n.config.RouterPingTimeout
+		n.sendPing(ping, purposeDiscovery, func(PingResult, error) {})
+	}
 }
 
 // judgeRoutes sets the state of a gateway's routes from its ping info, or from the

@@ -304,3 +304,14 @@ func TestRouteIsReplacedDuringItsCheck(t *testing.T) {
 		c.wantError(a.put("11@tcp1"), transport.ErrNoRoute)
 	})
 }
+
+func TestGatewayIsCheckedOnEverySharedNet(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		c.node("9 9@tcp1 9@o2ib", asRouter)
+		c.node("11@o2ib", routed("tcp", "9@o2ib"))
+		a := c.node("1 1@tcp1", routed("o2ib", "9"))
+		c.must(a.AddPolicy(transport.Policy{Src: wire.MustParsePattern("tcp")}, -1))
+		c.pass(10 * time.Minute)
+		expect(c, "times that the router declared a net down", a.changed(transport.PeerInterfaceDown), 0)
+	})
+}
