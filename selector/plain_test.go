@@ -211,7 +211,7 @@ func (w *world) disturb() {
 		if w.rarely() {
 			c.SetHealth(oneOf(w, 1000, 900, 500, 499, 0))
 		}
-		c.SetDown(w.rarely() && w.rarely())
+		c.SetDown(w.rarely() && w.int(4) == 3)
 	}
 	for _, l := range w.Locals() {
 		disturb(&l.Cell)
