@@ -42,7 +42,8 @@ type (
 )
 
 // ReadObject fills data from an object of an OST in one RPC, and returns how many
-// bytes there were. The server takes the lock for it.
+// bytes came, which may include the rest of the last page. The server takes the
+// lock for it.
 func (c *Client) ReadObject(ctx context.Context, object FID, offset uint64, data []byte) (int, error) {
 	return c.transfer(ctx, OSTRead, object, offset, data)
 }
