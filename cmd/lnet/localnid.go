@@ -18,31 +18,24 @@ var errNoIPRoute = errors.New("no IP route")
 
 // chooseNIDs picks the local NIs of a user who named none. It fails only if no
 // target can be reached.
-func (p *nodePlan) chooseNIDs(targets []wire.NID) error {
+func (p *nodePlan) chooseNIDs(targets []wire.NID) (nids []wire.NID, err error) {
 	if len(targets) == 0 {
 		nid, err := firstNID()
-		if err != nil {
-			return err
-		}
-		return p.addNIDs(nid)
+		return []wire.NID{nid}, err
 	}
 	var firstErr error
 	reachable := false
 	for _, target := range targets {
 		source, err := p.sourceFor(target)
-		if err == nil && source.IsValid() {
-			err = p.addNIDs(source)
+		if source.IsValid() && !slices.Contains(nids, source) {
+			nids = append(nids, source)
 		}
 		firstErr, reachable = cmp.Or(firstErr, err), reachable || err == nil
 	}
 	if !reachable {
-		return firstErr
+		return nil, firstErr
 	}
-	// Routes that no target takes would need NIs of their own.
-	p.Routes = slices.DeleteFunc(p.Routes, func(r transport.Route) bool {
-		return !slices.ContainsFunc(p.Interfaces, func(ni transport.Interface) bool { return ni.NID.Net() == r.Gateway.Net() })
-	})
-	return nil
+	return nids, nil
 }
 
 // sourceFor returns the NID of the interface that routes to target, or to its
@@ -55,7 +48,7 @@ func (p *nodePlan) sourceFor(target wire.NID) (wire.NID, error) {
 	if i := slices.IndexFunc(p.Routes, func(r transport.Route) bool { return r.Net == target.Net() }); i >= 0 {
 		next = p.Routes[i].Gateway
 	}
-	if _, err := p.driverFor(next.Net()); err != nil {
+	if err := checkNet(next.Net()); err != nil {
 		return wire.NID{}, fmt.Errorf("%w; name a router with --route %s=GATEWAY", err, target.Net())
 	}
 	addr, err := sourceAddr(next.Addr())

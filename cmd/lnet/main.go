@@ -43,6 +43,9 @@ Exit status: 0 success; 1 a peer did not answer, or a transfer or check failed;
 		newBenchCommand(),
 		newDecodeCommand(),
 		newConfigCommand(),
+		newSendCommand(),
+		newRecvCommand(),
+		newGetCommand(),
 		newLimitsTopic(),
 		newManCommand(),
 	)

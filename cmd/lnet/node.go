@@ -3,12 +3,14 @@ package main
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"log/slog"
 	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
+	"github.com/lnetgo/lnetgo/config"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -16,7 +18,7 @@ import (
 // nodePlan is a node that has yet to start. A command may still change it.
 type nodePlan struct {
 	transport.Config
-	backends
+	config.Drivers
 	flags *nodeFlags
 	// chosen reports that the user named no NI, so that IP routing picks them.
 	chosen bool
@@ -35,54 +37,120 @@ func (p *nodePlan) start(ctx context.Context) (*transport.Node, error) {
 	return transport.New(ctx, p.Config)
 }
 
-// plan turns the flags into a configuration. Flags override the file, and the
-// NIs of --nid or --networks replace its NIs.
+// plan turns the flags into a configuration. Flags override the file.
 func (f *nodeFlags) plan(cmd *cobra.Command, targets ...wire.NID) (*nodePlan, error) {
-	p := &nodePlan{flags: f}
-	if err := p.load(cmd); err != nil {
+	settings, err := f.settings(cmd)
+	if err != nil {
 		return nil, err
 	}
+	p := &nodePlan{flags: f, chosen: len(settings.NIs) == 0}
+	routes := f.routes
+	if p.chosen {
+		p.Routes = slices.Concat(f.routes, settings.Routes)
+		nids, err := p.chooseNIDs(targets)
+		if err != nil {
+			return p, err
+		}
+		settings.NIs = withNIDs(nil, nids)
+		if len(targets) > 0 { // a route that no target takes would need an NI of its own
+			routes = slices.DeleteFunc(slices.Clone(routes), func(r transport.Route) bool {
+				return !slices.ContainsFunc(nids, func(nid wire.NID) bool { return nid.Net() == r.Gateway.Net() })
+			})
+		}
+	}
+	if p.Config, p.Drivers, err = settings.NodeConfig(); err != nil {
+		return nil, err
+	}
+	p.Routes = slices.DeleteFunc(p.Routes, func(old transport.Route) bool {
+		return slices.ContainsFunc(routes, func(r transport.Route) bool { return r.Net == old.Net })
+	})
+	p.Routes = append(p.Routes, routes...)
+	p.Logger = f.logger(cmd)
+	p.applyFlags()
+	return p, nil
+}
+
+// settings reads --config, and puts the NIs of --networks and --nid in place of its own.
+func (f *nodeFlags) settings(cmd *cobra.Command) (*config.Settings, error) {
+	for _, nid := range f.nids {
+		if err := checkNet(nid.Net()); err != nil {
+			return nil, err
+		}
+	}
+	file, named := new(config.Settings), new(config.Settings)
+	if f.configFile != "" || f.networks != "" {
+		host, err := config.LocalHost()
+		if err != nil {
+			return nil, withStatus(exitHost, err)
+		}
+		if f.configFile != "" {
+			file, err = config.Load(f.configFile, host)
+		}
+		if f.networks != "" && err == nil {
+			named, err = config.ParseNetworks(f.networks, host)
+		}
+		if err != nil {
+			return nil, withStatus(exitUsage, err)
+		}
+	}
+	if f.role == listener || f.verbose {
+		for _, warning := range slices.Concat(file.Warnings, named.Warnings) {
+			fmt.Fprintf(cmd.ErrOrStderr(), "warning: %s\n", warning)
+		}
+	}
+	nis := withNIDs(named.NIs, f.nids)
+	for i := range nis {
+		if j := slices.IndexFunc(file.NIs, func(ni config.NI) bool { return ni.Net == nis[i].Net }); j >= 0 {
+			nis[i].Tunables = file.NIs[j].Tunables
+		}
+	}
+	if len(nis) > 0 {
+		file.NIs = nis
+	}
+	return file, nil
+}
+
+// withNIDs adds the NIDs that nis lack.
+func withNIDs(nis []config.NI, nids []wire.NID) []config.NI {
+	for _, nid := range nids {
+		if !slices.ContainsFunc(nis, func(ni config.NI) bool { return ni.NID == nid }) {
+			nis = append(nis, config.NI{Net: nid.Net(), NID: nid})
+		}
+	}
+	return nis
+}
+
+func checkNet(net wire.Net) error {
+	if t := net.Type(); t != wire.TCP && t != wire.O2IB {
+		return withStatus(exitHost, fmt.Errorf("the network %s is neither tcp nor o2ib", net))
+	}
+	return nil
+}
+
+func (p *nodePlan) applyFlags() {
+	f, t, r := p.flags, p.TCP, p.RDMA
 	p.Listen = bool(f.role)
 	p.Forward = p.Forward && p.Listen
-	p.Repin = p.Repin || f.repin
-	p.Routes = append(p.Routes, f.routes...)
-	p.Logger = f.logger(cmd)
+	p.Repin = f.repin
 	p.Allow = wire.MustParseNIDList(strings.Join(f.allow, " ")) // each part has been parsed
+	t.Port, r.Port = cmp.Or(f.port, t.Port), cmp.Or(f.port, r.Port)
+	t.ConnsPerPeer, r.ConnsPerPeer = cmp.Or(f.connsPerPeer, t.ConnsPerPeer), cmp.Or(f.connsPerPeer, r.ConnsPerPeer)
+	t.Accept = cmp.Or(f.accept, t.Accept)
+	t.BusyPoll, r.BusyPoll = f.busyPoll, f.busyPoll
+	t.AllowNAT, r.AllowNAT = f.allowNAT, f.allowNAT
 	for _, set := range f.limits {
 		set(p)
 	}
 	for i := range p.Interfaces {
 		p.setCredits(&p.Interfaces[i])
 	}
-	if err := p.addNIDs(f.nids...); err != nil {
-		return nil, err
-	}
-	if p.chosen = len(p.Interfaces) == 0; p.chosen {
-		return p, p.chooseNIDs(targets)
-	}
-	return p, nil
 }
 
-// addNIDs adds those that are not local NIs yet.
-func (p *nodePlan) addNIDs(nids ...wire.NID) error {
-	for _, nid := range nids {
-		if slices.ContainsFunc(p.Interfaces, func(ni transport.Interface) bool { return ni.NID == nid }) {
-			continue
-		}
-		ni, err := p.newInterface(nid)
-		if err != nil {
-			return err
-		}
-		p.Interfaces = append(p.Interfaces, ni)
-	}
-	return nil
-}
-
-func (p *nodePlan) newInterface(nid wire.NID) (ni transport.Interface, err error) {
-	ni.NID = nid
-	ni.Driver, err = p.driverFor(nid.Net())
+// newInterface describes one more NI, for a node that is running.
+func (p *nodePlan) newInterface(nid wire.NID) (transport.Interface, error) {
+	ni := transport.Interface{NID: nid, Driver: p.For(nid.Net())}
 	p.setCredits(&ni)
-	return ni, err
+	return ni, checkNet(nid.Net())
 }
 
 func (p *nodePlan) setCredits(ni *transport.Interface) {

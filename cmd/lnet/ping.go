@@ -133,7 +133,7 @@ func (p *pingCommand) run(cmd *cobra.Command, args []string) error {
 		return p.report(cmd, results)
 	}
 	if len(results) == 1 && !p.json && !p.quiet {
-		results[0].progress = narrate(cmd, &results[0].series)
+		results[0].progress = narrate(cmd, &results[0].series, p.count == 0)
 	}
 	inParallel(ctx, p.parallel, results, func(r *pingResult) {
 		if p.plan.chosen {

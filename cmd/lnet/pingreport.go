@@ -15,12 +15,14 @@ import (
 )
 
 // narrate prints each ping of a series as it ends.
-func narrate(cmd *cobra.Command, s *series) func(time.Duration, bool, error) {
+func narrate(cmd *cobra.Command, s *series, endless bool) func(time.Duration, bool, error) {
 	return func(roundTrip time.Duration, dialled bool, err error) {
 		w, name := cmd.OutOrStdout(), targetName(s.target)
 		switch {
-		case err != nil:
+		case err != nil && (s.ok() || endless):
 			fmt.Fprintf(w, "%s: ping %d failed: %s\n", name, s.sent, reasonOf(err))
+		case err != nil: // if none is answered, the command's error gives the reason
+			fmt.Fprintf(w, "%s: ping %d failed\n", name, s.sent)
 		case dialled:
 			fmt.Fprintf(w, "%s: connected in %s to %s\n", name, units.Duration(roundTrip), s.describeNode())
 		default:

@@ -5,6 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/lnetgo/lnetgo/internal/xfer"
 	"github.com/lnetgo/lnetgo/transport"
 )
 
@@ -52,6 +53,9 @@ func (s *serveCommand) run(cmd *cobra.Command) error {
 		return err
 	}
 	defer stopServices()
+	if err := xfer.Decline(node, "it runs 'lnet serve', and only 'lnet recv' takes files"); err != nil {
+		return err
+	}
 
 	announce(cmd, node)
 	<-ctx.Done()
