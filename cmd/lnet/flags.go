@@ -3,8 +3,10 @@ package main
 import (
 	"encoding"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
+	"strconv"
 	"strings"
 	"time"
 
@@ -12,6 +14,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/lnetgo/lnetgo/internal/units"
+	"github.com/lnetgo/lnetgo/wire"
 )
 
 // unlimited, as the most operands, allows any number.
@@ -67,6 +70,37 @@ func textFlag(v encoding.TextUnmarshaler, kind string) pflag.Value {
 	return &funcFlag{kind: kind, set: func(text string) error { return v.UnmarshalText([]byte(text)) }}
 }
 
+// countFlag takes a whole number from least to most.
+func countFlag(v *int, least, most int) pflag.Value {
+	f := parsedFlag(v, "N", func(text string) (int, error) { return parseCount(text, least, most) })
+	if *v != 0 {
+		f.standard = strconv.Itoa(*v)
+	}
+	return f
+}
+
+func parseCount(text string, least, most int) (int, error) {
+	n, err := strconv.Atoi(strings.TrimSpace(text))
+	if err != nil || n < least || n > most {
+		return 0, fmt.Errorf("write a whole number from %d to %d", least, most)
+	}
+	return n, nil
+}
+
+// nidListFlag joins the lists of repeated uses. It refuses a blank one, which as
+// --allow would let everyone in.
+func nidListFlag(list *wire.NIDList) pflag.Value {
+	return parsedFlag(list, "NIDS", func(text string) (wire.NIDList, error) {
+		added, err := wire.ParseNIDList(text)
+		if err != nil {
+			return added, err
+		} else if added.IsEmpty() {
+			return added, errors.New("the list is empty")
+		}
+		return wire.ParseNIDList(list.String() + " " + added.String())
+	})
+}
+
 func sizeFlag(v *int64) pflag.Value { return parsedFlag(v, "SIZE", units.ParseSize) }
 
 // durationFlag has the value in v as its default.
@@ -76,6 +110,16 @@ func durationFlag(v *time.Duration) pflag.Value {
 		f.standard = v.String()
 	}
 	return f
+}
+
+// timeoutFlag is a durationFlag that cannot be zero.
+func timeoutFlag(v *time.Duration) pflag.Value {
+	return &funcFlag{"DURATION", v.String(), func(text string) (err error) {
+		if *v, err = parseDuration(text); err == nil && *v == 0 {
+			err = errors.New("a timeout must be above zero")
+		}
+		return err
+	}}
 }
 
 // parseDuration also takes a bare number, as seconds, like ping and lnetctl.

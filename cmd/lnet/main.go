@@ -49,6 +49,7 @@ Exit status: 0 success; 1 a peer did not answer, or a transfer or check failed;
 		newLimitsTopic(),
 		newManCommand(),
 	)
+	root.AddCommand(newControlCommands()...)
 	return root
 }
 

@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -122,7 +123,7 @@ func withNIDs(nis []config.NI, nids []wire.NID) []config.NI {
 
 func checkNet(net wire.Net) error {
 	if t := net.Type(); t != wire.TCP && t != wire.O2IB {
-		return withStatus(exitHost, fmt.Errorf("the network %s is neither tcp nor o2ib", net))
+		return fmt.Errorf("%w: the network %s is neither tcp nor o2ib", errors.ErrUnsupported, net)
 	}
 	return nil
 }
@@ -132,7 +133,7 @@ func (p *nodePlan) applyFlags() {
 	p.Listen = bool(f.role)
 	p.Forward = p.Forward && p.Listen
 	p.Repin = f.repin
-	p.Allow = wire.MustParseNIDList(strings.Join(f.allow, " ")) // each part has been parsed
+	p.Allow = f.allow
 	t.Port, r.Port = cmp.Or(f.port, t.Port), cmp.Or(f.port, r.Port)
 	t.ConnsPerPeer, r.ConnsPerPeer = cmp.Or(f.connsPerPeer, t.ConnsPerPeer), cmp.Or(f.connsPerPeer, r.ConnsPerPeer)
 	t.Accept = cmp.Or(f.accept, t.Accept)
@@ -146,7 +147,21 @@ func (p *nodePlan) applyFlags() {
 	}
 }
 
-// newInterface describes one more NI, for a node that is running.
+// addNIDs adds those that are not local NIs yet.
+func (p *nodePlan) addNIDs(nids ...wire.NID) error {
+	for _, nid := range nids {
+		if slices.ContainsFunc(p.Interfaces, func(ni transport.Interface) bool { return ni.NID == nid }) {
+			continue
+		}
+		ni, err := p.newInterface(nid)
+		if err != nil {
+			return err
+		}
+		p.Interfaces = append(p.Interfaces, ni)
+	}
+	return nil
+}
+
 func (p *nodePlan) newInterface(nid wire.NID) (transport.Interface, error) {
 	ni := transport.Interface{NID: nid, Driver: p.For(nid.Net())}
 	p.setCredits(&ni)
@@ -166,7 +181,11 @@ func (f *nodeFlags) logger(cmd *cobra.Command) *slog.Logger {
 	} else if f.role == oneShot {
 		return slog.New(slog.DiscardHandler)
 	}
-	return slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: level}))
+	options := &slog.HandlerOptions{Level: level}
+	if f.json {
+		return slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), options))
+	}
+	return slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), options))
 }
 
 // joinNIDs writes NIDs with commas, as lnetctl takes them.

@@ -2,8 +2,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
-	"strconv"
 	"strings"
 	"time"
 
@@ -29,6 +27,8 @@ const (
 // pingTimeout is the default bound on a ping.
 const pingTimeout = 5 * time.Second
 
+const maxCredits = 1 << 20
+
 // nodeFlags are the flags of every command that runs a node.
 type nodeFlags struct {
 	role role
@@ -39,7 +39,7 @@ type nodeFlags struct {
 
 	port                 int
 	accept               tcp.AcceptPolicy
-	allow                []string
+	allow                wire.NIDList
 	allowNAT             bool
 	connsPerPeer         int
 	credits, peerCredits int
@@ -53,7 +53,7 @@ type nodeFlags struct {
 // addNodeFlags gives cmd the shared flags. The usage of --timeout says what it bounds.
 func addNodeFlags(cmd *cobra.Command, r role, timeout time.Duration, timeoutUsage string) *nodeFlags {
 	f := &nodeFlags{role: r, timeout: timeout}
-	cmd.Flags().Var(&funcFlag{"DURATION", timeout.String(), f.setTimeout}, "timeout", timeoutUsage)
+	cmd.Flags().Var(timeoutFlag(&f.timeout), "timeout", timeoutUsage)
 	cmd.Flags().BoolVar(&f.json, "json", false, "print results as JSON")
 	cmd.Flags().BoolVarP(&f.verbose, "verbose", "v", false, "log what the node does to standard error")
 
@@ -64,11 +64,11 @@ func addNodeFlags(cmd *cobra.Command, r role, timeout time.Duration, timeoutUsag
 	fs.Var(listFlag(&f.routes, "NET=GATEWAY", parseRoute), "route", "reach NET through a router; repeatable")
 	fs.Var(countFlag(&f.port, 1, 65535), "port", "the TCP port (988) and rdma_cm service (987), the same on both ends")
 	fs.Var(textFlag(&f.accept, "secure|all"), "accept", "which source ports may connect (secure; all on a port above 1023)")
-	fs.Var(&funcFlag{kind: "NIDS", set: f.addAllowed}, "allow", "the only NIDs that may connect, as a Lustre NID list; repeatable")
+	fs.Var(nidListFlag(&f.allow), "allow", "the only NIDs that may connect, as a Lustre NID list; repeatable")
 	fs.BoolVar(&f.allowNAT, "allow-nat", false, "believe a peer whose NID is not the address it connects from")
 	fs.Var(countFlag(&f.connsPerPeer, 1, 127), "conns-per-peer", "bulk connections to each peer NI (by link speed)")
-	fs.Var(countFlag(&f.credits, 1, 1<<20), "credits", "unfinished sends on each NI (by backend)")
-	fs.Var(countFlag(&f.peerCredits, 1, 1<<20), "peer-credits", "unfinished sends to each peer NI (by backend)")
+	fs.Var(countFlag(&f.credits, 1, maxCredits), "credits", "unfinished sends on each NI (by backend)")
+	fs.Var(countFlag(&f.peerCredits, 1, maxCredits), "peer-credits", "unfinished sends to each peer NI (by backend)")
 	fs.BoolVar(&f.repin, "repin", false, "move an unhealthy preferred NI in place of failing the send")
 	fs.BoolVar(&f.busyPoll, "busy-poll", false, "spend a core for the lowest latency")
 	fs.Var(listFlag(&f.limits, "NAME=VALUE", parseLimit), "limit", "set a limit; 'lnet help limits' lists them")
@@ -79,40 +79,6 @@ func addNodeFlags(cmd *cobra.Command, r role, timeout time.Duration, timeoutUsag
 	_ = cmd.RegisterFlagCompletionFunc("accept", cobra.FixedCompletions([]string{"secure", "all"}, cobra.ShellCompDirectiveNoFileComp))
 	_ = cmd.RegisterFlagCompletionFunc("limit", completeLimit)
 	return f
-}
-
-func (f *nodeFlags) setTimeout(text string) (err error) {
-	if f.timeout, err = parseDuration(text); err == nil && f.timeout == 0 {
-		err = errors.New("a timeout must be above zero")
-	}
-	return err
-}
-
-// addAllowed refuses a blank list, which would allow everyone.
-func (f *nodeFlags) addAllowed(text string) error {
-	list, err := wire.ParseNIDList(text)
-	if err == nil && list.IsEmpty() {
-		err = errors.New("the list is empty")
-	}
-	f.allow = append(f.allow, text)
-	return err
-}
-
-// countFlag takes a whole number from least to most.
-func countFlag(v *int, least, most int) pflag.Value {
-	f := parsedFlag(v, "N", func(text string) (int, error) { return parseCount(text, least, most) })
-	if *v != 0 {
-		f.standard = strconv.Itoa(*v)
-	}
-	return f
-}
-
-func parseCount(text string, least, most int) (int, error) {
-	n, err := strconv.Atoi(strings.TrimSpace(text))
-	if err != nil || n < least || n > most {
-		return 0, fmt.Errorf("write a whole number from %d to %d", least, most)
-	}
-	return n, nil
 }
 
 func parseRoute(text string) (r transport.Route, err error) {

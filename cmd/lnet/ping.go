@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/lnetgo/lnetgo/internal/rails"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -169,21 +170,15 @@ func inParallel[T any](ctx context.Context, width int, items []T, do func(T)) {
 	wg.Wait()
 }
 
-// ping runs one series. Each ping dials at most once, since a server logs every
-// dial that it refuses.
+// ping runs one series.
 func (p *pingCommand) ping(ctx context.Context, s *series) {
-	once := func() (transport.PingResult, error) {
-		ctx, cancel := context.WithTimeout(ctx, p.timeout)
-		defer cancel()
-		return p.node.PingWith(ctx, transport.PingRequest{Target: s.target, Source: s.source, NoResend: true})
-	}
 	connected := false
 	for {
 		next := time.After(p.interval)
-		answer, err := once()
+		answer, err := rails.Ping(ctx, p.node, s.source, s.target, p.timeout)
 		if err == nil && !connected { // that one included the dial
 			s.connected(answer)
-			answer, err = once()
+			answer, err = rails.Ping(ctx, p.node, s.source, s.target, p.timeout)
 		}
 		if ctx.Err() != nil {
 			return
@@ -237,12 +232,8 @@ func (p *pingCommand) pathsTo(ctx context.Context, target wire.ProcessID) (paths
 			why = err
 		}
 	}
-	for _, local := range p.node.NIDs() {
-		if local.Net() == target.NID.Net() || slices.ContainsFunc(p.plan.Routes, func(r transport.Route) bool {
-			return r.Net == target.NID.Net() && r.Gateway.Net() == local.Net()
-		}) {
-			paths = append(paths, &series{source: local, target: target})
-		}
+	for _, local := range rails.Sources(p.node, target.NID) {
+		paths = append(paths, &series{source: local, target: target})
 	}
 	if len(paths) == 0 {
 		return []*series{{target: target, err: why}}

@@ -1,7 +1,11 @@
 package main
 
 import (
+	"context"
 	"fmt"
+	"os/signal"
+	"sync"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -13,6 +17,7 @@ type serveCommand struct {
 	*nodeFlags
 	forward bool
 	benchServices
+	monitor monitor
 }
 
 func newServeCommand() *cobra.Command {
@@ -25,24 +30,30 @@ kernel would, so no other LNet on this host may listen on its NIDs and port.
 With no --nid, --networks or --config it takes the first interface, on tcp.`,
 		Example: `  lnet serve
   lnet serve --nid 127.0.0.1@tcp --port 9988       # needs no privilege
-  lnet serve --networks 'tcp(eth0),o2ib(ib0)' --forward`,
+  lnet serve --networks 'tcp(eth0),o2ib(ib0)' --forward
+  lnet serve --metrics 9989 --watch '192.0.2.[10-19]@tcp'`,
 		Args: operands(0, 0, ""),
 		RunE: func(cmd *cobra.Command, _ []string) error { return s.run(cmd) },
 	}
 	s.nodeFlags = addNodeFlags(cmd, listener, pingTimeout, "the bound on each ping of --watch")
+	cmd.Flags().Lookup("json").Usage = "log in JSON"
 	cmd.Flags().BoolVar(&s.forward, "forward", false, "act as a router between the local networks")
 	s.benchServices.addFlags(cmd)
+	s.monitor.addFlags(cmd)
 	return cmd
 }
 
 func (s *serveCommand) run(cmd *cobra.Command) error {
-	ctx := cmd.Context()
+	signal.Ignore(syscall.SIGPIPE) // the node outlives the reader of its log
 	plan, err := s.plan(cmd)
 	if err != nil {
 		return err
 	}
 	plan.Forward = plan.Forward || s.forward
-	node, err := plan.start(ctx)
+	if err := s.monitor.prepare(plan); err != nil {
+		return err
+	}
+	node, err := plan.start(cmd.Context())
 	if err != nil {
 		return err
 	}
@@ -54,6 +65,13 @@ func (s *serveCommand) run(cmd *cobra.Command) error {
 	}
 	defer stopServices()
 	if err := xfer.Decline(node, "it runs 'lnet serve', and only 'lnet recv' takes files"); err != nil {
+		return err
+	}
+	var running sync.WaitGroup
+	defer running.Wait()
+	ctx, stop := context.WithCancel(cmd.Context())
+	defer stop()
+	if err := s.monitor.start(ctx, cmd, plan, node, &running); err != nil {
 		return err
 	}
 

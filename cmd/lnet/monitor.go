@@ -1,0 +1,120 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/spf13/cobra"
+
+	"github.com/lnetgo/lnetgo/internal/control"
+	"github.com/lnetgo/lnetgo/internal/metrics"
+	"github.com/lnetgo/lnetgo/internal/rails"
+	"github.com/lnetgo/lnetgo/internal/ratelog"
+	"github.com/lnetgo/lnetgo/lnd/fault"
+	"github.com/lnetgo/lnetgo/transport"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// leastWatchInterval keeps --watch from becoming a load on the peers.
+const leastWatchInterval = 10 * time.Millisecond
+
+// monitor is what serve offers its operator: the control socket, metrics and
+// the watch on peers.
+type monitor struct {
+	socket, address string
+	watch           wire.NIDList
+	interval        time.Duration
+
+	watched []wire.NID
+	faults  fault.Set
+}
+
+func (m *monitor) addFlags(cmd *cobra.Command) {
+	m.interval = 10 * time.Second
+	fs := cmd.Flags()
+	fs.StringVar(&m.socket, "control", "", "the `PATH` of the control socket, or none (where 'lnet net' and the like find it)")
+	fs.Var(parsedFlag(&m.address, "[ADDRESS:]PORT", metrics.ParseAddress), "metrics", "serve Prometheus metrics; a port alone is on the loopback")
+	fs.Var(nidListFlag(&m.watch), "watch", "ping every rail of these peers continually; ranges work")
+	fs.Var(durationFlag(&m.interval), "watch-interval", "the time between those pings")
+}
+
+// prepare checks the flags, and puts the fault rules under each interface.
+func (m *monitor) prepare(plan *nodePlan) (err error) {
+	if m.watched, err = m.watch.Expand(metrics.MaxWatched); err != nil {
+		return usagef("--watch: %w", err)
+	} else if m.interval < leastWatchInterval {
+		return usagef("--watch-interval must be at least %v", leastWatchInterval)
+	}
+	for i, ni := range plan.Interfaces {
+		plan.Interfaces[i].Driver = m.faults.Wrap(ni.Driver)
+	}
+	return nil
+}
+
+// start runs each service until ctx ends, and adds it to running.
+func (m *monitor) start(ctx context.Context, cmd *cobra.Command, plan *nodePlan, node *transport.Node, running *sync.WaitGroup) error {
+	if err := m.startControl(ctx, plan, node, running); err != nil && m.socket != "" {
+		return withStatus(exitHost, fmt.Errorf("--control: %w", err))
+	} else if err != nil { // the node itself is of use all the same
+		fmt.Fprintf(cmd.ErrOrStderr(), "warning: there is no control socket: %v; name one with --control\n", err)
+	}
+	sources := []prometheus.Collector{metrics.ForNode(node)}
+	if len(m.watched) > 0 {
+		for _, nid := range m.watched {
+			if len(rails.Sources(node, nid)) == 0 {
+				fmt.Fprintf(cmd.ErrOrStderr(), "warning: no local NI or route leads to %s, which is watched\n", nid)
+				break
+			}
+		}
+		watcher := metrics.NewWatcher(node, m.interval, plan.flags.timeout, ratelog.New(plan.Logger))
+		running.Go(func() { watcher.Run(ctx, m.watched) })
+		sources = append(sources, watcher)
+	}
+	if m.address == "" {
+		return nil
+	}
+	listener, err := net.Listen("tcp", m.address)
+	if err != nil {
+		return withStatus(exitHost, fmt.Errorf("--metrics: %w", err))
+	}
+	fmt.Fprintf(cmd.ErrOrStderr(), "metrics at http://%s/metrics\n", listener.Addr())
+	running.Go(func() {
+		if err := metrics.Serve(ctx, listener, metrics.Handler(cmd.Root().Version, sources...)); err != nil {
+			plan.Logger.Error("metrics have stopped", "cause", err)
+		}
+	})
+	return nil
+}
+
+func (m *monitor) startControl(ctx context.Context, plan *nodePlan, node *transport.Node, running *sync.WaitGroup) (err error) {
+	path := m.socket
+	if path == "none" {
+		return nil
+	} else if path == "" {
+		if path, err = control.NewSocketPath(); err != nil {
+			return err
+		}
+	}
+	listener, err := control.Listen(path)
+	if errors.Is(err, syscall.EINVAL) {
+		return fmt.Errorf("%s is too long for a socket's path", path)
+	} else if err != nil {
+		return err
+	}
+	c := &control.Controller{Node: node, Drivers: plan.Drivers, Faults: &m.faults}
+	c.NewInterface = func(nid wire.NID) (transport.Interface, error) {
+		ni, err := plan.newInterface(nid)
+		ni.Driver = m.faults.Wrap(ni.Driver)
+		return ni, err
+	}
+	plan.Logger.Info("control socket", "path", path, "pid", os.Getpid())
+	running.Go(func() { c.Serve(ctx, listener) })
+	return nil
+}
