@@ -1,6 +1,8 @@
 package capture
 
 import (
+	"cmp"
+
 	"github.com/google/gopacket"
 	"github.com/google/gopacket/layers"
 
@@ -166,27 +168,22 @@ func (r *O2IBReject) SerializeTo(b gopacket.SerializeBuffer, _ gopacket.Serializ
 	return prepend(b, w.Bytes())
 }
 
+var rejectExplanations = map[o2ibwire.Reason]string{
+	o2ibwire.RejectConnRace:     "both ends were connecting at once, and the listener goes first",
+	o2ibwire.RejectNoResources:  "the listener is short of memory or device resources",
+	o2ibwire.RejectFatal:        "the listener cannot take this request at all",
+	o2ibwire.RejectIncompatible: "the listener wants another protocol version",
+	o2ibwire.RejectStale:        "one end has restarted, or two stacks share a NID",
+	o2ibwire.RejectFragments:    "the listener allows fewer fragments",
+	o2ibwire.RejectQueueDepth:   "the queue depth asked for exceeds the listener's peer_credits",
+	o2ibwire.RejectEarly:        "the listener's interfaces are still starting",
+}
+
 // Explain says in words why the listener refused.
 func (r *O2IBReject) Explain() string {
-	switch why := o2ibwire.Reason(r.Why); {
-	case why == o2ibwire.RejectFatal && r.Incarnation == 0:
+	why := o2ibwire.Reason(r.Why)
+	if why == o2ibwire.RejectFatal && r.Incarnation == 0 {
 		return "likely the listener has no such NID (check the network number), or demands a privileged source port"
-	case why == o2ibwire.RejectFatal:
-		return "the listener cannot take this request at all"
-	case why == o2ibwire.RejectConnRace:
-		return "both ends were connecting at once, and the listener goes first"
-	case why == o2ibwire.RejectNoResources:
-		return "the listener is short of memory or device resources"
-	case why == o2ibwire.RejectIncompatible:
-		return "the listener wants another protocol version"
-	case why == o2ibwire.RejectStale:
-		return "one end has restarted, or two stacks share a NID"
-	case why == o2ibwire.RejectFragments:
-		return "the listener allows fewer fragments"
-	case why == o2ibwire.RejectQueueDepth:
-		return "the queue depth asked for exceeds the listener's peer_credits"
-	case why == o2ibwire.RejectEarly:
-		return "the listener's interfaces are still starting"
 	}
-	return "the listener gave a reason that Lustre does not send"
+	return cmp.Or(rejectExplanations[why], "the listener gave a reason that Lustre does not send")
 }

@@ -75,7 +75,7 @@ type Error struct {
 	Err error
 }
 
-func (e *Error) Error() string { return e.Position.String() + ": " + e.Err.Error() }
+func (e *Error) Error() string { return fmt.Sprintf("%s: %v", e.Position, e.Err) }
 
 // Unwrap returns the cause.
 func (e *Error) Unwrap() error { return e.Err }
