@@ -114,7 +114,7 @@ func TestRailsAndSlowestNode(t *testing.T) {
 		fast, slow, client := l.server("tcp", "tcp1"), l.server("tcp"), l.Client("tcp", "tcp1")
 		l.SetDelay(slow, 20*time.Millisecond)
 		spec := Spec{Targets: []wire.NID{fast}, Size: 64, Depth: 4}
-		if r := l.run(spec, client)[0]; len(r.Rails) != 2 || !near(r.Rails[1].Share, 0.5) {
+		if r := l.run(spec, client)[0]; len(r.Rails) != 2 || math.Abs(r.Rails[1].Share-0.5) > 0.2 {
 			t.Errorf("both rails: %+v", r.Rails)
 		}
 		spec.Targets, spec.OneRail = []wire.NID{fast, slow}, true
@@ -267,13 +267,19 @@ func TestMessagesAllocateNothing(t *testing.T) {
 	l := newLab(t)
 	spec, client := Spec{Targets: []wire.NID{l.server("tcp")}, Size: 64, Depth: 8, Timeout: time.Minute}, l.Client("tcp")
 	for _, spec.Selftest = range []bool{false, true} {
-		spec.Count = 20000
+		const count = 20000
 		var before, after runtime.MemStats
-		runtime.ReadMemStats(&before)
+		spec.Count = count
+		// Setting up and summing up allocate; the messages between them must not.
+		reads := []*runtime.MemStats{&before, &after}
+		spec.Ports = func() []Port {
+			runtime.ReadMemStats(reads[0])
+			reads = reads[1:]
+			return nil
+		}
 		l.run(spec, client)
-		runtime.ReadMemStats(&after)
-		if allocations := after.Mallocs - before.Mallocs; allocations > 2000 && !testenv.Race {
-			t.Errorf("selftest %v: %d allocations for %d messages", spec.Selftest, allocations, spec.Count)
+		if allocations := after.Mallocs - before.Mallocs; allocations > count/20 && !testenv.Race {
+			t.Errorf("selftest %v: %d allocations for %d messages", spec.Selftest, allocations, count)
 		}
 	}
 }

@@ -1,0 +1,128 @@
+package selftest_test
+
+import (
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/lnetgo/lnetgo/bench"
+	"github.com/lnetgo/lnetgo/internal/nstest"
+	"github.com/lnetgo/lnetgo/internal/testenv"
+	"github.com/lnetgo/lnetgo/internal/vmtest"
+)
+
+// kernelLab is two guests on one switch, on tcp and o2ib:
+//
+//	us (10.0.0.1 for a member, 10.0.0.3 for one-shot commands) --- kernel (10.0.0.2)
+type kernelLab struct {
+	lnet   string
+	us     *vmtest.Guest
+	kernel *vmtest.Kernel
+	net    string
+}
+
+func (l kernelLab) nid(host int) string { return fmt.Sprintf("10.0.0.%d@%s", host, l.net) }
+
+func (l kernelLab) benchArgs(words string) []string {
+	return append([]string{l.lnet, "bench", "--nid", l.nid(3), "--timeout", "1m", "--warmup", "0", "--json"}, strings.Fields(words)...)
+}
+
+func (l kernelLab) bench(t *testing.T, words string) {
+	t.Helper()
+	report, err := bench.ReadReport(strings.NewReader(l.us.Run(t, l.benchArgs(words)...)))
+	if err != nil || len(report.Results) == 0 {
+		t.Fatalf("%s: %v", words, err)
+	}
+	for _, r := range report.Results {
+		if r.Messages == 0 || r.Errors != 0 || r.Partial {
+			t.Errorf("%s: %+v", words, r)
+		}
+	}
+}
+
+func TestAgainstKernels(t *testing.T) {
+	vmtest.EachRelease(t, func(t *testing.T, release vmtest.Release) {
+		l := kernelLab{lnet: testenv.Build(t, "./cmd/lnet")}
+		lab := nstest.New(t)
+		sw := lab.Switch(t)
+		l.us = vmtest.Boot(t, lab, "us")
+		l.us.Plug(t, sw, "10.0.0.1/24", "10.0.0.3/24")
+		l.us.SoftRoCE(t, "eth0")
+		guest := vmtest.Boot(t, lab, "kernel")
+		guest.Plug(t, sw, "10.0.0.2/24")
+		guest.SoftRoCE(t, "eth0")
+		l.kernel = guest.LoadLNet(t, release, nil)
+		l.kernel.Load(t, "lnet_selftest")
+		for _, l.net = range []string{"tcp", "o2ib"} {
+			t.Run(l.net, func(t *testing.T) {
+				l.kernel.AddNet(t, l.net, "eth0")
+				t.Run("load", l.testLoad)
+				member := l.us.Start(t, l.lnet, "serve", "--nid", l.nid(1), "--selftest")
+				member.WaitFor(t, "listening")
+				t.Run("console", l.testConsole)
+				t.Run("member", l.testMember)
+				l.kernel.CheckLog(t)
+				l.kernel.Lnetctl(t, "net del --net "+l.net)
+				member.Stop(t)
+			})
+		}
+	})
+}
+
+// testLoad calls the kernel's services from user space.
+func (l kernelLab) testLoad(t *testing.T) {
+	target := l.nid(2) + " --selftest "
+	l.bench(t, target+"--op put,get --size 8,4104,1M --depth 2 --count 4 --verify")
+
+	running := l.us.Start(t, l.benchArgs(target+"--size 4K --time 10m")...)
+	running.WaitFor(t, "p99")
+	running.Signal(syscall.SIGINT)
+	if got := running.Wait(t); !strings.Contains(got.Stdout, `"interrupted"`) {
+		t.Errorf("after Ctrl-C: %s", got.Output())
+	}
+	l.bench(t, target+"--op ping --count 20") // the session has ended, or this is refused
+
+	l.kernel.Sh(t, "export LST_SESSION=7; lst new_session theirs; lst add_group self "+l.nid(2))
+	if got := l.us.Try(t, l.benchArgs(target)...); got.Status != 1 || !strings.Contains(got.Stderr, `busy with another selftest session, "theirs"`) {
+		t.Errorf("beside another session: status %d, %s", got.Status, got.Output())
+	}
+	if state := l.kernel.Sh(t, "export LST_SESSION=7; lst ping --session; lst end_session"); !strings.Contains(state, "Active") {
+		t.Errorf("the other session was disturbed: %s", state)
+	}
+}
+
+// testConsole has the kernel and our member load each other.
+func (l kernelLab) testConsole(t *testing.T) {
+	for _, roles := range [][2]int{{2, 1}, {1, 2}} {
+		l.bench(t, fmt.Sprintf("--from %s --to %s --op put,get,ping --size 32K --depth 2 --time 1s --verify", l.nid(roles[0]), l.nid(roles[1])))
+	}
+}
+
+// testMember has lst use our member as client and as server.
+func (l kernelLab) testMember(t *testing.T) {
+	out := l.kernel.Sh(t, `export LST_SESSION=8
+		lst new_session mixed
+		lst add_group ours `+l.nid(1)+`
+		lst add_group theirs `+l.nid(2)+`
+		lst add_batch b
+		for way in "--from ours --to theirs" "--from theirs --to ours"; do
+			lst add_test --batch b $way ping
+			lst add_test --batch b $way brw read check=full size=64k
+			lst add_test --batch b $way brw write check=simple size=16k
+		done
+		lst run b
+		lst stat --delay 2 --count 2 ours
+		lst stop b
+		lst show_error ours theirs
+		lst end_session`)
+	rate := regexp.MustCompile(`\[W\] Avg: (\d+) +RPC/s`).FindStringSubmatch(out)
+	if rate == nil || strings.Count(out, "Total 0 error nodes") != 2 {
+		t.Fatalf("lst printed:\n%s", out)
+	}
+	if rpcs, _ := strconv.Atoi(rate[1]); rpcs == 0 {
+		t.Errorf("lst saw no traffic:\n%s", out)
+	}
+}
