@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"sync"
 	"time"
 
 	"github.com/HdrHistogram/hdrhistogram-go"
@@ -27,8 +28,35 @@ func newHistogram() *hdrhistogram.Histogram {
 	return hdrhistogram.New(1, int64(longestLatency), significantDigits)
 }
 
-func record(h *hdrhistogram.Histogram, d time.Duration, count int64) {
-	_ = h.RecordValues(int64(min(max(d, 0), longestLatency)), count) // in range, so it cannot fail
+// A recorder takes the latencies of all the workers of one operation. They bring
+// them in batches, since a histogram each would be 270 KiB each.
+type recorder struct {
+	mu     sync.Mutex
+	recent *hdrhistogram.Histogram
+
+	interval, total *hdrhistogram.Histogram // only endInterval changes these
+}
+
+func newRecorder() *recorder {
+	return &recorder{recent: newHistogram(), interval: newHistogram(), total: newHistogram()}
+}
+
+// record counts each of the latencies so many times.
+func (r *recorder) record(times int64, latencies ...time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, d := range latencies {
+		_ = r.recent.RecordValues(int64(min(max(d, 0), longestLatency)), times) // in range, so it cannot fail
+	}
+}
+
+// endInterval makes what came since its last call the interval, and adds it to the total.
+func (r *recorder) endInterval() {
+	r.interval.Reset()
+	r.mu.Lock()
+	r.recent, r.interval = r.interval, r.recent
+	r.mu.Unlock()
+	r.total.Merge(r.interval)
 }
 
 func percentile(h *hdrhistogram.Histogram, p float64) float64 {

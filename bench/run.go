@@ -8,8 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/HdrHistogram/hdrhistogram-go"
-
 	"github.com/lnetgo/lnetgo/transport"
 )
 
@@ -65,9 +63,7 @@ type run struct {
 type flow struct {
 	op        Op
 	workers   []*worker
-	latencies *hdrhistogram.Histogram
-	spare     *hdrhistogram.Histogram
-	interval  *hdrhistogram.Histogram
+	latencies *recorder
 	progress  progress
 	unsent    int64
 }
@@ -78,14 +74,14 @@ func (r *run) prepare(ctx context.Context, nodes []*transport.Node) error {
 		return err
 	}
 	for _, op := range r.spec.ops() {
-		f := &flow{op: op, latencies: newHistogram(), spare: newHistogram(), interval: newHistogram()}
+		f := &flow{op: op, latencies: newRecorder()}
 		for _, node := range nodes {
 			load, err := newLoad(node, r.spec, op)
 			if err != nil {
 				return err
 			}
 			r.closers = append(r.closers, load.close)
-			f.workers = append(f.workers, newWorker(r.spec, load))
+			f.workers = append(f.workers, newWorker(r.spec, load, f.latencies))
 		}
 		r.flows = append(r.flows, f)
 	}
@@ -131,7 +127,7 @@ func (r *run) phase(ctx context.Context, length time.Duration, count int64, repo
 	began := time.Now()
 	var working sync.WaitGroup
 	for _, f := range r.flows {
-		f.latencies.Reset()
+		f.latencies.total.Reset()
 		f.progress, f.unsent = progress{}, 0
 		for i, w := range f.workers {
 			w.reset(began, count, i, len(f.workers))
@@ -160,7 +156,8 @@ func (r *run) phase(ctx context.Context, length time.Duration, count int64, repo
 		select {
 		case <-finished:
 			for _, f := range r.flows {
-				f.collectLatencies()
+				f.takeStock()
+				f.latencies.endInterval()
 			}
 			return
 		case <-timeUp:
@@ -189,17 +186,13 @@ func (w *worker) work() {
 
 func (r *run) sample(elapsed time.Duration, last bool, report func(Sample)) {
 	for _, f := range r.flows {
-		var completed int64
-		for _, w := range f.workers {
-			completed += w.completed()
-		}
-		s, whole := f.progress.observe(elapsed, completed, last)
+		s, whole := f.progress.observe(elapsed, f.takeStock(), last)
 		if !whole {
 			continue
 		}
-		f.collectLatencies()
+		f.latencies.endInterval()
 		s.Op, s.BytesPerSecond = f.op, s.MessagesPerSecond*float64(r.spec.Size)
-		s.P50, s.P99 = percentile(f.interval, 50), percentile(f.interval, 99)
+		s.P50, s.P99 = percentile(f.latencies.interval, 50), percentile(f.latencies.interval, 99)
 		f.progress.keep(s)
 		if report != nil {
 			report(s)
@@ -207,19 +200,16 @@ func (r *run) sample(elapsed time.Duration, last bool, report func(Sample)) {
 	}
 }
 
-func (f *flow) collectLatencies() {
-	f.interval.Reset()
+func (f *flow) takeStock() (completed int64) {
 	for _, w := range f.workers {
-		f.spare = w.takeLatencies(f.spare)
-		f.interval.Merge(f.spare)
-		f.spare.Reset()
+		completed += w.takeStock()
 	}
-	f.latencies.Merge(f.interval)
+	return completed
 }
 
 func (f *flow) result(r *run, canceled error) (Result, error) {
 	result := newResult(r.spec, f.op, len(f.workers))
-	result.Latency, result.Unsent = summarize(f.latencies), f.unsent
+	result.Latency, result.Unsent = summarize(f.latencies.total), f.unsent
 	result.Noise, result.Timeline = f.progress.noise(), f.progress.timeline
 	for _, w := range f.workers {
 		result.Seconds = max(result.Seconds, w.lastDone.Seconds())

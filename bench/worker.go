@@ -7,8 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/HdrHistogram/hdrhistogram-go"
-
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -34,6 +32,7 @@ type worker struct {
 	spec    *Spec
 	load    workload
 	streams []*stream
+	into    *recorder
 
 	mu       sync.Mutex
 	began    time.Time
@@ -42,7 +41,7 @@ type worker struct {
 	finished chan struct{}
 	lastDone time.Duration
 	errors   int64
-	recent   *hdrhistogram.Histogram // since the last sample
+	recent   []time.Duration // latencies that the recorder has yet to get
 }
 
 // A stream is a worker's messages to one target.
@@ -66,8 +65,9 @@ type slot struct {
 	dueAt    time.Duration
 }
 
-func newWorker(spec *Spec, load workload) *worker {
-	w := &worker{spec: spec, load: load, recent: newHistogram()}
+func newWorker(spec *Spec, load workload, into *recorder) *worker {
+	const batch = 256
+	w := &worker{spec: spec, load: load, into: into, recent: make([]time.Duration, 0, batch)}
 	for _, target := range spec.Targets {
 		s := &stream{path: spec.pathTo(target)}
 		for range spec.Depth {
@@ -90,7 +90,6 @@ func (w *worker) reset(began time.Time, count int64, index, workers int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.began, w.lastDone, w.open, w.finished = began, 0, len(w.streams), make(chan struct{})
-	w.recent.Reset()
 	streams := int64(workers * len(w.streams))
 	for i, s := range w.streams {
 		place := int64(index*len(w.streams) + i)
@@ -186,7 +185,9 @@ func (sl *slot) done(err error) {
 	if err == nil {
 		s.completed++
 		s.aliveAt, w.lastDone = now, now
-		record(w.recent, now-sl.dueAt, 1)
+		if w.recent = append(w.recent, now-sl.dueAt); len(w.recent) == cap(w.recent) {
+			w.passOnLatencies()
+		}
 	} else if s.err != nil || !errors.Is(err, transport.ErrCanceled) {
 		w.errors++
 		w.fail(s, describeFailure(s.path.Target.NID, sl.sequence, err))
@@ -222,7 +223,7 @@ func (w *worker) stop() (unsent int64) {
 			due := min(s.quota, int64((float64(now)-s.first)/s.gap)+1)
 			step := max(1, (due-s.started)/10000)
 			for i := s.started; i < due; i += step {
-				record(w.recent, now-s.dueAt(i), min(step, due-i))
+				w.into.record(min(step, due-i), now-s.dueAt(i))
 			}
 			unsent += max(0, due-s.started)
 		}
@@ -268,21 +269,18 @@ func (w *worker) audit() {
 	}
 }
 
-// completed returns the messages of this phase so far.
-func (w *worker) completed() (total int64) {
+// takeStock passes on the latencies, and returns the messages of this phase so far.
+func (w *worker) takeStock() (completed int64) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	w.passOnLatencies()
 	for _, s := range w.streams {
-		total += s.completed
+		completed += s.completed
 	}
-	return total
+	return completed
 }
 
-// takeLatencies exchanges the recent latencies for an empty histogram.
-func (w *worker) takeLatencies(empty *hdrhistogram.Histogram) *hdrhistogram.Histogram {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	recent := w.recent
-	w.recent = empty
-	return recent
+func (w *worker) passOnLatencies() {
+	w.into.record(1, w.recent...)
+	w.recent = w.recent[:0]
 }

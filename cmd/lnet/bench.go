@@ -72,7 +72,7 @@ Every combination of --op, --size and --depth is measured in turn.`,
 	fs.Var(durationFlag(&b.spec.Warmup), "warmup", "an uncounted run before each measurement")
 	fs.Var(parsedFlag(&b.spec.Rate, "N", parseOfferedRate), "rate", "offer N messages a second, and time each from when it was due")
 	fs.BoolVar(&b.spec.Duplex, "duplex", false, "put and get at once")
-	fs.VarP(countFlag(&b.workers, 1, 256), "workers", "P", "parallel workers, each with its own connections")
+	fs.VarP(countFlag(&b.workers, 1, 4096), "workers", "P", "parallel workers, each with its own connections")
 	fs.BoolVar(&b.spec.Verify, "verify", false, "check every byte")
 	fs.BoolVar(&b.spec.OneRail, "one-rail", false, "use only the NID named, although its node has others")
 	fs.BoolVar(&b.allRails, "all-rails", false, "add a local NI for each NID that the targets list")
@@ -173,6 +173,7 @@ func (b *benchCommand) sweep(targets []wire.NID, check func(bench.Spec) error) (
 	var specs []bench.Spec
 	for _, spec.Op = range orDefault(b.ops, bench.Put) {
 		sizes, depths := orDefault(b.sizes, wire.MTU), orDefault(b.depths, 8)
+		spec.Verify = b.spec.Verify && (spec.Op != bench.Ping || len(b.ops) == 1) // a sweep's pings have nothing to check
 		if spec.Op == bench.Ping {
 			sizes, depths = []int{0}, orDefault(b.depths, 1)
 		}
