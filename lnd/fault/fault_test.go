@@ -191,14 +191,14 @@ func TestDelay(t *testing.T) {
 		}
 		time.Sleep(3*time.Second - 1)
 		ruled.Expect()
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		ruled.Expect("0 ok", "1 ok", "2 ok")
 		free.Expect("got 0", "got 1", "got 2")
 
 		free.Put(ruled, 4)
 		time.Sleep(3*time.Second - 1)
 		ruled.Expect()
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		ruled.Expect("got 4")
 
 		ruled.Put(free, 5)

@@ -60,7 +60,7 @@ func TestCutUntilTimeout(t *testing.T) {
 		a.Put(b, 3)
 		time.Sleep(10*time.Second - 1)
 		a.Expect("2 ok", "silent")
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		a.Expect("1 network_timeout?", "3 local_timeout", "lost network_timeout")
 		b.Expect()
 		n.Heal(b.ID.NID)
@@ -184,7 +184,7 @@ func TestDelayKeepsOrderAndOutlastsClose(t *testing.T) {
 		}
 		time.Sleep(time.Second - 1)
 		b.Expect()
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		b.Expect("got 1", "got 2", "lost remote_dropped")
 	})
 }
