@@ -42,13 +42,15 @@ func newConn(s *session, socket *sock.Socket, hello *sockwire.Hello) *conn {
 	return c
 }
 
-func (c *conn) frameSize(tx *lnd.Tx) int { return c.outFormat.HeaderSize() + tx.Payload.Len() }
+func (c *conn) frameSize(tx *lnd.Tx) int {
+	return c.outFormat.HeaderSize() + int(tx.Header.PayloadLength)
+}
 
 // longAgo is a deadline that wakes whoever waits on a socket.
 var longAgo = time.Unix(1, 0)
 
 // scratchSize bounds one read of small frames, and the small frames of one write.
-const scratchSize = 64 << 10
+const scratchSize = 256 << 10
 
 // scratch is the memory of one read or write. Connections borrow it only while
 // they have data in hand, so idle ones hold none.

@@ -102,6 +102,7 @@ type Driver struct {
 	links     linkwatch.Watcher
 	accepted  census
 	heldPorts heldPorts
+	watchlist watchlist
 
 	mu        sync.Mutex
 	listeners map[netip.Addr]*listener

@@ -55,10 +55,8 @@ func (s *session) end(r lnd.Result, how ending) {
 	}
 	s.dial.interrupt()
 	signal(s.poke)
-	for _, t := range []*time.Timer{s.sentTimer, s.watch.timer} {
-		if t != nil {
-			t.Stop()
-		}
+	if s.sentTimer != nil {
+		s.sentTimer.Stop()
 	}
 	go s.reap(s.takeTurn())
 }

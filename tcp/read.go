@@ -19,7 +19,7 @@ import (
 const (
 	// maxCorked is the number of messages after which a reader flushes, so that
 	// the peer works on one part of a batch while we work on the next.
-	maxCorked = 64
+	maxCorked = peerCredits / 2
 	// maxOwedAcks bounds the bytes of ZC-ACKs that a peer has left unread.
 	maxOwedAcks = 1 << 20
 )

@@ -31,8 +31,9 @@ type session struct {
 	ending     ending
 	result     lnd.Result // why it ended
 	conns      []*conn
-	waiting    lnd.Queue // for the first connection
-	unreported lnd.Queue // lone messages that have left; see sendLone
+	sole       [loadKinds]*conn // the fittest for each load, unless it has equals
+	waiting    lnd.Queue        // for the first connection
+	unreported lnd.Queue        // lone messages that have left; see sendLone
 	sentTimer  *time.Timer
 	sentArmed  bool
 	holders    int       // goroutines that hold messages outside the lock
@@ -108,10 +109,13 @@ func (s *session) enqueue(tx *lnd.Tx) *conn {
 		return nil
 	}
 	load := smallLoad
-	if s.conns[0].outFormat.IsBulk(tx.Payload.Len()) {
+	if s.conns[0].outFormat.IsBulk(int(tx.Header.PayloadLength)) {
 		load = bulkLoad
 	}
-	c := s.pick(load)
+	c := s.sole[load]
+	if c == nil {
+		c = s.pick(load)
+	}
 	c.queue.Push(tx)
 	c.backlog += c.frameSize(tx)
 	return c
@@ -124,6 +128,7 @@ const (
 	smallLoad load = iota
 	bulkLoad
 	noopLoad
+	loadKinds
 )
 
 // fitness ranks the connection types for each load. A receiver takes any frame
@@ -158,6 +163,11 @@ func (s *session) count(kind sockwire.ConnType) (n int) {
 func (s *session) attach(c *conn, hello *sockwire.Hello) {
 	s.version, s.peerIncarnation = hello.Version, hello.SrcIncarnation
 	s.conns = append(s.conns, c)
+	for l := range loadKinds {
+		if s.sole[l] = s.pick(l); s.count(s.sole[l].kind) > 1 {
+			s.sole[l] = nil
+		}
+	}
 	s.ni.counters[countConns].Add(1)
 	s.setSilent(false)
 	signal(s.poke)

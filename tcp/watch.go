@@ -1,6 +1,8 @@
 package tcp
 
 import (
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/lnetgo/lnetgo/tcp/internal/sock"
@@ -18,7 +20,6 @@ const (
 
 // watchState is a session's watch for silence and stalls, under its lock.
 type watchState struct {
-	timer   *time.Timer
 	armed   bool
 	silent  bool
 	batches uint64 // the session's, at the last tick
@@ -27,29 +28,86 @@ type watchState struct {
 
 // connWatch is one connection's part of it.
 type connWatch struct {
+	written    bool // since the last look
 	pending    bool // at the last look
 	mark       uint64
 	progressed time.Time
 	awaiting   time.Time // since when an acknowledgement is owed; zero if none is
 }
 
-// watchOutput notes that the session is being written to. It needs the lock.
-func (s *session) watchOutput() {
-	if !s.watch.armed && !s.ended {
+// watchOutput notes that c is being written to. It needs the lock.
+func (c *conn) watchOutput() {
+	c.watched.written = true
+	if s := c.session; !s.watch.armed && !s.ended {
 		s.armWatch(calmTick)
 	}
 }
 
 func (s *session) armWatch(d time.Duration) {
-	d = min(d, s.ni.config.Timeout/4)
-	if s.watch.armed = true; s.watch.timer == nil {
-		s.watch.timer = time.AfterFunc(d, s.tick)
+	s.watch.armed = true
+	s.ni.driver.watchlist.add(s, min(d, s.ni.config.Timeout/4))
+}
+
+// A watchlist ticks all of a Driver's sessions from one timer, which runs only
+// while it has any.
+type watchlist struct {
+	mu      sync.Mutex
+	entries []watchEntry
+	spare   []*session
+	timer   *time.Timer
+	next    time.Time // when it fires; zero if it is not set
+}
+
+type watchEntry struct {
+	session *session
+	due     time.Time
+}
+
+func (w *watchlist) add(s *session, after time.Duration) {
+	due := time.Now().Add(after)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.entries = append(w.entries, watchEntry{s, due})
+	w.fireBy(due)
+}
+
+func (w *watchlist) fireBy(due time.Time) {
+	if !w.next.IsZero() && !due.Before(w.next) {
+		return
+	}
+	if w.next = due; w.timer == nil {
+		w.timer = time.AfterFunc(time.Until(due), w.fire)
 	} else {
-		s.watch.timer.Reset(d)
+		w.timer.Reset(time.Until(due))
 	}
 }
 
-// tick asks TCP what has become of the data written, and arms the timer again
+// fire also takes what is nearly due, so that many sessions share few wake-ups.
+func (w *watchlist) fire() {
+	horizon := time.Now().Add(worriedTick)
+	w.mu.Lock()
+	due := w.spare
+	w.spare, w.next = nil, time.Time{}
+	w.entries = slices.DeleteFunc(w.entries, func(e watchEntry) bool {
+		if e.due.After(horizon) {
+			w.fireBy(e.due)
+			return false
+		}
+		due = append(due, e.session)
+		return true
+	})
+	w.mu.Unlock()
+
+	for _, s := range due {
+		s.tick()
+	}
+	clear(due)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.spare = due[:0]
+}
+
+// tick asks TCP what has become of the data written, and asks for another tick
 // only while some is unacknowledged.
 func (s *session) tick() {
 	s.mu.Lock()
@@ -70,11 +128,12 @@ func (s *session) tick() {
 	now := time.Now()
 	var pending bool
 	var owed, patience time.Duration // the longest wait for an acknowledgement, and what is normal
-	unheard := time.Duration(1<<63 - 1)
 	for _, c := range s.conns {
+		if !c.watched.written && !c.watched.pending {
+			continue
+		}
 		d := c.socket.Delivery()
 		c.watched.update(d, now)
-		unheard = min(unheard, d.SinceHeard)
 		if pending = pending || d.Pending; d.Pending && now.Sub(c.watched.progressed) >= s.ni.config.Timeout {
 			s.ni.counters[countTimeouts].Add(1)
 			s.end(s.timeoutResult(d.Awaiting), reset)
@@ -84,7 +143,10 @@ func (s *session) tick() {
 			owed, patience = max(owed, now.Sub(c.watched.awaiting)), max(patience, silenceAfter(d))
 		}
 	}
-	quiet := min(owed, unheard)
+	quiet := owed
+	for i := 0; i < len(s.conns) && quiet >= calmTick; i++ {
+		quiet = min(quiet, s.conns[i].socket.Delivery().SinceHeard)
+	}
 	s.setSilent(owed > 0 && quiet >= patience)
 	switch {
 	case quiet >= calmTick && !w.silent:
@@ -100,7 +162,7 @@ func (w *connWatch) update(d sock.Delivery, now time.Time) {
 	if !w.pending || d.Mark != w.mark {
 		w.progressed, w.awaiting = now, time.Time{}
 	}
-	w.pending, w.mark = d.Pending, d.Mark
+	w.written, w.pending, w.mark = false, d.Pending, d.Mark
 	switch {
 	case !d.Awaiting:
 		w.awaiting = time.Time{}

@@ -149,7 +149,7 @@ func (c *conn) yield() {
 // wantsOwnCore reports whether c is one of several bulk connections, which are
 // there to use several cores, and has work for one.
 func (s *session) wantsOwnCore(c *conn) bool {
-	return len(s.conns) > 3 && c.backlog > scratchSize
+	return len(s.conns) > 3 && c.backlog > 2*minDirectPayload
 }
 
 // sendLone writes on the caller's goroutine, where Sent may not be called. Waking
@@ -219,7 +219,7 @@ func (c *conn) round(m manner) {
 	if len(c.noops) > 0 && c.offset == 0 {
 		c.lead, c.noops = append(c.lead, c.noops...), c.noops[:0]
 	}
-	s.watchOutput()
+	c.watchOutput()
 	wait := m == waitAndReport && c.full && c.done.Len() == 0
 	if wait {
 		c.socket.Attach()
@@ -243,7 +243,7 @@ func (c *conn) round(m manner) {
 	s.mu.Lock()
 	c.backlog -= c.retired
 	c.retired = 0
-	s.watchOutput()
+	c.watchOutput()
 	if c.sendErr != nil {
 		s.fail(c.sendErr)
 	}
@@ -285,13 +285,11 @@ func (c *conn) cancel(id uint64) {
 
 // encode writes the headers of tx to b and returns their size.
 func (c *conn) encode(b []byte, tx *lnd.Tx) int {
-	frame := sockwire.Frame{Type: sockwire.FrameLNet, Header: tx.Header}
-	n, _ := c.outFormat.Encode(b, &frame) // enqueue has checked the NIDs
+	n, _ := c.outFormat.EncodeMessage(b, &tx.Header) // enqueue has checked the NIDs
 	if c.session.ni.driver.Checksum {
 		sum := c.outFormat.StartChecksum(b[:n])
 		addToChecksum(&sum, tx.Payload)
-		frame.Checksum = sum.Sum()
-		_, _ = c.outFormat.Encode(b, &frame)
+		_, _ = c.outFormat.Encode(b, &sockwire.Frame{Type: sockwire.FrameLNet, Checksum: sum.Sum(), Header: tx.Header})
 	}
 	return n
 }
@@ -329,13 +327,15 @@ func (c *conn) gather(sc *scratch) {
 		if len(b)-used < headerSize+maxCopiedPayload || v.Room() < 2 || v.Bytes() >= maxWrite {
 			break
 		}
-		payload := tx.Payload
 		if skip < headerSize {
 			listed += skip
 			used += c.encode(b[used:], tx)
-		} else {
-			payload = payload.Skip(skip - headerSize)
+			if first, size := tx.Payload.First(), int(tx.Header.PayloadLength); size == len(first) && size <= maxCopiedPayload {
+				used += copy(b[used:], first)
+				continue
+			}
 		}
+		payload := tx.Payload.Skip(max(skip-headerSize, 0))
 		if payload.Len() <= maxCopiedPayload {
 			used += payload.CopyTo(b[used:])
 			continue

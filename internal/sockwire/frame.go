@@ -123,6 +123,19 @@ func (f Format) Encode(b []byte, frame *Frame) (int, error) {
 	return f.HeaderSize(), nil
 }
 
+// EncodeMessage is Encode for an LNET frame with no checksum or cookie. It spares
+// the caller a copy of the header.
+func (f Format) EncodeMessage(b []byte, h *wire.Header) (int, error) {
+	*(*[NoopSize]byte)(b) = [NoopSize]byte{}
+	binary.LittleEndian.PutUint32(b, order(f.BigEndian).swap32(uint32(FrameLNet)))
+	if f.Version == V4 {
+		h.EncodeLarge(b[NoopSize:])
+	} else if err := h.Encode(b[NoopSize:]); err != nil {
+		return 0, err
+	}
+	return f.HeaderSize(), nil
+}
+
 // Decode reads a frame from the start of b and returns the bytes read: NoopSize
 // or HeaderSize. Header.PayloadLength bytes follow; a NOOP has a zero Header.
 // It fails with ErrBadFrame, wire.ErrBadHeader or io.ErrUnexpectedEOF.

@@ -8,7 +8,7 @@ import (
 
 // maxQuickBytes is the most that one call moves without telling the scheduler.
 // Telling it wakes its monitor thread, which costs more than a small transfer.
-const maxQuickBytes = 96 << 10
+const maxQuickBytes = 320 << 10
 
 // Vector lists the pieces of memory of one read or write. The zero value is empty.
 type Vector struct {
