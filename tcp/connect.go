@@ -169,7 +169,11 @@ func (h *heldPorts) release(ends [2]netip.AddrPort) {
 func (d *dialer) release(socket *sock.Socket) {
 	d.s.mu.Lock()
 	d.s.dial.socket = nil
+	leaving := d.s.closing && !d.s.ended
 	d.s.mu.Unlock()
+	if leaving && d.ungreeted {
+		d.greetInPassing(socket)
+	}
 	socket.Release()
 }
 

@@ -55,6 +55,9 @@ type dialer struct {
 	ranOut   bool // of privileged ports, rather than lacking the privilege
 	believed bool // the listener knows us by our own NID and PID
 	ours     bool // the listener is not a kernel
+
+	kind      sockwire.ConnType // of the present connection
+	ungreeted bool              // nothing has been written on it
 }
 
 // startDial is for a session that nobody else has seen yet.

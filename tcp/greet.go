@@ -26,6 +26,7 @@ const (
 func (d *dialer) open(kind sockwire.ConnType) (r lnd.Result, retry bool) {
 	first := kind == sockwire.ConnControl
 	start := time.Now()
+	d.kind, d.ungreeted = kind, true
 	socket, r := d.connect(first)
 	if socket == nil {
 		return r, false
@@ -90,12 +91,26 @@ func (d *dialer) exchange(socket *sock.Socket, hello *sockwire.Hello) (answer so
 		err = d.waitUpTo(socket, d.n.config.Timeout)
 	}
 	if err == nil {
-		_, err = socket.Write(b)
+		var written int
+		written, err = socket.Write(b)
+		d.ungreeted = written == 0
 	}
 	if err != nil {
 		return answer, err
 	}
 	return sockwire.ReadHello(answerReader{d, socket, isFirst(hello.Type)})
+}
+
+// greetInPassing is for a connection that Close gave up on before its greeting,
+// as happens in a starved process. A kernel logs an error for a silent one.
+func (d *dialer) greetInPassing(socket *sock.Socket) {
+	if connected, _ := socket.Connected(); !connected {
+		return
+	}
+	hello := d.hello(d.kind)
+	if b, err := d.greeting(&hello); err == nil && socket.SetDeadline(time.Time{}) == nil {
+		_, _ = socket.Write(b) // an unused socket has room for it
+	}
 }
 
 // answerReader reads from a listener, and notices if the path falls silent.
