@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -32,6 +33,7 @@ type Process struct {
 	name   string
 	signal func(syscall.Signal)
 	done   chan struct{}
+	judged atomic.Bool // Succeed has shown its output, or found no need
 
 	mu             sync.Mutex
 	stdout, stderr bytes.Buffer
@@ -123,6 +125,7 @@ func (p *Process) Wait(t testing.TB) Result {
 func (p *Process) Succeed(t testing.TB) string {
 	t.Helper()
 	r := p.Wait(t)
+	p.judged.Store(true)
 	if r.Status != 0 {
 		t.Fatalf("%s: exit status %d\n%s", p.name, r.Status, r.Output())
 	}

@@ -21,12 +21,12 @@ type Command struct {
 type Launcher func(Command) (*Process, error)
 
 // Launch starts a command in the background. The end of the test kills it, and
-// shows its output if the test failed.
+// shows its output if the test failed without having called Succeed.
 func (l Launcher) Launch(t testing.TB, c Command) *Process {
 	t.Helper()
 	p := l.launch(t, c)
 	t.Cleanup(func() {
-		if out := p.Output(); t.Failed() && out != "" {
+		if out := p.Output(); t.Failed() && out != "" && !p.judged.Load() {
 			t.Logf("%s\n%s", p.name, Tail(out, 60))
 		}
 	})
