@@ -107,7 +107,7 @@ func (q *qp) putTransfer(at uint32, s *verbs.Send, flags uint32) uint32 {
 
 // putGrant writes the entry that binds a free window to its buffer and to this queue pair.
 func (q *qp) putGrant(at uint32, w *provider.Window, flags uint32) uint32 {
-	const listSize = 2 // as the vendor's library states it for one buffer
+	const listSize = segmentsPerBlock // one buffer, padded
 	b := q.block(at)
 	putControl(b, at, opcodeUMR, q.number, grantBlocks*segmentsPerBlock, flags, w.Key)
 	putUMR(b, umrCheckFree, listSize, maskLength|maskStart|maskAccess)

@@ -65,7 +65,9 @@ func (q *cq) add(c completion) {
 	}
 	e := (*[64]byte)(q.memory[q.produced%q.size*64:])
 	clear(e[:60])
-	be.PutUint32(e[32:], 0xa5<<24|c.index) // the high bytes of these words hold other things
+	if q.context.cqeVersion > 0 { // before, the word named a shared receive queue
+		be.PutUint32(e[32:], 0xa5<<24|c.index) // the high bytes of these words hold other things
+	}
 	be.PutUint32(e[56:], uint32(c.opcode)<<24|c.qp)
 	if c.syndrome == 0 {
 		be.PutUint32(e[44:], c.bytes)

@@ -191,7 +191,7 @@ func (a attrs) in(id uint16) []byte {
 }
 
 func (a attrs) out(id uint16) []byte {
-	if attr := a.find(id); attr != nil {
+	if attr := a.find(id); attr != nil && attr.Len > 0 {
 		return a.process.Memory(attr.Data, int(attr.Len))
 	}
 	return nil
@@ -213,7 +213,10 @@ func (c *Context) Ioctl(b []byte) error {
 		return syscall.EINVAL
 	}
 	a := attrs{c.process, unsafe.Slice(abi.At[abi.Attr](b[start:]), header.NumAttrs)}
-	r := request{driverIn: a.in(abi.AttrDriverIn), driverOut: a.out(abi.AttrDriverOut)}
+	var r request
+	if header.ObjectID < 0x1000 { // the driver's own objects give these ids other meanings
+		r.driverIn, r.driverOut = a.in(abi.AttrDriverIn), a.out(abi.AttrDriverOut)
+	}
 	if header.ObjectID != abi.ObjectDevice || header.MethodID != abi.MethodInvokeWrite {
 		if c.host.Generation != Current {
 			return syscall.EPROTONOSUPPORT

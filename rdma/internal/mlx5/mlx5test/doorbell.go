@@ -181,3 +181,13 @@ func (c *Context) Views() (views []View) {
 	}
 	return views
 }
+
+// Events returns how many wake-ups the context's completion queues have sent.
+func (c *Context) Events() (n int) {
+	c.host.mu.Lock()
+	defer c.host.mu.Unlock()
+	for _, q := range c.cqs {
+		n += int(q.events)
+	}
+	return n
+}

@@ -280,8 +280,8 @@ func (q *qp) changeWindow(e []byte) (syndrome uint8) {
 	if k == nil || !k.window || k.context != q.context || flags&0x20 != 0 && k.bound || flags&0x08 != 0 && k.qp != q.number {
 		return bindError
 	}
-	if be.Uint16(e[20:]) > 0 {
-		if flags&0x80 == 0 || len(e) < 192 || uint64(be.Uint32(e[128:])) != be.Uint64(fields[24:]) {
+	if list := int(be.Uint16(e[20:])) * 16; list > 0 {
+		if flags&0x80 == 0 || list%64 != 0 || len(e) != 128+list || uint64(be.Uint32(e[128:])) != be.Uint64(fields[24:]) {
 			return localOperation
 		}
 		k.regionKey, k.regionAddr = be.Uint32(e[132:]), be.Uint64(e[136:])
