@@ -2,11 +2,13 @@ package rdma
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"strings"
 	"time"
 
+	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/host"
 	"github.com/lnetgo/lnetgo/rdma/internal/selfcheck"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
@@ -64,6 +66,9 @@ func Check(ctx context.Context, device string) ([]CheckResult, error) {
 	for i := range results {
 		results[i].Kernel = kernelRelease()
 		for _, step := range selfcheck.Run(ctx, stack, results[i].Addr) {
+			if _, ofHost := errors.AsType[*verbs.HostError](step.Err); ofHost {
+				step.Err = hostError(lnd.StageOpen, step.Err)
+			}
 			results[i].Steps = append(results[i].Steps, CheckStep(step))
 		}
 	}

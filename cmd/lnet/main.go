@@ -41,6 +41,7 @@ Exit status: 0 success; 1 a peer did not answer, or a transfer or check failed;
 		newServeCommand(),
 		newPingCommand(),
 		newBenchCommand(),
+		newDevicesCommand(),
 		newDecodeCommand(),
 		newConfigCommand(),
 		newSendCommand(),
