@@ -57,6 +57,8 @@ type Config struct {
 	// Logger may be nil. Lines that a peer can provoke must be rate-limited; the
 	// logger that the transport supplies already is.
 	Logger *slog.Logger
+	// Trace may be nil.
+	Trace Trace
 }
 
 // DefaultTimeout is the kernel's LND timeout.

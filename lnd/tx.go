@@ -16,7 +16,8 @@ type Tx struct {
 	// fill all of Sink. A backend may fetch the data straight into it and set
 	// Result.Replied, or ignore it and let a REPLY arrive.
 	Sink Buffer
-	// Probe marks a recovery ping, which dials at once in spite of any back-off.
+	// Probe marks a test of the path, such as a recovery ping. It dials at once in
+	// spite of any back-off, and takes a small message's way whatever its size.
 	Probe bool
 	// Lone hints that the node has nothing else under way, so that holding the
 	// message back for a batch would gain nothing.

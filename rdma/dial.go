@@ -162,6 +162,7 @@ func (d *dial) attempt(ctx context.Context) (*conn, error) {
 		return nil, err
 	}
 	d.stage.Store(lnd.StageConnect)
+	n.trace.Report(lnd.Progress{Peer: d.peer.nid, Passed: lnd.Resolved})
 	if !n.admitDial() {
 		_ = id.Close()
 		return nil, &lnd.Error{Stage: lnd.StageConnect, Err: fmt.Errorf("%w: %d connections are open", lnd.ErrLimit, n.maxConns), Cure: "raise MaxConns"}
@@ -215,6 +216,7 @@ func (d *dial) handshake(ctx context.Context, c *conn) error {
 	}
 	d.request.Params.QueueDepth = ack.Params.QueueDepth
 	c.establish(ack.Src, int(ack.Params.QueueDepth))
+	d.ni.trace.Report(lnd.Progress{Peer: d.peer.nid, Passed: lnd.Established, HighPort: d.ni.unprivileged.Load(), KnownAs: ack.Dst.NID})
 	return nil
 }
 

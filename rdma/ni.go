@@ -25,6 +25,7 @@ type ni struct {
 	handler    lnd.Handler
 	allow      wire.NIDList
 	log        *slog.Logger
+	trace      lnd.Trace
 	local      o2ibwire.Endpoint
 	info       lnd.Info
 	stack      verbs.Stack

@@ -27,6 +27,9 @@ var (
 	ErrVersion = errors.New("has no protocol version in common with us")
 	// ErrRefused means that the listener answered with a refusal each time.
 	ErrRefused = errors.New("refused the connection")
+	// ErrWrongSource comes with ErrRefused from a node of this module that sees
+	// another address than our NID's, as it does through NAT.
+	ErrWrongSource = errors.New("the NID does not match the source address or the network")
 )
 
 const privilegeCure = "run as root or with CAP_NET_BIND_SERVICE"
@@ -119,7 +122,7 @@ var refusals = map[refusal]struct {
 	atLimit   bool
 }{
 	refusedNotAllowed:    {"the NID is not among those allowed", "add it to the peer's --allow list", countRefusedNotAllowed, false},
-	refusedAddress:       {"the NID does not match the source address or the network", "if NAT is on the path, let the peer allow NAT", countRefusedAddress, false},
+	refusedAddress:       {ErrWrongSource.Error(), "if NAT is on the path, let the peer allow NAT", countRefusedAddress, false},
 	refusedMaxConns:      {"too many connections", "raise the peer's MaxConns", countRefusedMaxConns, true},
 	refusedMaxPerAddress: {"too many connections from one address", "raise the peer's MaxConnsPerAddress", countRefusedMaxPerAddress, true},
 }

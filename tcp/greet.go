@@ -31,6 +31,7 @@ func (d *dialer) open(kind sockwire.ConnType) (r lnd.Result, retry bool) {
 	if socket == nil {
 		return r, false
 	}
+	d.report(lnd.Connected, wire.NID{})
 	hello := d.hello(kind)
 	answer, err := d.exchange(socket, &hello)
 	if err != nil {
@@ -40,13 +41,19 @@ func (d *dialer) open(kind sockwire.ConnType) (r lnd.Result, retry bool) {
 		}
 		return d.handshakeFailure(err), false
 	}
+	d.report(lnd.Answered, wire.NID{})
 	if r, retry = d.judge(&hello, &answer); r.Status == lnd.OK {
+		d.report(lnd.Established, answer.Dst)
 		r = d.adopt(socket, &answer)
 	}
 	if r.Status != lnd.OK {
 		d.release(socket)
 	}
 	return r, retry
+}
+
+func (d *dialer) report(passed lnd.Milestone, knownAs wire.NID) {
+	d.n.config.Trace.Report(lnd.Progress{Peer: d.s.peer.NID, Passed: passed, HighPort: d.highPort, KnownAs: knownAs})
 }
 
 func (d *dialer) hello(kind sockwire.ConnType) sockwire.Hello {
@@ -234,6 +241,9 @@ func (d *dialer) judge(hello, answer *sockwire.Hello) (r lnd.Result, retry bool)
 		}
 		if why.atLimit {
 			return rejected(why.cure, "%s %w: %w: %s", d.s.peer.NID, ErrRefused, lnd.ErrLimit, why.why), false
+		}
+		if refusal(answer.DstIncarnation) == refusedAddress {
+			return rejected(why.cure, "%s %w from %s: %w", d.s.peer.NID, ErrRefused, hello.Src, ErrWrongSource), false
 		}
 		return rejected(why.cure, "%s %w from %s: %s", d.s.peer.NID, ErrRefused, hello.Src, why.why), false
 	case answer.Type != hello.Type.Invert():

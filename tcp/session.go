@@ -109,7 +109,7 @@ func (s *session) enqueue(tx *lnd.Tx) *conn {
 		return nil
 	}
 	load := smallLoad
-	if s.conns[0].outFormat.IsBulk(int(tx.Header.PayloadLength)) {
+	if s.conns[0].outFormat.IsBulk(int(tx.Header.PayloadLength)) && !tx.Probe {
 		load = bulkLoad
 	}
 	c := s.sole[load]

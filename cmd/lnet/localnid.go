@@ -2,19 +2,16 @@ package main
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"slices"
-	"syscall"
 
+	"github.com/lnetgo/lnetgo/internal/rails"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
-
-var errNoIPRoute = errors.New("no IP route")
 
 // chooseNIDs picks the local NIs of a user who named none. It fails only if no
 // target can be reached.
@@ -51,25 +48,8 @@ func (p *nodePlan) sourceFor(target wire.NID) (wire.NID, error) {
 	if err := checkNet(next.Net()); err != nil {
 		return wire.NID{}, fmt.Errorf("%w; name a router with --route %s=GATEWAY", err, target.Net())
 	}
-	addr, err := sourceAddr(next.Addr())
+	addr, err := rails.SourceAddr(next.Addr())
 	return wire.NIDFromAddr(next.Net(), addr), err
-}
-
-// sourceAddr asks IP routing which address it would use. Connecting a UDP socket
-// sends nothing.
-func sourceAddr(to netip.Addr) (netip.Addr, error) {
-	const anyPort = 9
-	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(to, anyPort)))
-	if err != nil {
-		if errno, ok := errors.AsType[syscall.Errno](err); ok {
-			err = errno
-		}
-		return netip.Addr{}, &lnd.Error{
-			Stage: lnd.StageRoute, Err: fmt.Errorf("%w to %s: %v", errNoIPRoute, to, err), Cure: "check the address and this host's IP routes",
-		}
-	}
-	defer conn.Close()
-	return conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr(), nil
 }
 
 // firstNID returns the tcp NID of the first interface that is up, other than the

@@ -117,7 +117,7 @@ func (p *pingCommand) run(cmd *cobra.Command, args []string) error {
 	for i, target := range targets {
 		nids[i], results[i] = target.NID, &pingResult{series: series{target: target}}
 	}
-	if err := p.startNode(cmd, nids); errors.Is(err, errNoIPRoute) {
+	if err := p.startNode(cmd, nids); errors.Is(err, rails.ErrNoIPRoute) {
 		for _, r := range results {
 			_, r.err = p.plan.sourceFor(r.target.NID)
 		}
