@@ -43,6 +43,9 @@ func (l kernelLab) bench(t *testing.T, words string) {
 	}
 }
 
+// Linux warns of a copy in Lustre's own bulk client, whoever the server is.
+const ownCopyWarning = `WARNING: .*brw_client_prep_rpc`
+
 func TestAgainstKernels(t *testing.T) {
 	vmtest.EachRelease(t, func(t *testing.T, release vmtest.Release) {
 		l := kernelLab{lnet: testenv.Build(t, "./cmd/lnet")}
@@ -64,7 +67,7 @@ func TestAgainstKernels(t *testing.T) {
 				member.WaitFor(t, "listening")
 				t.Run("console", l.testConsole)
 				t.Run("member", l.testMember)
-				l.kernel.CheckLog(t)
+				l.kernel.CheckLog(t, ownCopyWarning)
 				l.kernel.Lnetctl(t, "net del --net "+l.net)
 				member.Stop(t)
 			})
