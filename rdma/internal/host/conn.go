@@ -49,6 +49,8 @@ type conn struct {
 	id    rdmacm.ID
 	phase phase
 	qp    *qp
+	// owesFarewell says that the peer has yet to be told of a disconnect.
+	owesFarewell bool
 }
 
 // newConn takes over an id.
@@ -354,18 +356,31 @@ func (c *conn) disconnect() (err error) {
 	if c.qp != nil && c.phase != finished {
 		err = c.qp.Fail()
 	}
-	if c.phase == connected {
-		// An accepted request that is not yet confirmed cannot be disconnected, and
-		// destroying it sends a reject. The peer may be established by then, and that
-		// crashes Lustre 2.15. Either command fails only if there is nothing to do.
-		_ = c.id.AssumeConfirmed()
-		_ = c.id.Disconnect()
+	c.owesFarewell = c.owesFarewell || c.phase == connected
+	if c.owesFarewell && !c.device.Load().isMute() {
+		c.sayFarewell()
 	}
 	c.phase = finished
 	if errors.Is(err, verbs.ErrDeviceGone) {
 		return nil
 	}
 	return err
+}
+
+func (c *conn) sayFarewell() {
+	if c.owesFarewell {
+		// An accepted request that is not yet confirmed cannot be disconnected, and
+		// destroying it sends a reject. The peer may be established by then, and that
+		// crashes Lustre 2.15. Either command fails only if there is nothing to do.
+		_ = c.id.AssumeConfirmed()
+		_ = c.id.Disconnect()
+		c.owesFarewell = false
+	}
+}
+
+func (c *conn) destroyID() error {
+	c.sayFarewell()
+	return wrap("destroy an rdma_cm id", c.id.Destroy())
 }
 
 func (c *conn) Close() error {
@@ -381,7 +396,9 @@ func (c *conn) Close() error {
 	if c.qp != nil {
 		err = c.qp.close()
 	}
-	err = errors.Join(err, wrap("destroy an rdma_cm id", c.id.Destroy()))
+	if !c.device.Load().park(func() { _ = c.destroyID() }) {
+		err = errors.Join(err, c.destroyID())
+	}
 	c.stack.remove(c.tag)
 	return err
 }

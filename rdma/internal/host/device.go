@@ -36,6 +36,7 @@ type device struct {
 	removed  atomic.Bool
 	release  func() error  // closes the provider and the context, once
 	stopped  chan struct{} // readEvents has returned
+	parked   parked
 
 	mu  sync.Mutex
 	cqs map[uint64]*cq // by tag; nil once closed
@@ -135,6 +136,7 @@ func (d *device) readEvents() {
 		}
 		switch e.EventType {
 		case abi.EventPortActive:
+			d.unpark()
 			d.announce(verbs.Event{Kind: verbs.PortUp, Port: int(e.Element)})
 		case abi.EventPortError:
 			d.announce(verbs.Event{Kind: verbs.PortDown, Port: int(e.Element)})
