@@ -1,12 +1,6 @@
 package rdma
 
-import (
-	"errors"
-
-	"github.com/lnetgo/lnetgo/lnd"
-)
-
-var errAbortCost = errors.New("a cancelled transfer could be stopped in no other way")
+import "github.com/lnetgo/lnetgo/lnd"
 
 // abort cancels the send or receive with that id, and reports whether the
 // connection has it.

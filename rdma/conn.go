@@ -63,7 +63,6 @@ type conn struct {
 	writes    transferQueue // data to write
 	transfers transferTable
 	windows   []verbs.Window // closed ones
-	exposed   int            // open ones
 	sources   borrower
 	sinks     borrower
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/host"
+	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -80,6 +81,7 @@ type Driver struct {
 	openStack func(local netip.Addr) (verbs.Stack, error)
 
 	links    linkwatch.Watcher
+	pins     pinned.Line
 	spinners atomic.Int32 // connections that are busy polling
 
 	mu   sync.Mutex

@@ -95,6 +95,9 @@ type failure struct {
 	err    error
 	// vague marks a mere symptom, which a failed completion may yet explain.
 	vague bool
+	// requeue says that nothing is wrong with the path, so that the messages that
+	// had not left should take another connection.
+	requeue bool
 }
 
 func failed(status lnd.Status, stage lnd.Stage, err error, cure string) *failure {

@@ -3,6 +3,7 @@ package rdma
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
@@ -48,7 +49,26 @@ func (n *ni) withMemory(ctx context.Context, f func() error) error {
 			return err
 		}
 		if !slices.ContainsFunc(n.driver.interfaces(), shrink) {
-			return f() // a pool may have shrunk by itself meanwhile
+			return n.afterTransfers(f)
+		}
+	}
+}
+
+// A sleeper holds a place in line, and looks for itself.
+type sleeper struct{ _ byte }
+
+func (*sleeper) Wake() {}
+
+// afterTransfers calls f again while the transfers that have memory pinned end,
+// and lets no others begin.
+func (n *ni) afterTransfers(f func() error) error {
+	pins, place := &n.driver.pins, new(sleeper)
+	pins.Join(place)
+	defer pins.Leave(place)
+	for began := time.Now(); ; time.Sleep(10 * time.Millisecond) {
+		last := pins.Pins() == 0 || time.Since(began) > pinPatience
+		if err := f(); last || !pinned.IsShortage(err) {
+			return err
 		}
 	}
 }
@@ -80,17 +100,13 @@ type borrower struct {
 // borrow takes a bounce buffer if there is one. With wait, the connection is
 // woken when it should try again.
 func (c *conn) borrow(b *borrower, size int, wait bool) (pinned.Loan, bool) {
-	if b.held > 0 && b.held+size > b.pool.Share() {
-		return pinned.Loan{}, false // the end of our own transfers brings us back
-	}
 	var waiter pinned.Waiter
 	if wait {
 		waiter = c
 	}
-	loan, ok := b.pool.Borrow(size, c.peer.serial, waiter)
+	loan, ok := b.pool.Borrow(size, b.held, c.peer.serial, waiter)
 	if ok {
 		b.held += size
-		c.ni.counters.bouncedBytes.Add(uint64(size))
 	}
 	if wait {
 		if !ok && !b.inLine {

@@ -108,6 +108,8 @@ func (n *ni) Send(tx *lnd.Tx) {
 	}
 	n.mu.RUnlock()
 	if c == nil || !c.send(tx) {
+		n.mu.Lock()
+		defer n.mu.Unlock()
 		n.sendOrDial(tx)
 	}
 }
@@ -124,10 +126,8 @@ func checkTx(tx *lnd.Tx) error {
 	return h.Validate()
 }
 
-// sendOrDial is the slow path of Send.
+// sendOrDial is the slow path of Send. ni.mu is held.
 func (n *ni) sendOrDial(tx *lnd.Tx) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
 	nid := tx.Peer.NID
 	f, p := n.unusable(), n.peers[nid]
 	for ; f == nil && p != nil && len(p.conns) > 0; p = n.peers[nid] {

@@ -119,6 +119,15 @@ func (n *ni) detach(c *conn) {
 	} else {
 		n.reportSilence(c.peer)
 	}
+	if c.failure.Load().requeue {
+		var queue lnd.Queue
+		c.mu.Lock()
+		queue.Take(&c.queue)
+		c.mu.Unlock()
+		for queue.Len() > 0 {
+			n.sendOrDial(queue.Pop())
+		}
+	}
 }
 
 func (n *ni) forget(p *peer) {

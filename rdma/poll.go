@@ -2,7 +2,6 @@ package rdma
 
 import (
 	"bytes"
-	"errors"
 	"runtime"
 	"time"
 
@@ -187,7 +186,7 @@ func (p *poller) tearDown() {
 	p.mu.Lock()
 	p.unlockAndDeliver()
 
-	if f.status == lnd.Canceled || f.vague || errors.Is(f.err, errAbortCost) {
+	if f.status == lnd.Canceled || f.vague {
 		n.log.Debug("connection closed", "peer", p.remote.NID, "cause", f.err)
 	} else {
 		n.log.Warn("connection failed", "peer", p.remote.NID, "error", f.err)
@@ -231,6 +230,7 @@ func (c *conn) failEverything(f *failure) {
 	}
 	c.sources.endRound(c)
 	c.sinks.endRound(c)
+	c.ni.driver.pins.Leave(c)
 }
 
 func (c *conn) emit(e event) { c.events = append(c.events, e) }

@@ -1,8 +1,6 @@
 package rdma
 
 import (
-	"errors"
-
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
@@ -16,9 +14,6 @@ const (
 	// maxNoops is how many NOOPs the protocol lets us have uncompleted.
 	maxNoops = 2
 )
-
-// errNoBounce means that the sink must wait for a bounce buffer.
-var errNoBounce = errors.New("no bounce buffer is free")
 
 // post gives the adapter everything that is ready, with conn.mu held. Each step
 // stops at what it lacks, and the event that supplies it leads here again. None
@@ -70,81 +65,6 @@ func (c *conn) addRefusal(t *transfer) {
 	c.out.Cookie, c.out.Status = t.peerCookie, t.status
 	c.finish(t, lnd.Result{})
 	c.addMessage(kind, lnd.Buffer{})
-}
-
-// postSinks answers accepted PUT_REQs.
-func (c *conn) postSinks() {
-	for t := c.accepted.head; t != nil && c.sends.hasRoom(2); t = c.accepted.head {
-		if !t.receiving { // aborted
-			c.accepted.pop()
-			c.addRefusal(t)
-			continue
-		}
-		err := c.openSink(t, true)
-		if err == errNoBounce || c.exposed > 0 && errors.Is(err, verbs.ErrMemlock) {
-			return
-		}
-		c.accepted.pop()
-		if err != nil {
-			c.report(t, lnd.Result{Status: lnd.LocalError, Err: hostError(lnd.StageTransfer, err)})
-			t.status = statusNoMemory
-			c.addRefusal(t)
-			continue
-		}
-		c.out.Cookie, c.out.DstCookie = t.peerCookie, t.cookie
-		c.addMessage(o2ibwire.PutAck, lnd.Buffer{})
-	}
-}
-
-// openSink lets the peer write to t.data or a stand-in, and describes it in c.out.
-// The description is exact, since it is what sets the length of a PUT.
-func (c *conn) openSink(t *transfer, wait bool) error {
-	sink := t.data.First()
-	region := c.ni.account.Find(sink)
-	direct := region != nil && len(sink) == t.data.Len()
-	var remote verbs.Remote
-	var err error
-	switch {
-	case direct && region.PeerWritable:
-		remote = region.Remote(sink)
-	case direct:
-		remote, err = c.grant(t, sink, region.Key())
-	default:
-		var ok bool
-		if t.loan, ok = c.borrow(&c.sinks, t.data.Len(), wait); !ok {
-			return errNoBounce
-		}
-		if remote, err = c.grant(t, t.loan.Bytes, t.loan.Key); err != nil {
-			c.sinks.repay(&t.loan)
-		}
-	}
-	if err != nil {
-		return err
-	}
-	t.direct, t.length = direct, t.data.Len()
-	c.setState(t, awaitingData)
-	c.out.Sink.Key = remote.Key
-	c.out.Sink.Frags = append(c.out.Sink.Frags[:0], o2ibwire.Fragment{Addr: remote.Addr, Length: uint32(t.length)})
-	return nil
-}
-
-// grant opens a window on sink, under a key that only this queue pair honours.
-func (c *conn) grant(t *transfer, sink []byte, key uint32) (verbs.Remote, error) {
-	if len(c.windows) == 0 {
-		window, err := c.qp.NewWindow()
-		if err != nil {
-			return verbs.Remote{}, err
-		}
-		c.windows = append(c.windows, window)
-	}
-	last := len(c.windows) - 1
-	remote, err := c.windows[last].Aim(sink, key)
-	if err == nil {
-		t.window, c.windows = c.windows[last], c.windows[:last]
-		c.exposed++
-		c.add(verbs.Send{Op: verbs.OpGrant, Window: t.window})
-	}
-	return remote, err
 }
 
 // postRequests sends the queued messages, in order.
@@ -241,7 +161,7 @@ func (c *conn) addWrite(t *transfer) bool {
 		if !ok {
 			return false
 		}
-		t.data.CopyTo(loan.Bytes)
+		c.ni.counters.bouncedBytes.Add(uint64(t.data.CopyTo(loan.Bytes)))
 		request.Data, request.Key = loan.Bytes, loan.Key
 		c.add(request).loan = loan
 	}

@@ -153,14 +153,3 @@ func (c *conn) receiveGetDone(m *o2ibwire.Msg) {
 	r.MayHaveArrived = r.Status != lnd.OK
 	c.closeSink(t, r)
 }
-
-// closeSink ends a transfer into our memory, once the peer can no longer write.
-func (c *conn) closeSink(t *transfer, r lnd.Result) {
-	if t.window == nil {
-		c.finish(t, r)
-		return
-	}
-	t.result = r
-	c.setState(t, revoking)
-	c.answers.push(t)
-}

@@ -136,8 +136,7 @@ func (c *conn) finish(t *transfer, r lnd.Result) {
 	c.report(t, r)
 	c.sinks.repay(&t.loan)
 	if t.window != nil {
-		c.windows = append(c.windows, t.window)
-		c.exposed--
+		c.recycle(t.window)
 	}
 	c.releaseCredit(t)
 	*t = transfer{conn: c, cookie: t.cookie, target: o2ibwire.Descriptor{Frags: t.target.Frags[:0]}}

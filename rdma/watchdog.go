@@ -32,6 +32,7 @@ type watchdog struct {
 	heard    int    // tick of the last completion, or of the post that ended idleness
 	acked    int    // the same for send completions alone
 	dequeued int    // tick at which the queue last moved
+	pinned   int    // tick at which a sink last waited for a reason that would pass
 	posted   uint64 // sendQueue.posted at the last tick
 
 	progressed bool          // there was a completion since the last tick
@@ -120,12 +121,16 @@ func (c *conn) checkDeadlines() (waiting bool) {
 		waiting = true
 		switch {
 		case t.aborted && w.age(t.abortedAt) > abortGrace:
-			c.fail(transferFailure(lnd.LocalAborted, "the connection to %s was closed: %w", c.remote.NID, errAbortCost))
+			f := transferFailure(lnd.Canceled, "the connection to %s was closed to stop a cancelled transfer", c.remote.NID)
+			f.requeue = true
+			c.fail(f)
 		case w.age(t.since) <= limit:
 		case t.state == awaitingAck:
 			c.timeOut(lnd.RemoteTimeout, "the answer to a PUT_REQ")
 		case t.state == awaitingData:
 			c.timeOut(lnd.RemoteTimeout, "its data")
+		case t == c.accepted.head && !c.ni.driver.pins.IsTurnOf(c):
+			c.timeOut(lnd.LocalTimeout, "locked memory")
 		case t == c.accepted.head && c.sinks.inLine, t == c.writes.head && c.sources.inLine:
 			c.timeOut(lnd.LocalTimeout, "a bounce buffer")
 		}

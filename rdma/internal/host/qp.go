@@ -178,6 +178,8 @@ func (w *registeredWindow) Aim(b []byte, _ uint32) (verbs.Remote, error) {
 	return verbs.Remote{Addr: addr, Key: mr.Rkey}, nil
 }
 
+func (w *registeredWindow) Unpin() error { return w.release(false) }
+
 // release ends the registration, if there is one.
 func (w *registeredWindow) release(forGood bool) error {
 	w.mu.Lock()

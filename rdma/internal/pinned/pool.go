@@ -5,7 +5,6 @@ import (
 	"math/bits"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 )
 
@@ -24,10 +23,11 @@ const (
 type Pool struct {
 	account *Account
 	config  PoolConfig
-	ceiling atomic.Int64 // slabs that it may have at present; written under mu
 
 	mu        sync.Mutex
 	slabs     []*slab
+	ceiling   int           // slabs that it may have at present
+	hopefuls  []Waiter      // have their share, and wait for the pool to grow
 	waiters   []Waiter      // first come, first served
 	wanted    bool          // a request found no room
 	active    bool          // there was a request since idle last fired
@@ -54,9 +54,6 @@ type slab struct {
 	owners [units]uint64
 }
 
-// A Waiter is told when to ask again. Wake must not block or call the pool.
-type Waiter interface{ Wake() }
-
 // A Loan is a buffer of a Pool. The zero value is none.
 type Loan struct {
 	Bytes []byte
@@ -73,19 +70,20 @@ func NewPool(a *Account, config PoolConfig) (*Pool, error) {
 		return nil, err
 	}
 	p := &Pool{account: a, config: config, slabs: []*slab{{Block: block}}, freed: make(chan struct{})}
-	p.ceiling.Store(int64(config.MaxSlabs))
+	p.ceiling = config.MaxSlabs
 	p.idle = time.AfterFunc(idleLife, p.trim)
 	p.idle.Stop()
 	return p, nil
 }
 
-// Share is how many bytes one borrower should hold at most, so that a stalled
-// peer leaves something for the others.
-func (p *Pool) Share() int { return int(p.ceiling.Load()) * p.config.SlabSize / 4 * 3 }
-
 // Borrow lends size bytes, from 1 to SlabSize, and never blocks. If it cannot,
-// and w is not nil, w joins the line until it is served or calls Leave.
-func (p *Pool) Borrow(size int, owner uint64, w Waiter) (Loan, bool) {
+// and w is not nil, w is woken when it should ask again, and may keep a place in
+// the line until it is served or calls Leave.
+//
+// The borrower already has held bytes. It gets no more than three quarters of the
+// pool, so that a stalled peer leaves something for the others; past that it must
+// also ask again when it has returned some.
+func (p *Pool) Borrow(size, held int, owner uint64, w Waiter) (Loan, bool) {
 	unit := p.config.SlabSize / units
 	count := (size + unit - 1) / unit
 
@@ -93,20 +91,23 @@ func (p *Pool) Borrow(size int, owner uint64, w Waiter) (Loan, bool) {
 	p.active = true
 	var s *slab
 	var first int
-	if len(p.waiters) == 0 || p.waiters[0] == w {
+	greedy := held > 0 && held+size > len(p.usable())*p.config.SlabSize/4*3
+	if !greedy && (len(p.waiters) == 0 || p.waiters[0] == w) {
 		s, first = p.findRoom(count)
 	}
 	if s == nil {
-		if w != nil && !slices.Contains(p.waiters, w) {
-			p.waiters = append(p.waiters, w)
-		}
 		p.askForMore()
+		if !greedy {
+			p.waiters = join(p.waiters, w)
+		} else if p.waiters = leave(p.waiters, w); p.wanted {
+			p.hopefuls = join(p.hopefuls, w)
+		}
 		p.mu.Unlock()
 		return Loan{}, false
 	}
 	mask := ^uint64(0) >> (units - count) << first
 	s.lent |= mask
-	p.leave(w)
+	p.waiters = leave(p.waiters, w)
 	p.mu.Unlock()
 
 	for i := first; p.config.Scrub && i < first+count; i++ {
@@ -118,10 +119,12 @@ func (p *Pool) Borrow(size int, owner uint64, w Waiter) (Loan, bool) {
 	return Loan{s.Bytes[first*unit:][:size:size], s.Key, s, mask}, true
 }
 
-// findRoom returns the first run of count free units. It passes over the slabs
-// above the ceiling, so that they drain.
+// usable leaves out the slabs above the ceiling, so that they drain.
+func (p *Pool) usable() []*slab { return p.slabs[:min(len(p.slabs), p.ceiling)] }
+
+// findRoom returns the first run of count free units.
 func (p *Pool) findRoom(count int) (s *slab, first int) {
-	for _, s := range p.slabs[:min(len(p.slabs), int(p.ceiling.Load()))] {
+	for _, s := range p.usable() {
 		starts := ^s.lent
 		for run := 1; run < count && starts != 0; {
 			step := min(run, count-run)
@@ -143,7 +146,7 @@ func (p *Pool) Return(l Loan) {
 		panic("pinned: a bounce buffer was returned twice")
 	}
 	l.slab.lent &^= l.mask
-	p.wakeFirst()
+	wakeFirst(p.waiters)
 	if l.slab.lent == 0 && p.surplus() > 0 {
 		p.startAdjusting()
 	}
@@ -153,28 +156,15 @@ func (p *Pool) Return(l Loan) {
 func (p *Pool) Leave(w Waiter) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.leave(w)
-}
-
-func (p *Pool) leave(w Waiter) {
-	if i := slices.Index(p.waiters, w); i >= 0 {
-		p.waiters = slices.Delete(p.waiters, i, i+1)
-		p.wakeFirst()
-	}
-}
-
-func (p *Pool) wakeFirst() {
-	if len(p.waiters) > 0 {
-		p.waiters[0].Wake()
-	}
+	p.waiters = leave(p.waiters, w)
 }
 
 // surplus is the number of slabs above the ceiling, or minus the room below it.
-func (p *Pool) surplus() int { return len(p.slabs) - int(p.ceiling.Load()) }
+func (p *Pool) surplus() int { return len(p.slabs) - p.ceiling }
 
 func (p *Pool) askForMore() {
-	if most := int64(p.config.MaxSlabs); p.ceiling.Load() < most && time.Now().After(p.capUntil) {
-		p.ceiling.Store(most)
+	if p.ceiling < p.config.MaxSlabs && !time.Now().Before(p.capUntil) {
+		p.ceiling = p.config.MaxSlabs
 	}
 	if p.surplus() < 0 {
 		p.wanted = true
@@ -183,7 +173,7 @@ func (p *Pool) askForMore() {
 }
 
 func (p *Pool) lowerCeiling(slabs int, hold time.Duration) {
-	p.ceiling.Store(int64(max(1, slabs)))
+	p.ceiling = max(1, slabs)
 	p.capUntil = time.Now().Add(hold)
 	p.startAdjusting()
 }
@@ -208,7 +198,7 @@ func (p *Pool) adjust() {
 		} else {
 			break
 		}
-		p.wakeFirst()
+		wakeFirst(p.waiters)
 	}
 	p.adjusting, p.wanted = false, false
 }
@@ -228,9 +218,17 @@ func (p *Pool) addSlab() {
 	block, err := p.account.Allocate(p.config.SlabSize)
 	p.mu.Lock()
 	p.wanted = false
+	for _, w := range p.hopefuls {
+		w.Wake()
+	}
+	p.hopefuls = nil
 	if err != nil {
-		// Give some back: connections need locked memory too.
-		p.lowerCeiling(len(p.slabs)*3/4, shortageMemory)
+		// Connections need locked memory too, so give one back if two are unused.
+		keep, unused := len(p.slabs), slices.DeleteFunc(slices.Clone(p.slabs), func(s *slab) bool { return s.lent != 0 })
+		if len(unused) >= 2 {
+			keep--
+		}
+		p.lowerCeiling(min(keep, p.ceiling), shortageMemory)
 		return
 	}
 	p.slabs = append(p.slabs, &slab{Block: block})
@@ -250,8 +248,15 @@ func (p *Pool) trim() {
 	}
 }
 
-// Shrink halves the pool for the sake of something that cannot do without the
-// memory, and waits for the first slab to go. It reports whether one did.
+// Halve gives up slabs, as their loans end, for the sake of something that cannot
+// do without the memory.
+func (p *Pool) Halve() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.lowerCeiling(min(p.ceiling, len(p.slabs)/2), shortageMemory)
+}
+
+// Shrink is Halve, and waits for the first slab to go. It reports whether one did.
 func (p *Pool) Shrink(ctx context.Context) bool {
 	p.mu.Lock()
 	if p.closed || len(p.slabs) == 1 && !p.adjusting {

@@ -60,6 +60,14 @@ type Window interface {
 	Aim(b []byte, key uint32) (Remote, error)
 }
 
+// A PinningWindow is a Window that registers its buffer, which then counts against
+// the limit on locked memory a second time. Aim opens it, so it needs no OpGrant.
+type PinningWindow interface {
+	Window
+	// Unpin closes it at once, in place of an OpRevoke.
+	Unpin() error
+}
+
 // Op is the kind of a Send.
 type Op uint8
 

@@ -116,8 +116,8 @@ type Host struct {
 	nextPort uint16
 	stats    Stats
 
-	memlock                                       int
-	unprivileged, cut, down, gone, slow, stalling bool
+	memlock                                                int
+	unprivileged, cut, down, gone, slow, stalling, pinning bool
 }
 
 // Stats are a host's counters and present levels.
@@ -150,6 +150,9 @@ func (h *Host) Stats() Stats {
 
 // SetMemlock limits the bytes that the host's stacks register between them.
 func (h *Host) SetMemlock(limit int) { h.change(func() { h.memlock = limit }) }
+
+// PinWindows makes the host's windows PinningWindows, as Soft-RoCE's are.
+func (h *Host) PinWindows() { h.change(func() { h.pinning = true }) }
 
 // DropPrivilege denies the ports below 1024.
 func (h *Host) DropPrivilege() { h.change(func() { h.unprivileged = true }) }

@@ -167,15 +167,21 @@ func (s *stack) Register(b []byte, access verbs.Access) (verbs.Region, error) {
 	if err := s.usable(); err != nil {
 		return nil, err
 	}
-	h := s.host
-	if h.memlock >= 0 && h.stats.Locked+len(b) > h.memlock {
-		return nil, &verbs.HostError{Kind: verbs.ErrMemlock, Detail: fmt.Sprintf("%d more bytes do not fit in %d", len(b), h.memlock)}
+	if err := s.host.pin(len(b)); err != nil {
+		return nil, err
 	}
 	r := &region{stack: s, bytes: b, key: s.fabric.nextSerial(), access: access}
 	s.regions[r.key] = r
 	s.count(1)
-	h.stats.Locked += len(b)
 	return r, nil
+}
+
+func (h *Host) pin(size int) error {
+	if h.memlock >= 0 && h.stats.Locked+size > h.memlock {
+		return &verbs.HostError{Kind: verbs.ErrMemlock, Detail: fmt.Sprintf("%d more bytes do not fit in %d", size, h.memlock)}
+	}
+	h.stats.Locked += size
+	return nil
 }
 
 // use returns the region that lets the adapter have b, or nil.

@@ -1,0 +1,155 @@
+package rdma
+
+import (
+	"errors"
+	"time"
+
+	"github.com/lnetgo/lnetgo/internal/o2ibwire"
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
+)
+
+// A sink is where a peer writes the data of one transfer. It is opened under a key
+// of its own, and closed before anybody else gets to see the memory.
+
+// pinPatience is how long a sink waits for locked memory that no transfer holds.
+const pinPatience = time.Second
+
+var (
+	errNoBounce = errors.New("no bounce buffer is free")
+	errNoTurn   = errors.New("others wait for locked memory")
+)
+
+// postSinks answers accepted PUT_REQs.
+func (c *conn) postSinks() {
+	pins := &c.ni.driver.pins
+	for t := c.accepted.head; t != nil && c.sends.hasRoom(2); t = c.accepted.head {
+		var err error
+		if t.receiving { // and not aborted
+			if err = c.openSink(t, true); err == errNoBounce {
+				break
+			}
+			if c.worthWaiting(t, err) {
+				pins.Join(c)
+				return
+			}
+		}
+		pins.Leave(c)
+		c.accepted.pop()
+		if err != nil {
+			c.report(t, lnd.Result{Status: lnd.LocalError, Err: hostError(lnd.StageTransfer, err)})
+			t.status = statusNoMemory
+		}
+		if !t.receiving {
+			c.addRefusal(t)
+			continue
+		}
+		c.out.Cookie, c.out.DstCookie = t.peerCookie, t.cookie
+		c.addMessage(o2ibwire.PutAck, lnd.Buffer{})
+	}
+	pins.Leave(c)
+}
+
+// worthWaiting reports whether the locked memory that a sink lacks can come free.
+func (c *conn) worthWaiting(t *transfer, err error) bool {
+	d := c.ni.driver
+	switch {
+	case !errors.Is(err, verbs.ErrMemlock):
+		return err == errNoTurn
+	case c.clock.age(t.since) >= c.ni.timeout:
+		return false
+	case d.pins.Pins() > 0:
+		c.clock.pinned = c.clock.ticks
+		return true
+	}
+	for _, n := range d.interfaces() {
+		n.sinks.Halve()
+		n.sources.Halve()
+	}
+	return c.clock.age(max(t.since, c.clock.pinned)) < pinPatience
+}
+
+// openSink lets the peer write to t.data or a stand-in, and describes it in c.out.
+// The description is exact, since it is what sets the length of a PUT.
+func (c *conn) openSink(t *transfer, wait bool) error {
+	sink := t.data.First()
+	region := c.ni.account.Find(sink)
+	direct := region != nil && len(sink) == t.data.Len()
+	var remote verbs.Remote
+	var err error
+	switch {
+	case direct && region.PeerWritable:
+		remote = region.Remote(sink)
+	case !c.ni.driver.pins.IsTurnOf(c):
+		c.clock.pinned, err = c.clock.ticks, errNoTurn
+	case direct:
+		remote, err = c.grant(t, sink, region.Key())
+	default:
+		var ok bool
+		if t.loan, ok = c.borrow(&c.sinks, t.data.Len(), wait); !ok {
+			c.clock.pinned = c.clock.ticks
+			return errNoBounce
+		}
+		if remote, err = c.grant(t, t.loan.Bytes, t.loan.Key); err != nil {
+			c.sinks.repay(&t.loan)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	t.direct, t.length = direct, t.data.Len()
+	c.ni.counters.bouncedBytes.Add(uint64(len(t.loan.Bytes)))
+	c.setState(t, awaitingData)
+	c.out.Sink.Key = remote.Key
+	c.out.Sink.Frags = append(c.out.Sink.Frags[:0], o2ibwire.Fragment{Addr: remote.Addr, Length: uint32(t.length)})
+	return nil
+}
+
+// grant opens a window on sink.
+func (c *conn) grant(t *transfer, sink []byte, key uint32) (verbs.Remote, error) {
+	if len(c.windows) == 0 {
+		window, err := c.qp.NewWindow()
+		if err != nil {
+			return verbs.Remote{}, err
+		}
+		c.windows = append(c.windows, window)
+	}
+	last := len(c.windows) - 1
+	remote, err := c.windows[last].Aim(sink, key)
+	if err != nil {
+		return remote, err
+	}
+	t.window, c.windows = c.windows[last], c.windows[:last]
+	if _, ok := t.window.(verbs.PinningWindow); ok {
+		c.ni.driver.pins.Pinned()
+	} else {
+		c.add(verbs.Send{Op: verbs.OpGrant, Window: t.window})
+	}
+	return remote, nil
+}
+
+// closeSink ends a transfer into our memory, once the peer can no longer write.
+func (c *conn) closeSink(t *transfer, r lnd.Result) {
+	t.result = r
+	c.setState(t, revoking)
+	switch window := t.window.(type) {
+	case nil:
+		c.finish(t, r)
+	case verbs.PinningWindow:
+		if err := window.Unpin(); err != nil {
+			c.fail(deviceFailure(c.remote.NID, err))
+		} else {
+			c.finish(t, r)
+		}
+	default:
+		c.answers.push(t)
+	}
+}
+
+// recycle takes back a window that is closed.
+func (c *conn) recycle(window verbs.Window) {
+	c.windows = append(c.windows, window)
+	if _, ok := window.(verbs.PinningWindow); ok {
+		c.ni.driver.pins.Unpinned()
+	}
+}
