@@ -40,7 +40,7 @@ func TestConformance(t *testing.T) {
 	}{
 		{"Default", nil, -1},
 		{"FourDeepConnections", func(d *Driver) { d.ConnsPerPeer, d.QueueDepth = 4, 64 }, -1},
-		{"LittleMemory", nil, 2560 << 10},
+		{"LittleMemory", nil, 3584 << 10},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			var fabric *verbstest.Fabric
@@ -48,6 +48,9 @@ func TestConformance(t *testing.T) {
 				fabric = verbstest.NewFabric(t)
 				for _, nid := range suiteNIDs {
 					fabric.Host(nid.Addr()).SetMemlock(test.memlock)
+					if test.memlock >= 0 {
+						fabric.Host(nid.Addr()).PinWindows()
+					}
 				}
 				return fabric.Open
 			}, test.configure)
