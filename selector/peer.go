@@ -182,7 +182,8 @@ type PeerSpec struct {
 // them. The peer of the first NID that is already known is the one replaced:
 // those of its interfaces that are not listed are removed, and returned.
 //
-// Only a static spec can replace a static peer, and none can take from another.
+// Only a static spec that starts with one of its NIDs can replace a static peer,
+// and none can take from another.
 // After an error nothing has changed.
 func (s *Selector) SetPeer(spec PeerSpec) (p *Peer, dropped []*PeerNI, err error) {
 	s.mu.Lock()
@@ -207,7 +208,7 @@ func (s *Selector) SetPeer(spec PeerSpec) (p *Peer, dropped []*PeerNI, err error
 	}
 	pins := make(map[*PeerNI]*Local)
 	for _, h := range holders {
-		if h.static && (h != old || !spec.Static) {
+		if h.static && (h != old || !spec.Static || nis[0] == nil) {
 			taken := nis[slices.IndexFunc(nis, func(ni *PeerNI) bool { return ni != nil && ni.Peer() == h })]
 			return nil, nil, fmt.Errorf("peer %v: %v %w, %v", spec.NIDs[0], taken.nid, ErrStaticPeer, h.Primary())
 		}

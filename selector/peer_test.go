@@ -82,6 +82,7 @@ func TestBadPeerSpecChangesNothing(t *testing.T) {
 		{PeerSpec{}, "at least one"},
 		{PeerSpec{NIDs: nids("21 12")}, ErrStaticPeer.Error()},
 		{PeerSpec{NIDs: nids("21 12"), Static: true}, ErrStaticPeer.Error()},
+		{PeerSpec{NIDs: nids("31 12"), Static: true}, ErrStaticPeer.Error()},
 		{PeerSpec{NIDs: nids("11 12 13"), MultiRail: true}, ErrStaticPeer.Error()},
 		{PeerSpec{NIDs: nids("11 12")}, ErrStaticPeer.Error()},
 		{PeerSpec{NIDs: nids("21 1")}, ErrOwnNID.Error()},
