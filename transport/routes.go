@@ -17,6 +17,7 @@ type gateway struct {
 	checkAt   instant
 	checking  bool
 	reachable bool
+	nids      []wire.NID                // those that it last listed; nil until it has answered
 	trouble   map[*selector.Route]error // why each dead route is so
 }
 
@@ -84,6 +85,22 @@ func (n *Node) gatewayOf(p *remote) *gateway {
 		}
 	}
 	return nil
+}
+
+// spareGateway keeps a routed message from asking a gateway to forward it to one of
+// its own NIDs: a router logs that as an error and closes the connection. Such a
+// message goes to the near NID. It reports whether m must wait to learn the NIDs.
+func (n *Node) spareGateway(m *message) (parked bool) {
+	g := n.gatewayOf(m.hop)
+	switch {
+	case g == nil:
+	case slices.Contains(g.nids, m.path.Dst.NID()):
+		m.path.Dst, m.path.Route = m.path.Next, nil
+	case g.nids == nil && m.purpose == purposePing && m.hop.discovery != nil:
+		n.park(m, m.hop)
+		return true
+	}
+	return false
 }
 
 func (n *Node) isGatewayTo(hop *remote, net wire.Net) bool {
@@ -163,7 +180,12 @@ func (n *Node) judgeRoutes(g *gateway, info *wire.PingInfo, unreachable error) {
 	if n.phase != running || n.gateways[g.nid] != g { // it may have been removed during its check
 		return
 	}
-	g.reachable = unreachable == nil
+	if g.reachable = unreachable == nil; g.reachable {
+		g.nids = make([]wire.NID, len(info.NIs))
+		for i, ni := range info.NIs {
+			g.nids[i] = ni.NID
+		}
+	}
 	for _, route := range n.routesThrough(g.nid) {
 		spec, trouble := route.Spec(), unreachable
 		if trouble == nil {

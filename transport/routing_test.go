@@ -48,6 +48,22 @@ func TestS15_S42_RoutesShareByPriorityAndPolicy(t *testing.T) {
 	})
 }
 
+func TestAGatewayIsNotAskedToForwardToItself(t *testing.T) {
+	noDiscovery := func(c *transport.Config) { c.DisableDiscovery = true }
+	for _, kind := range []tweak{asClient, noDiscovery, func(*transport.Config) {}} {
+		scenario(t, func(c *cluster) {
+			router := c.node("8 8@o2ib", asRouter)
+			a := c.node("1", kind, routed("o2ib", "8"))
+			for range 2 { // before and after the gateway's first check
+				_, err := a.Ping(c.t.Context(), at("8@o2ib"))
+				c.must(err)
+			}
+			a.burst("8@o2ib", 2)
+			expect(c, "dropped", router.Stats().Dropped.Messages(), 0)
+		})
+	}
+}
+
 func TestTwoHopsAndAClient(t *testing.T) {
 	scenario(t, func(c *cluster) {
 		c.node("9@tcp1 9@tcp2", asRouter)

@@ -47,7 +47,7 @@ func (n *Node) dispatch(m *message) error {
 		}
 		return err
 	}
-	if m.needsIntro && n.parkForDiscovery(m) {
+	if m.path.Dst != m.path.Next && n.spareGateway(m) || m.needsIntro && n.parkForDiscovery(m) {
 		return nil
 	}
 	n.address(m)
