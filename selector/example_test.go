@@ -66,5 +66,5 @@ func ExampleSelector_Explain() {
 	// 198.51.100.1@tcp1 -> 198.51.100.2@tcp1
 	//   not 192.0.2.1@tcp -> 192.0.2.2@tcp: a policy ranks the local network lower
 	// 192.0.2.1@tcp -> 192.0.2.2@tcp
-	//   not 198.51.100.1@tcp1 -> 198.51.100.2@tcp1: less health (900 and 1000, against 1000 and 1000)
+	//   not 198.51.100.1@tcp1 -> 198.51.100.2@tcp1: less health (local 900 and peer 1000, against 1000 and 1000)
 }

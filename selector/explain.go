@@ -142,7 +142,7 @@ func (n *notes) lostBy(rival, winner candidate) string {
 		{(a.path ^ b.path) >> shiftOtherGateway, "another gateway is preferred"},
 		{(a.path ^ b.path) >> shiftRoutePriority, "worse route priority"},
 		{(a.path ^ b.path) >> shiftHops, "more hops"},
-		{(a.path ^ b.path) >> shiftHealth, fmt.Sprintf("less health (%d and %d, against %d and %d)",
+		{(a.path ^ b.path) >> shiftHealth, fmt.Sprintf("less health (local %d and peer %d, against %d and %d)",
 			rival.local.Health(), rival.next.Health(), winner.local.Health(), winner.next.Health())},
 		{(a.policy ^ b.policy) >> shiftPeerNet, "a policy ranks the peer's network lower"},
 		{(a.policy ^ b.policy) >> shiftLocalNet, "a policy ranks the local network lower"},
@@ -150,7 +150,7 @@ func (n *notes) lostBy(rival, winner candidate) string {
 		{(a.policy ^ b.policy) >> shiftPeerNI, "a policy ranks the peer NI lower"},
 		{(a.policy ^ b.policy) >> shiftDistance, "greater NUMA distance"},
 		{(a.load ^ b.load) >> shiftUnpaired, "a policy pairs the source with another peer NI"},
-		{(a.load ^ b.load) >> shiftCredits, fmt.Sprintf("fewer credits (%d and %d, against %d and %d)",
+		{(a.load ^ b.load) >> shiftCredits, fmt.Sprintf("fewer credits (local %d and peer %d, against %d and %d)",
 			rival.local.Credits(), rival.next.Credits(), winner.local.Credits(), winner.next.Credits())},
 	} {
 		if criterion.difference != 0 {

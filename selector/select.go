@@ -187,7 +187,7 @@ func (c *chooser) fromPin(p *Path) error {
 			if h.afterLocalFailure() && pin == h.local && !c.hasHealthySibling(pin) {
 				return ErrNoHealthyLocal // S25
 			}
-			c.note("the peer is not Multi-Rail, and is pinned to this source")
+			c.note("the peer is not known to be Multi-Rail, and this is its preferred NI")
 			return c.from(pin, p)
 		case bound && (!c.s.config.Repin || pin.nid.Net() != dst.nid.Net()):
 			return ErrPinUnhealthy
@@ -196,7 +196,7 @@ func (c *chooser) fromPin(p *Path) error {
 			return err
 		}
 		p.Repinned = bound && p.Local != pin
-		c.note("the peer is not Multi-Rail, and this source becomes its pin")
+		c.note("the peer is not known to be Multi-Rail, so this source becomes its preferred NI")
 		if c.dry || holder.pin.CompareAndSwap(pin, p.Local) {
 			return nil
 		}

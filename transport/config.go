@@ -203,6 +203,9 @@ func randomUserPID() wire.PID {
 	return wire.UserFlag | wire.PID(ports+rand.Uint32N(reserved-ports))
 }
 
-func invalid(format string, args ...any) error {
-	return fmt.Errorf("%w: %w", ErrInvalid, fmt.Errorf(format, args...))
-}
+// invalidError matches ErrInvalid, whose words would add nothing to its own.
+type invalidError struct{ error }
+
+func (e invalidError) Unwrap() []error { return []error{ErrInvalid, e.error} }
+
+func invalid(format string, args ...any) error { return invalidError{fmt.Errorf(format, args...)} }

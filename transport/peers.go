@@ -125,7 +125,7 @@ func (n *Node) AddPeer(p StaticPeer) error {
 		return invalid("a peer needs a NID")
 	}
 	if _, err := n.setPeer(selector.PeerSpec{NIDs: p.NIDs, MultiRail: !p.NonMultiRail, Static: true}, nil); err != nil {
-		return invalid("peer %s: %w", p.NIDs[0], err)
+		return invalid("%w", err)
 	}
 	return nil
 }
