@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -58,7 +59,7 @@ func statusOf(err error) int {
 	if marked, ok := errors.AsType[*exitError](err); ok {
 		return marked.status
 	}
-	for _, cause := range []error{lnd.ErrPrivilege, lnd.ErrNoInterface, lnd.ErrInUse, lnd.ErrMemoryLock, errors.ErrUnsupported} {
+	for _, cause := range []error{lnd.ErrPrivilege, lnd.ErrNoInterface, lnd.ErrInUse, lnd.ErrMemoryLock, errors.ErrUnsupported, syscall.EMFILE, syscall.ENFILE} {
 		if errors.Is(err, cause) {
 			return exitHost
 		}
@@ -80,6 +81,8 @@ func execute(ctx context.Context, root *cobra.Command) int {
 	case !started: // the flags or the arguments are wrong
 		fmt.Fprintf(root.ErrOrStderr(), "%s: %s\nRun '%[1]s --help' for usage.\n", cmd.CommandPath(), strings.TrimSpace(err.Error()))
 		return exitUsage
+	case errors.Is(err, syscall.EMFILE):
+		fmt.Fprintf(root.ErrOrStderr(), "%s: %v; raise the limit with 'ulimit -n'\n", cmd.CommandPath(), err)
 	case err.Error() != "":
 		fmt.Fprintf(root.ErrOrStderr(), "%s: %v\n", cmd.CommandPath(), err)
 	}

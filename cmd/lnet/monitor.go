@@ -39,7 +39,7 @@ type monitor struct {
 func (m *monitor) addFlags(cmd *cobra.Command) {
 	m.interval = 10 * time.Second
 	fs := cmd.Flags()
-	fs.StringVar(&m.socket, "control", "", "the `PATH` of the control socket, or none (where 'lnet net' and the like find it)")
+	fs.StringVar(&m.socket, "control", "", "put the control socket at `PATH`, for 'lnet net --node PATH' and the like; none turns it off")
 	fs.Var(parsedFlag(&m.address, "[ADDRESS:]PORT", metrics.ParseAddress), "metrics", "serve Prometheus metrics; a port alone is on the loopback")
 	fs.Var(nidListFlag(&m.watch), "watch", "ping every rail of these peers continually; ranges work")
 	fs.Var(durationFlag(&m.interval), "watch-interval", "the time between those pings")

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"slices"
 	"strings"
@@ -23,6 +24,9 @@ type nodePlan struct {
 	flags *nodeFlags
 	// chosen reports that the user named no NI, so that IP routing picks them.
 	chosen bool
+	// spare lists the NIs of --config that a one-shot command can do without.
+	spare []wire.NID
+	warn  io.Writer
 }
 
 // start runs the node that the flags describe, fit to reach the targets.
@@ -34,8 +38,44 @@ func (f *nodeFlags) start(cmd *cobra.Command, targets ...wire.NID) (*transport.N
 	return p.start(cmd.Context())
 }
 
+// start falls back on the NIs that the targets need: on a host with a live mount,
+// the kernel has the o2ib NIDs of the site's file.
 func (p *nodePlan) start(ctx context.Context) (*transport.Node, error) {
-	return transport.New(ctx, p.Config)
+	node, err := transport.New(ctx, p.Config)
+	if statusOf(err) != exitHost || len(p.spare) == 0 {
+		return node, err
+	}
+	p.Interfaces = slices.DeleteFunc(p.Interfaces, func(ni transport.Interface) bool { return slices.Contains(p.spare, ni.NID) })
+	p.Routes = slices.DeleteFunc(p.Routes, func(r transport.Route) bool {
+		return slices.ContainsFunc(p.spare, func(nid wire.NID) bool { return nid.Net() == r.Gateway.Net() })
+	})
+	node, again := transport.New(ctx, p.Config)
+	if again == nil {
+		fmt.Fprintf(p.warn, "warning: going on without %s: %v\n", joinNIDs(p.spare), err)
+	}
+	p.spare = nil
+	return node, again
+}
+
+// spareNIs returns the NIs whose kind of network leads to none of the targets.
+func (p *nodePlan) spareNIs(targets []wire.NID) (spare []wire.NID) {
+	needed := map[wire.NetType]bool{}
+	for _, target := range targets {
+		net := target.Net()
+		if i := slices.IndexFunc(p.Routes, func(r transport.Route) bool { return r.Net == net }); i >= 0 {
+			net = p.Routes[i].Gateway.Net()
+		}
+		needed[net.Type()] = true
+	}
+	for _, ni := range p.Interfaces {
+		if !needed[ni.NID.Net().Type()] {
+			spare = append(spare, ni.NID)
+		}
+	}
+	if len(spare) == len(p.Interfaces) {
+		return nil
+	}
+	return spare
 }
 
 // plan turns the flags into a configuration. Flags override the file.
@@ -44,7 +84,7 @@ func (f *nodeFlags) plan(cmd *cobra.Command, targets ...wire.NID) (*nodePlan, er
 	if err != nil {
 		return nil, err
 	}
-	p := &nodePlan{flags: f, chosen: len(settings.NIs) == 0}
+	p := &nodePlan{flags: f, chosen: len(settings.NIs) == 0, warn: cmd.ErrOrStderr()}
 	routes := f.routes
 	if p.chosen {
 		p.Routes = slices.Concat(f.routes, settings.Routes)
@@ -66,6 +106,9 @@ func (f *nodeFlags) plan(cmd *cobra.Command, targets ...wire.NID) (*nodePlan, er
 		return slices.ContainsFunc(routes, func(r transport.Route) bool { return r.Net == old.Net })
 	})
 	p.Routes = append(p.Routes, routes...)
+	if !p.chosen && len(f.nids) == 0 && f.networks == "" {
+		p.spare = p.spareNIs(targets)
+	}
 	p.Logger = f.logger(cmd)
 	p.applyFlags()
 	return p, nil

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -30,6 +29,7 @@ type pingCommand struct {
 	oneTry bool
 	plan   *nodePlan
 	node   *transport.Node
+	adding sync.Mutex // an NI to node
 }
 
 func newPingCommand() *cobra.Command {
@@ -103,71 +103,25 @@ func parseTarget(text string) (wire.ProcessID, error) {
 }
 
 func (p *pingCommand) run(cmd *cobra.Command, args []string) error {
-	ctx := cmd.Context()
 	targets, ranged, err := parseTargets(args)
 	if err != nil {
 		return err
 	}
-	if p.count == 0 && (p.allPaths || len(targets) > p.parallel) {
-		return usagef("-c 0 never ends, so it cannot go with --all-paths or with more NIDs than --parallel")
+	if atOnce := min(p.parallel, p.batchSize()); p.count == 0 && (p.allPaths || len(targets) > atOnce) {
+		return usagef("-c 0 never ends, so it cannot go with --all-paths or with more than the %d NIDs that are pinged at once", atOnce)
 	}
 	p.oneTry = ranged && !cmd.Flags().Changed("count")
-	nids := make([]wire.NID, len(targets))
 	results := make([]*pingResult, len(targets))
 	for i, target := range targets {
-		nids[i], results[i] = target.NID, &pingResult{series: series{target: target}}
+		results[i] = &pingResult{series: series{target: target}}
 	}
-	if err := p.startNode(cmd, nids); errors.Is(err, rails.ErrNoIPRoute) {
-		for _, r := range results {
-			_, r.err = p.plan.sourceFor(r.target.NID)
-		}
-		return p.report(cmd, results)
-	} else if err != nil {
-		return err
-	}
-	defer p.node.Close()
-
-	if p.allPaths {
-		for _, r := range results {
-			p.pingAllPaths(ctx, r)
-		}
-		return p.report(cmd, results)
-	}
-	if len(results) == 1 && !p.json && !p.quiet {
+	if len(results) == 1 && !p.json && !p.quiet && !p.allPaths {
 		results[0].progress = narrate(cmd, &results[0].series, p.count == 0)
 	}
-	inParallel(ctx, p.parallel, results, func(r *pingResult) {
-		if p.plan.chosen {
-			r.source, r.err = p.plan.sourceFor(r.target.NID)
-		}
-		if r.err == nil {
-			p.ping(ctx, &r.series)
-		}
-	})
+	if err := p.sweep(cmd, results); err != nil {
+		return err
+	}
 	return p.report(cmd, results)
-}
-
-func (p *pingCommand) startNode(cmd *cobra.Command, targets []wire.NID) (err error) {
-	if p.plan, err = p.nodeFlags.plan(cmd, targets...); err == nil {
-		p.node, err = p.plan.start(cmd.Context())
-	}
-	return err
-}
-
-// inParallel calls do for each item, at most width at once, until ctx ends.
-func inParallel[T any](ctx context.Context, width int, items []T, do func(T)) {
-	var wg sync.WaitGroup
-	slots := make(chan struct{}, width)
-	for _, item := range items {
-		if slots <- struct{}{}; ctx.Err() != nil {
-			break
-		}
-		wg.Go(func() {
-			do(item)
-			<-slots
-		})
-	}
-	wg.Wait()
 }
 
 // ping runs one series.
@@ -242,6 +196,8 @@ func (p *pingCommand) pathsTo(ctx context.Context, target wire.ProcessID) (paths
 }
 
 func (p *pingCommand) addSourceFor(ctx context.Context, target wire.NID) error {
+	p.adding.Lock()
+	defer p.adding.Unlock()
 	source, err := p.plan.sourceFor(target)
 	if err != nil || !source.IsValid() || slices.Contains(p.node.NIDs(), source) {
 		return err

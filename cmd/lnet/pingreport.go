@@ -1,7 +1,9 @@
 package main
 
 import (
+	"bufio"
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -11,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lnetgo/lnetgo/internal/units"
+	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -22,13 +25,20 @@ func narrate(cmd *cobra.Command, s *series, endless bool) func(time.Duration, bo
 		case err != nil && (s.ok() || endless):
 			fmt.Fprintf(w, "%s: ping %d failed: %s\n", name, s.sent, reasonOf(err))
 		case err != nil: // if none is answered, the command's error gives the reason
-			fmt.Fprintf(w, "%s: ping %d failed\n", name, s.sent)
+			fmt.Fprintf(w, "%s: ping %d failed%s\n", name, s.sent, atStage(err))
 		case dialled:
 			fmt.Fprintf(w, "%s: connected in %s to %s\n", name, units.Duration(roundTrip), s.describeNode())
 		default:
 			fmt.Fprintf(w, "%s: ping %d answered in %s\n", name, s.sent, units.Duration(roundTrip))
 		}
 	}
+}
+
+func atStage(err error) string {
+	if failed, ok := errors.AsType[*transport.Error](err); ok {
+		return fmt.Sprintf(" (%s)", failed.Stage)
+	}
+	return ""
 }
 
 func targetName(id wire.ProcessID) string {
@@ -66,12 +76,10 @@ func (s *series) describeNode() string {
 
 // report prints the results, and returns the error that the command ends with.
 func (p *pingCommand) report(cmd *cobra.Command, results []*pingResult) error {
-	w := cmd.OutOrStdout()
+	w := bufio.NewWriter(cmd.OutOrStdout())
 	switch {
 	case p.json:
-		if err := printJSON(w, pingDocument(results)); err != nil {
-			return err
-		}
+		_ = printJSON(w, pingDocument(results)) // Flush reports it
 	case p.allPaths:
 		printPaths(w, results)
 	case len(results) > 1:
@@ -79,14 +87,16 @@ func (p *pingCommand) report(cmd *cobra.Command, results []*pingResult) error {
 	case results[0].sent > 0:
 		printSummary(w, &results[0].series)
 	}
-	return pingVerdict(results)
+	return errors.Join(pingVerdict(results), w.Flush())
 }
 
 func pingVerdict(results []*pingResult) error {
 	var silent []*series
-	status, paths, deadPaths := exitFailure, 0, 0
+	status, paths, deadPaths, untried := exitFailure, 0, 0, 0
 	for _, r := range results {
-		if !r.ok() {
+		if r.sent == 0 && r.err == nil && len(results) > 1 {
+			untried++
+		} else if !r.ok() {
 			silent = append(silent, &r.series)
 			status = max(status, statusOf(r.err))
 		}
@@ -99,11 +109,13 @@ func pingVerdict(results []*pingResult) error {
 		}
 	}
 	for _, s := range silent {
-		if len(silent) == 1 || status != exitFailure && statusOf(s.err) == status {
+		if len(silent) == 1 && untried == 0 || status != exitFailure && statusOf(s.err) == status {
 			return withStatus(status, fmt.Errorf("%s: %s", targetName(s.target), s.reason()))
 		}
 	}
 	switch {
+	case untried > 0:
+		return fmt.Errorf("interrupted: of %d NIDs, %d did not answer and %d were not tried to the end", len(results), len(silent), untried)
 	case len(silent) > 0:
 		return fmt.Errorf("%d of %d NIDs did not answer", len(silent), len(results))
 	case deadPaths > 0:

@@ -8,6 +8,7 @@ import (
 	"io"
 	"math"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -81,8 +82,12 @@ func (r *rawFlags) exchange(cmd *cobra.Command, f *nodeFlags, target wire.Proces
 		defer cancel()
 		j.Length, err = call(node, ctx, r.Request)
 	}
-	if failed, ok := errors.AsType[*transport.Error](err); ok && failed.Stage == lnd.StageResponse && errors.Is(err, transport.ErrTimeout) {
-		err = fmt.Errorf("%w; a message that matches no buffer gets no answer, so check --portal and --match", err)
+	if failed, ok := errors.AsType[*transport.Error](err); ok {
+		text := strings.TrimPrefix(err.Error(), failed.Op+" ") // the command's name says that
+		if failed.Stage == lnd.StageResponse && errors.Is(err, transport.ErrTimeout) {
+			text += "; a message that matches no buffer gets no answer, so check --portal and --match"
+		}
+		err = withStatus(statusOf(err), errors.New(text))
 	}
 	if j.NID, j.OK = targetName(target), err == nil; err != nil {
 		j.Error = err.Error()

@@ -47,6 +47,8 @@ func (r *recvCommand) run(cmd *cobra.Command) error {
 		return usagef("--json needs standard output for itself; give -o FILE for the data")
 	} else if isTerminal(cmd.OutOrStdout()) {
 		r.noBar = true
+	} else {
+		xfer.WidenPipe(os.Stdout)
 	}
 	defer output.Close()
 

@@ -69,6 +69,8 @@ func (s *sendCommand) run(cmd *cobra.Command, args []string) error {
 		return s.raw.put(cmd, s.nodeFlags, target, source)
 	}
 
+	xfer.WidenPipe(input)
+	s.noBar = isTerminal(input) // it would draw over what is typed
 	node, err := s.start(cmd, target.NID)
 	if err != nil {
 		return err

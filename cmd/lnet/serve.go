@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os/signal"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -50,6 +51,10 @@ func (s *serveCommand) run(cmd *cobra.Command) error {
 		return err
 	}
 	plan.Forward = plan.Forward || s.forward
+	onOtherNet := func(ni transport.Interface) bool { return ni.NID.Net() != plan.Interfaces[0].NID.Net() }
+	if s.forward && !slices.ContainsFunc(plan.Interfaces, onOtherNet) {
+		fmt.Fprintln(cmd.ErrOrStderr(), "warning: a router needs two networks; name them with --networks, or add one with 'lnet net add'")
+	}
 	if err := s.monitor.prepare(plan); err != nil {
 		return err
 	}

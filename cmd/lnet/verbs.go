@@ -27,15 +27,16 @@ func newNetCommand() *cobra.Command {
 		asIs := func(text string) (string, error) { return strings.TrimSpace(text), nil }
 		return v.net("the network, such as tcp1").
 			flag(listFlag(&v.Interfaces, "NAMES", asIs), "if", "i", "its interfaces, such as eth0,eth1").
-			nid("nid", "", "the NI's NID, in place of --net and --if")
+			nid("nid", "N", "the NI's NID, in place of --net and --if")
 	}
 	add := withNames(newVerb("net add", "add", "Bring up local NIs"))
 	add.cmd.Flags().StringVarP(&add.IP2Nets, "ip2net", "p", "", "the NIs that ip2nets `RULES` give this host")
 	add.flag(countFlag(&add.Credits, 1, maxCredits), "credits", "r", "unfinished sends on the NI").
 		flag(countFlag(&add.PeerCredits, 1, maxCredits), "peer-credits", "c", "unfinished sends to each peer NI").
-		ignore("peer-timeout", "t").ignore("peer-buffer-credits", "b").ignore("cpt", "s").ignore("conns-per-peer", "m").ignore("tos", "").
+		ignore("peer-timeout", "t").ignore("peer-buffer-credits", "b").ignore("cpt", "s").ignore("conns-per-peer", "m").ignore("tos", "S").ignore("traffic-class", "T").
 		tolerate("skip-mr-route-setup", "k")
 	set := newVerb("net set", "set", "Force the health of local NIs").nid("nid", "n", "the NI").health()
+	set.flag(parsedFlag(&set.Net, "NET", wire.ParseNet), "net", "i", "every NI on this network")
 	return newGroup("net", "Show and change a running node's local NIs",
 		newVerb("net show", "show", "Show the local NIs").net("only this network").verbose(),
 		add,

@@ -12,6 +12,8 @@ import (
 	"github.com/lnetgo/lnetgo/config"
 	"github.com/lnetgo/lnetgo/internal/lnetyaml"
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/rdma"
+	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -21,7 +23,7 @@ func (c *Controller) identify(*Request) (document, error) {
 }
 
 func (c *Controller) showNets(r *Request) (document, error) {
-	loopback := transport.InterfaceStatus{NIStatus: transport.NIStatus{NID: wire.LoopbackNID(), Up: true, Priority: -1, NetPriority: -1}}
+	loopback := transport.InterfaceStatus{NIStatus: transport.NIStatus{NID: wire.LoopbackNID(), Up: true, Priority: -1, NetPriority: -1}, NUMANode: -1}
 	var nets []wire.Net
 	byNet := map[wire.Net][]lnetyaml.Map{}
 	for _, ni := range slices.Insert(c.Node.Interfaces(), 0, loopback) {
@@ -29,7 +31,7 @@ func (c *Controller) showNets(r *Request) (document, error) {
 			if byNet[net] == nil {
 				nets = append(nets, net)
 			}
-			byNet[net] = append(byNet[net], localNI(&ni, r.Verbose))
+			byNet[net] = append(byNet[net], c.localNI(&ni, r.Verbose))
 		}
 	}
 	if len(nets) == 0 {
@@ -38,7 +40,7 @@ func (c *Controller) showNets(r *Request) (document, error) {
 	return fields("net", list(nets, func(net wire.Net) lnetyaml.Map { return fields("net type", net, "local NI(s)", byNet[net]) })), nil
 }
 
-func localNI(ni *transport.InterfaceStatus, verbose int) lnetyaml.Map {
+func (c *Controller) localNI(ni *transport.InterfaceStatus, verbose int) lnetyaml.Map {
 	m := fields("nid", ni.NID, "status", upOrDown(ni.Up && !ni.LinkDown))
 	if ni.Device != "" {
 		m.Add("interfaces", fields("0", ni.Device))
@@ -59,8 +61,25 @@ func localNI(ni *transport.InterfaceStatus, verbose int) lnetyaml.Map {
 		}
 		m.AddFilled("lnd stats", counters)
 	}
-	m.Add("tunables", fields("peer_credits", ni.PeerCredits, "credits", ni.Credits))
-	return m
+	return append(m, c.tunables(ni)...)
+}
+
+// tunables gives 0, which to a kernel means off, for peer_timeout, and has one CPU
+// partition. An interface's "dev cpt" is its NUMA node.
+func (c *Controller) tunables(ni *transport.InterfaceStatus) lnetyaml.Map {
+	node := c.Node.Config()
+	m := fields("tunables", fields("peer_timeout", 0, "peer_credits", ni.PeerCredits,
+		"peer_buffer_credits", node.RouterBuffers.PerPeer, "credits", ni.Credits))
+	ofLND := func(conns, tos int) {
+		m.Add("lnd tunables", fields("conns_per_peer", conns, "timeout", int(node.LNDTimeout.Seconds()), "tos", cmp.Or(tos, -1)))
+	}
+	switch d := c.Drivers.For(ni.NID.Net()).(type) {
+	case *tcp.Driver:
+		ofLND(d.ConnsPerPeer, d.TOS)
+	case *rdma.Driver:
+		ofLND(max(1, d.ConnsPerPeer), d.TOS)
+	}
+	return append(m, fields("dev cpt", ni.NUMANode, "CPT", "[0]")...)
 }
 
 func (c *Controller) addNIs(ctx context.Context, r *Request) error {
@@ -116,6 +135,8 @@ func (r *Request) namedNIDs() (nids []wire.NID, err error) {
 func (c *Controller) chosenNIs(r *Request) (nids []wire.NID, err error) {
 	if r.Net == 0 && !r.NID.IsValid() && !r.All {
 		return nil, invalid("give --net or --nid")
+	} else if lo := wire.LoopbackNID(); r.NID == lo || r.Net == lo.Net() {
+		return nil, invalid("%s is fixed", lo)
 	}
 	var devices []string
 	for _, ni := range c.Node.Interfaces() {

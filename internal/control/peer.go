@@ -40,11 +40,22 @@ func (c *Controller) showPeers(r *Request) (document, error) {
 			m.Add("pid", p.ID.PID.String())
 		}
 		if r.Verbose > 0 {
-			m = append(m, fields("static", p.Static, "discovered", p.Discovered)...)
+			m = append(m, fields("peer state", stateBits(&p), "static", p.Static, "discovered", p.Discovered)...)
 		}
 		m.Add("peer ni", list(p.NIs, func(ni transport.PeerNIStatus) lnetyaml.Map { return peerNI(&ni, r.Verbose) }))
 		return m
 	})), nil
+}
+
+// stateBits gives those bits of a kernel's peer state that have a meaning here.
+func stateBits(p *transport.PeerStatus) (state int) {
+	const multiRail, configured, discovered, nidsUpToDate = 1 << 0, 1 << 3, 1 << 4, 1 << 8
+	for bits, set := range map[int]bool{multiRail: p.MultiRail, configured: p.Static, discovered | nidsUpToDate: p.Discovered} {
+		if set {
+			state |= bits
+		}
+	}
+	return state
 }
 
 func peerNI(ni *transport.PeerNIStatus, verbose int) lnetyaml.Map {

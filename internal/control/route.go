@@ -5,6 +5,7 @@ import (
 	"context"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/lnetgo/lnetgo/internal/lnetyaml"
 	"github.com/lnetgo/lnetgo/transport"
@@ -76,7 +77,9 @@ func (c *Controller) explain(r *Request) (document, error) {
 	if err != nil {
 		text := err.Error()
 		for _, reason := range e.Reasons {
-			text += "\n  " + reason
+			if !strings.Contains(text, reason) {
+				text += "\n  " + reason
+			}
 		}
 		return nil, &failure{text, err}
 	}

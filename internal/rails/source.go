@@ -18,7 +18,9 @@ var ErrNoIPRoute = errors.New("no IP route")
 func SourceAddr(to netip.Addr) (netip.Addr, error) {
 	const anyPort = 9
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(to, anyPort)))
-	if err != nil {
+	if errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) {
+		return netip.Addr{}, err
+	} else if err != nil {
 		if errno, ok := errors.AsType[syscall.Errno](err); ok {
 			err = errno
 		}

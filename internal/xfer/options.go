@@ -25,8 +25,8 @@ var errInterrupted = errors.New("interrupted")
 type Options struct {
 	// Timeout bounds the other side's silence, once a transfer has begun.
 	Timeout time.Duration
-	// Progress, if set, is called ten times a second during the transfer. The size
-	// is -1 if it is unknown. It must not block.
+	// Progress, if set, is called as the transfer begins and then ten times a
+	// second. The size is -1 if it is unknown. It must not block.
 	Progress func(bytes, size int64)
 }
 

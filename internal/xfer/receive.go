@@ -81,6 +81,7 @@ func (r *Receiver) Receive(ctx context.Context, sink Sink) (Result, error) {
 		return Result{}, err
 	}
 	start := time.Now()
+	r.options.report(0, size)
 	err = r.transfer(ctx, sink, size)
 	r.result.Elapsed = time.Since(start)
 	r.linger(ctx, err)

@@ -173,6 +173,7 @@ func (s *sender) transfer(ctx context.Context, source Source) error {
 		free()
 	}()
 	start := time.Now()
+	s.report(0, source.Size)
 	err := s.run(ctx, source.Size)
 	s.result.Elapsed = time.Since(start)
 	for c := range s.flying {
