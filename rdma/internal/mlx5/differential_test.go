@@ -61,7 +61,10 @@ func TestVendorLibraryOnModel(t *testing.T) {
 // of sends that libmlx5 is asked for (see vendorSends).
 func TestAgainstVendorLibrary(t *testing.T) {
 	program := buildVendor(t)
-	seen := map[verbs.Status]bool{}
+	seen, steps := map[verbs.Status]bool{}, 2500
+	if testing.Short() {
+		steps = 300
+	}
 	for seed, o := range []mlx5test.Options{
 		{}, {}, {CQEVersion0: true}, {Generation: mlx5test.WrappedOnly}, {Generation: mlx5test.WriteOnly, CQEVersion0: true},
 	} {
@@ -72,10 +75,10 @@ func TestAgainstVendorLibrary(t *testing.T) {
 				T: t, Rand: rand.New(rand.NewPCG(uint64(seed), 0)), seen: seen,
 				sides: [2]side{our, program.start(t, o, entries, our.addr, plainDoorbells...)},
 			}
-			s.run(2500)
+			s.run(steps)
 		})
 	}
-	if len(seen) != 15 && !t.Failed() {
+	if len(seen) != 15 && !t.Failed() && !testing.Short() {
 		t.Errorf("the scripts reached only the statuses %v", seen)
 	}
 }
