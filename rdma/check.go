@@ -66,8 +66,8 @@ func Check(ctx context.Context, device string) ([]CheckResult, error) {
 	for i := range results {
 		results[i].Kernel = kernelRelease()
 		for _, step := range selfcheck.Run(ctx, stack, results[i].Addr) {
-			if _, ofHost := errors.AsType[*verbs.HostError](step.Err); ofHost {
-				step.Err = hostError(lnd.StageOpen, step.Err)
+			if fault, ok := errors.AsType[*verbs.HostError](step.Err); ok {
+				step.Err = hostError(lnd.StageOpen, fault)
 			}
 			results[i].Steps = append(results[i].Steps, CheckStep(step))
 		}

@@ -53,7 +53,7 @@ func countsFaults(counter string) bool {
 	if strings.HasSuffix(counter, "_flush_error") { // every disconnection flushes
 		return false
 	}
-	for _, word := range []string{"err", "discard", "dropped", "downed", "out_of_", "duplicate_request", "retrans"} {
+	for _, word := range []string{"err", "discard", "dropped", "downed", "out_of_", "duplicate_request", "retrans", "icrc"} {
 		if strings.Contains(counter, word) && !strings.Contains(counter, "deferred") {
 			return true
 		}

@@ -25,7 +25,7 @@ func TestDevicesOnSoftRoCE(t *testing.T) {
 	asNobody("ulimit -l 8192; lnet devices", 0,
 		`(?s)eth0 +up +9000 +10.0.0.1@tcp,10.0.0.1@o2ib,.*rxe0 +1 +rxe .* active +Ethernet .* 4096 +- +eth0 +10.0.0.1@o2ib,.*limit: 8 MiB`)
 	asNobody("ulimit -l 8192; lnet devices --check --timeout 8m", 0, `(?s)^rxe0 port 1 at 10.0.0.1\n(  ok [^\n]*\n){8}  driver rxe.*kernel \d`)
-	asNobody("ulimit -l 64; lnet devices --check rxe0 --json", 3, `(?s)"ok": false.*open the device.*64 KiB.*ulimit -l`)
+	asNobody("ulimit -l 64; lnet devices --check rxe0 --json", 3, `(?s)"ok": false.*open the device.*64 KiB.*ulimit -l[^;]*\n$`)
 	asNobody("lnet devices --check mlx5_0", 3, `"mlx5_0".*has rxe0`)
 
 	var report devicesReport

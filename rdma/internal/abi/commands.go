@@ -24,13 +24,15 @@ const (
 
 // Values inside commands. Some are named only by libibverbs' header.
 const (
-	AccessLocalWrite  = 1       // IB_UVERBS_ACCESS_LOCAL_WRITE
-	AccessRemoteWrite = 2       // IB_UVERBS_ACCESS_REMOTE_WRITE
-	AccessWindowBind  = 16      // IB_UVERBS_ACCESS_MW_BIND
-	CapWindowType2B   = 1 << 24 // IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B
-	WindowType2       = 2       // IBV_MW_TYPE_2
-	QPTypeRC          = 2       // IB_UVERBS_QPT_RC
-	PortActive        = 4       // IBV_PORT_ACTIVE
+	AccessLocalWrite   = 1       // IB_UVERBS_ACCESS_LOCAL_WRITE
+	AccessRemoteWrite  = 2       // IB_UVERBS_ACCESS_REMOTE_WRITE
+	AccessWindowBind   = 16      // IB_UVERBS_ACCESS_MW_BIND
+	AccessRelaxed      = 1 << 20 // IB_UVERBS_ACCESS_RELAXED_ORDERING
+	CoreOptionalAccess = 1       // IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS
+	CapWindowType2B    = 1 << 24 // IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B
+	WindowType2        = 2       // IBV_MW_TYPE_2
+	QPTypeRC           = 2       // IB_UVERBS_QPT_RC
+	PortActive         = 4       // IBV_PORT_ACTIVE
 
 	StateInit  = 1 // IBV_QPS_INIT
 	StateRTR   = 2 // IBV_QPS_RTR

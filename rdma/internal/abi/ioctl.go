@@ -54,6 +54,7 @@ const (
 
 	MethodGetContext   = 3 // UVERBS_METHOD_GET_CONTEXT
 	AttrContextVectors = 0 // UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS
+	AttrContextSupport = 1 // UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT
 )
 
 // The asynchronous event object.

@@ -225,6 +225,9 @@ func (d *device) Register(b []byte, a verbs.Access) (verbs.Region, error) {
 	if d.limits.Windows {
 		access |= abi.AccessWindowBind
 	}
+	if d.limits.Relaxed {
+		access |= abi.AccessRelaxed
+	}
 	if a == verbs.RemoteWrite {
 		access |= abi.AccessRemoteWrite
 	}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"reflect"
 	"strings"
 	"testing"
 
@@ -67,6 +68,13 @@ func TestOtherDriver(t *testing.T) {
 	r.wantText(err, verbs.ErrUnsupportedDriver, "mlx5_0 is driven by driver2", "ConnectX-4", "rxe")
 }
 
+func TestDoorbellPageOutOfReach(t *testing.T) {
+	r, _, _ := onModel(t, mlx5test.Options{UARsTaken: 1 << 16})
+	if _, _, err := r.client.Device(clientAddr); err == nil || !strings.Contains(err.Error(), "doorbell page 65601") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestMemlockOnRings(t *testing.T) {
 	r, _, _ := onModel(t, mlx5test.Options{Memlock: 3 << 20})
 	e := r.end(r.client, clientAddr)
@@ -77,6 +85,30 @@ func TestMemlockOnRings(t *testing.T) {
 	defer c.Close()
 	_, err = c.NewQP(verbs.QPConfig{CQ: e.CQ, Sends: e.Device.Info().MaxSends, Recvs: 1})
 	r.want(err, verbs.ErrMemlock)
+}
+
+func TestTuningReachesTheAdapter(t *testing.T) {
+	for generation, relaxed := range map[mlx5test.Generation]int{mlx5test.Current: 1, mlx5test.WrappedOnly: 0} {
+		r, dialer, listener := onModel(t, mlx5test.Options{Generation: generation})
+		l := r.listen()
+		client, connected := r.dial(r.ctx, l.Addr(), "")
+		c, _, err := l.Next()
+		r.ok(err)
+		r.ok(r.end(r.server, serverAddr).Adopt(c))
+		r.ok(errors.Join(c.Accept(r.ctx, selfcheck.Params), <-connected))
+		want := mlx5test.Tuning{Vectors: []int{0}, TrafficClasses: []uint8{dialTOS}, RelaxedRegions: relaxed}
+		if got := listener.Tuning(); !reflect.DeepEqual(got, want) {
+			t.Errorf("the listener has %+v, want %+v", got, want)
+		}
+
+		cq, err := client.Device.NewCQ(1, client.Device.Info().Vectors+3)
+		r.ok(err)
+		want.Vectors = []int{0, 3}
+		if got := dialer.Tuning(); !reflect.DeepEqual(got, want) {
+			t.Errorf("the dialer has %+v, want %+v", got, want)
+		}
+		r.ok(cq.Close())
+	}
 }
 
 func TestPortEvents(t *testing.T) {

@@ -99,6 +99,7 @@ func TestOnSoftRoCE(t *testing.T) {
 		r.want(err, verbs.ErrAddr)
 	})
 	t.Run("HugePages", func(t *testing.T) { testHugePages(open(t)) })
+	t.Run("NUMA", func(t *testing.T) { testNUMA(open(t)) })
 	t.Run("ServeRping", func(t *testing.T) { testServeRping(open(t)) })
 	t.Run("DialRping", func(t *testing.T) { testDialRping(open(t)) })
 	t.Run("Removal", func(t *testing.T) { // last, as it takes the device away
@@ -132,6 +133,24 @@ func testHugePages(r rig) {
 	}
 	if status := r.write(server, r.grant(client, client.Memory[12345:20000]), 5000); status != verbs.Success || client.Memory[17344] != 0xee {
 		r.Errorf("a write to a huge page gave %v", status)
+	}
+}
+
+func testNUMA(r rig) {
+	for node, policy := range map[int]string{0: "prefer:0", verbs.AnyNode: "default"} {
+		memory, err := r.client.Alloc(1<<16, node)
+		r.ok(err)
+		// The mapping may have merged with a neighbour that starts lower.
+		var found string
+		for line := range strings.Lines(kernel.Attribute("/proc/self", "numa_maps")) {
+			fields := strings.Fields(line)
+			if start, _ := strconv.ParseUint(fields[0], 16, 64); start <= abi.Addr(memory.Bytes()) {
+				found = fields[1]
+			}
+		}
+		if r.ok(memory.Close()); found != policy {
+			r.Errorf("memory for node %d has the policy %q, want %q", node, found, policy)
+		}
 	}
 }
 

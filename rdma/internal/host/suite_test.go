@@ -22,6 +22,8 @@ var (
 	serverAddr = netip.MustParseAddr("10.0.0.2")
 )
 
+const dialTOS = 0x68
+
 // A rig is two stacks that reach each other.
 type rig struct {
 	*testing.T
@@ -99,7 +101,7 @@ func (r rig) listen() verbs.Listener {
 func (r rig) dial(ctx context.Context, to netip.AddrPort, data string) (*selfcheck.End, <-chan error) {
 	r.Helper()
 	e := r.end(r.client, clientAddr)
-	c, err := r.client.Resolve(ctx, verbs.Route{Local: netip.AddrPortFrom(clientAddr, 0), Remote: to, TOS: 0x68})
+	c, err := r.client.Resolve(ctx, verbs.Route{Local: netip.AddrPortFrom(clientAddr, 0), Remote: to, TOS: dialTOS})
 	r.ok(err)
 	r.ok(e.Adopt(c))
 	result := make(chan error, 1)
@@ -178,7 +180,7 @@ func (r rig) ended(c verbs.Conn, kind error) {
 
 func testSelfCheck(r rig) {
 	steps := selfcheck.Run(r.ctx, r.client, clientAddr)
-	if last := steps[len(steps)-1]; last.Err != nil || len(steps) != 8 {
+	if last := steps[len(steps)-1]; last.Err != nil || last.Name != "disconnect and release" {
 		r.Fatalf("%s: %v", last.Name, last.Err)
 	}
 }

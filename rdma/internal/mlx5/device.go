@@ -5,6 +5,7 @@ package mlx5
 import (
 	"errors"
 	"fmt"
+	"math"
 	"math/bits"
 	"os"
 	"sync"
@@ -87,6 +88,9 @@ func (d *device) allocUAR() error {
 	if err := d.x.Do(c); err != nil {
 		return fmt.Errorf("allocate a doorbell page: %w", err)
 	}
+	if *pageID > math.MaxUint16 { // cut short, it would name another program's page
+		return fmt.Errorf("doorbell page %d is beyond those that a completion queue can name", *pageID)
+	}
 	page, err := d.x.Map(*offset, int(*length), true)
 	if err != nil {
 		return err
@@ -133,6 +137,9 @@ func (d *device) Limits() provider.Limits {
 		MaxInline: maxInline,
 		MaxCQ:     int(d.x.Attr.MaxCQE),
 		Windows:   d.x.Attr.DeviceCapFlags&abi.CapWindowType2B != 0,
+		// Some processors reach line rate only so. We look at data only after its
+		// completion, which stays behind it.
+		Relaxed: d.x.OptionalAccess,
 	}
 }
 

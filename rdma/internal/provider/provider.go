@@ -27,6 +27,8 @@ type Limits struct {
 	MaxSends, MaxRecvs, MaxInline, MaxCQ int
 	// Windows says that PostSend takes OpGrant and OpRevoke with a *Window.
 	Windows bool
+	// Relaxed says that memory is best registered with relaxed PCIe ordering.
+	Relaxed bool
 }
 
 // A CQ is a completion ring. Poll and Arm are those of verbs.CQ.

@@ -28,6 +28,8 @@ const (
 	rounds = 48
 )
 
+var errNotApplicable = errors.New("the step does not apply to this device")
+
 type check struct {
 	ctx      context.Context
 	from, to *End
@@ -49,6 +51,7 @@ func Run(ctx context.Context, stack verbs.Stack, addr netip.Addr) (done []Step) 
 		{"connect two queue pairs", func() error { return Connect(ctx, c.from, c.to) }},
 		{"sends, polled", func() error { return c.repeat(c.sends, Polled) }},
 		{"sends, event-driven", func() error { return c.repeat(c.sends, EventDriven) }},
+		{"sends past the 16-bit counters", c.wrapCounters},
 		{"RDMA writes, polled", func() error { return c.repeat(c.write, Polled) }},
 		{"RDMA writes, event-driven", func() error { return c.repeat(c.write, EventDriven) }},
 		{"refuse a write with a revoked key", c.staleWrite},
@@ -56,6 +59,9 @@ func Run(ctx context.Context, stack verbs.Stack, addr netip.Addr) (done []Step) 
 	} {
 		start := time.Now()
 		err := step.run()
+		if err == errNotApplicable {
+			continue
+		}
 		if done = append(done, Step{step.name, time.Since(start), err}); err != nil {
 			break
 		}
@@ -151,6 +157,24 @@ func (c *check) sends(round int, mode Mode) error {
 		batch[i] = verbs.Send{Data: c.fill(c.from.Memory[i*messageSize:][:size]), Inline: size <= MaxInline && (round+i)%3 > 0}
 	}
 	return c.exchange(batch, mode)
+}
+
+// wrapCounters sends until the counters that an mlx5 adapter shares with us have
+// wrapped. Soft-RoCE has none.
+func (c *check) wrapCounters() error {
+	if c.from.Device.Info().Driver != "mlx5" {
+		return errNotApplicable
+	}
+	batch := make([]verbs.Send, QueueDepth-1)
+	for sent := 0; sent <= 1<<16; sent += len(batch) {
+		for i := range batch {
+			batch[i] = verbs.Send{Data: c.fill(c.from.Memory[i*messageSize:][:8])}
+		}
+		if err := c.exchange(batch, Polled); err != nil {
+			return fmt.Errorf("after %d messages: %w", sent, err)
+		}
+	}
+	return nil
 }
 
 // write does what a bulk transfer does: grant, write, announce and revoke.

@@ -21,6 +21,8 @@ type Context struct {
 	Attr    abi.QueryDeviceResp
 	Vectors int
 	Events  *os.File // each read gives one abi.AsyncEvent
+	// OptionalAccess says that the kernel knows abi.AccessRelaxed. Before Linux 5.6 it refuses it.
+	OptionalAccess bool
 
 	driver    uint32
 	writeOnly bool // the kernel has no ioctl that we can use
@@ -59,6 +61,7 @@ func (x *Context) getContext(d Driver) error {
 	c := x.Begin(abi.ObjectDevice, abi.MethodGetContext)
 	defer x.End(c)
 	vectors := c.Out(abi.AttrContextVectors, 4)
+	support := c.Out(abi.AttrContextSupport, 8)
 	err := x.doWith(c, d)
 	switch err {
 	case nil:
@@ -68,6 +71,7 @@ func (x *Context) getContext(d Driver) error {
 		fd := events.Object(abi.AttrAsyncEventFD, 0)
 		err = x.Do(events)
 		resp.AsyncFD, resp.NumCompVectors = uint32(*fd), *abi.At[uint32](vectors)
+		x.OptionalAccess = *abi.At[uint64](support)&abi.CoreOptionalAccess != 0
 	case ErrNoMethod:
 		err = x.command(abi.CmdGetContext, abi.Bytes(&abi.Query{}), abi.Bytes(&resp), d)
 	}

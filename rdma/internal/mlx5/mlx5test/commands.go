@@ -174,10 +174,11 @@ func (c *Context) addKey(to map[uint32]*key, k *key) (handle uint32) {
 func (c *Context) register(r request) error {
 	req := read[abi.RegMR](r.in)
 	if req.PDHandle != c.pd || req.Length == 0 || (req.Start^req.IOVA)%uint64(pageSize) != 0 ||
-		req.AccessFlags&(abi.AccessRemoteWrite|abi.AccessLocalWrite) == abi.AccessRemoteWrite {
+		req.AccessFlags&(abi.AccessRemoteWrite|abi.AccessLocalWrite) == abi.AccessRemoteWrite ||
+		req.AccessFlags&abi.AccessRelaxed != 0 && c.host.Generation != Current {
 		return syscall.EINVAL
 	}
-	if req.AccessFlags&^(abi.AccessLocalWrite|abi.AccessRemoteWrite|abi.AccessWindowBind) != 0 {
+	if req.AccessFlags&^(abi.AccessLocalWrite|abi.AccessRemoteWrite|abi.AccessWindowBind|abi.AccessRelaxed) != 0 {
 		c.host.fault("memory is registered with access %#x", req.AccessFlags)
 	}
 	pinned, err := c.pin(req.Start, req.Length)
@@ -228,7 +229,7 @@ func (c *Context) pinRing(addr uint64, size int, recordAddr uint64) (r ring, err
 
 func (c *Context) createCQ(r request) (err error) {
 	req, driver := read[abi.CreateCQ](r.in), read[abi.MLX5CreateCQ](r.driverIn)
-	q := &cq{context: c, tag: req.UserHandle, size: 1 << bits.Len32(req.CQE), channel: c.pipes[uint32(req.CompChannel)]}
+	q := &cq{context: c, tag: req.UserHandle, vector: req.CompVector, size: 1 << bits.Len32(req.CQE), channel: c.pipes[uint32(req.CompChannel)]}
 	switch {
 	case driver.Flags == abi.MLX5CQUARPage && c.host.Generation == Current:
 		q.uar = c.uarByID(uint32(driver.UARPageIndex))

@@ -39,6 +39,7 @@ type completion struct {
 }
 
 type cq struct {
+	vector  uint32
 	context *Context
 	ring
 	number   uint32

@@ -240,6 +240,7 @@ func (c *Context) native(method [2]uint16, a attrs, r request) (err error) {
 	switch method {
 	case [2]uint16{abi.ObjectDevice, abi.MethodGetContext}:
 		copy(a.out(abi.AttrContextVectors), abi.Bytes(new(uint32(vectors))))
+		copy(a.out(abi.AttrContextSupport), abi.Bytes(new(uint64(abi.CoreOptionalAccess))))
 		return c.create(r)
 
 	case [2]uint16{abi.ObjectAsyncEvent, abi.MethodAsyncEventAlloc}:

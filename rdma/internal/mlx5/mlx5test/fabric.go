@@ -53,6 +53,7 @@ type Options struct {
 	NoWindows   bool   // the adapter has no memory windows
 	Memlock     uint64 // a limit on pinned bytes
 	Driver      uint32 // the id of some other driver
+	UARsTaken   uint32 // by other programs
 	// Unprivileged refuses ports below 1024.
 	Unprivileged bool
 	// LoseConfirmations drops the last message of each handshake towards this host.
@@ -83,7 +84,7 @@ func (f *Fabric) Host(o Options, addrs ...netip.Addr) *Host {
 	defer f.mu.Unlock()
 	h := &Host{
 		Fabric: f, Options: o, addrs: addrs, lid: uint16(0x101 + len(f.hosts)), keys: map[uint32]*key{},
-		lastKey: 0x11, lastCQ: 0x76, lastUAR: 0x40, lastPort: 40000,
+		lastKey: 0x11, lastCQ: 0x76, lastUAR: 0x40 + o.UARsTaken, lastPort: 40000,
 	}
 	f.hosts = append(f.hosts, h)
 	return h
@@ -204,6 +205,35 @@ func (h *Host) Progress() (p Progress) {
 		}
 	}
 	return p
+}
+
+// Tuning is how a host's present objects were set up for speed.
+type Tuning struct {
+	Vectors        []int   // of the completion queues, sorted
+	TrafficClasses []uint8 // of the queue pairs, sorted
+	RelaxedRegions int
+}
+
+// Tuning returns the present settings.
+func (h *Host) Tuning() (t Tuning) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, c := range h.contexts {
+		for _, q := range c.cqs {
+			t.Vectors = append(t.Vectors, int(q.vector))
+		}
+		for _, q := range c.qps {
+			t.TrafficClasses = append(t.TrafficClasses, q.path.TrafficClass)
+		}
+		for _, k := range c.regions {
+			if k.access&abi.AccessRelaxed != 0 {
+				t.RelaxedRegions++
+			}
+		}
+	}
+	slices.Sort(t.Vectors)
+	slices.Sort(t.TrafficClasses)
+	return t
 }
 
 // QPs returns the numbers of the host's queue pairs, oldest first.
