@@ -8,7 +8,6 @@ import (
 
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -150,12 +149,27 @@ func TestLimits(t *testing.T) {
 		r.explains(a.ni.Register(make([]byte, 1<<20), false), lnd.ErrLimit, "MaxRegisteredBytes")
 		a.reaches(b, wire.MTU)
 	})
+	subtest(t, "ThousandsOfStalledHandshakes", func(r *rig) {
+		a, c := r.open(nidA), r.open(nidC)
+		var most int
+		for i := range 40 {
+			s := r.script(wire.MustParseNID(fmt.Sprintf("10.0.1.%d@o2ib", i)))
+			r.host(s.local.NID).StallHandshakes()
+			for range 50 {
+				s.stall(nidA)
+			}
+			time.Sleep(staleHandshake / 10)
+			most = max(most, a.counter("registered_bytes"))
+		}
+		equal(r, "the most that was registered", most, interfaceCost+128*connectionCost)
+		time.Sleep(staleHandshake)
+		c.reaches(a, 1)
+	})
 	subtest(t, "MaxHandshakes", func(r *rig) {
 		a, b, c := r.openWith(&Driver{MaxHandshakes: 2}, nidA), r.script(nidB), r.open(nidC)
 		r.host(nidB).StallHandshakes()
 		for range 2 {
-			l, request := b.prepare(nidA), b.encode(b.connReq(nidA))
-			go func() { _, _ = l.id.Connect(r.Context(), verbs.Params{Data: request}) }()
+			b.stall(nidA)
 		}
 		synctest.Wait()
 		equal(r, "handshakes", a.counter("handshakes"), 2)

@@ -101,7 +101,10 @@ func (d *dial) classify(err error) *failure {
 		return failed(lnd.ConnectError, stage, named, "")
 	case !fromPeer:
 		return failedWith(lnd.LocalError, hostError(stage, err))
-	case e.Kind == verbs.ErrRoute, errors.Is(err, syscall.ENETUNREACH), e.Kind == verbs.ErrAddr && d.lacksRoute():
+	case e.Kind == verbs.ErrAddr && d.lacksRoute():
+		named = tagged{fmt.Errorf("%s: %w", nid, syscall.ENETUNREACH), err}
+		fallthrough
+	case e.Kind == verbs.ErrRoute, errors.Is(err, syscall.ENETUNREACH):
 		return failed(lnd.Unreachable, stage, named, fmt.Sprintf("check that %s has a route to it", n.info.Device))
 	case e.Kind == verbs.ErrAddr:
 		return failed(lnd.AddressError, stage, named, fmt.Sprintf("check the address, and that the host answers on %s", n.info.Device))

@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"crypto/subtle"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -71,6 +72,53 @@ func FuzzConversation(f *testing.F) {
 				synctest.Wait()
 			}
 			c.audit()
+		})
+	})
+}
+
+// FuzzHandshake changes a proper CONNREQ, CONNACK and reject by the same mask. A
+// dial must end in time, and nothing may be left over or disturb another peer.
+func FuzzHandshake(f *testing.F) {
+	f.Add([]byte{})
+	for _, offset := range []int{0, 4, 6, 8, 12, 16, 24, 32, 40, 48, 50, 53} {
+		f.Add(append(make([]byte, offset), 6))
+	}
+	f.Fuzz(func(t *testing.T, mask []byte) {
+		masked := func(b []byte) []byte {
+			subtle.XORBytes(b, b, mask)
+			return b
+		}
+		onModel(t, func(r *rig) {
+			a, b, c := r.open(nidA), r.script(nidB), r.open(nidC)
+			epoch := a.reaches(c, 1)
+			if l, _, _ := b.ask(nidA, masked(b.encode(b.connReq(nidA)))); l != nil {
+				_ = l.id.Close()
+			}
+			synctest.Wait()
+
+			a.put(nidB, nil)
+			l := b.next()
+			l.start()
+			ack := b.encode(l.addressed(o2ibwire.Msg{Type: o2ibwire.ConnAck, Params: l.request.Params}))
+			r.must(l.id.Accept(r.Context(), verbs.Params{Data: masked(ack)}))
+			if result := a.sent(); result.Status != lnd.OK {
+				r.fails(result, lnd.Rejected, ErrProtocol)
+			}
+			_ = l.id.Close()
+			synctest.Wait()
+
+			a.put(nidB, nil)
+			l = b.next()
+			reject := o2ibwire.Reject{Why: o2ibwire.RejectQueueDepth, Incarnation: kernelStamp, Params: connParams(4)}
+			r.must(l.id.Reject(masked(reject.Bytes())))
+			_ = b.listener.Close()
+			result := a.sent()
+			r.explains(result.Err, "10.0.0.2")
+			equal(r, "MayHaveArrived", result.MayHaveArrived, false)
+
+			synctest.Wait()
+			equal(r, "registered_bytes", a.counter("registered_bytes"), interfaceCost+connectionCost)
+			equal(r, "a bystander's epoch", a.reaches(c, 1), epoch)
 		})
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/lnetgo/lnetgo/internal/nstest"
 	"github.com/lnetgo/lnetgo/internal/vmtest"
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -89,4 +90,26 @@ func talkToKernel(r *rig) {
 	other, err := r.tryOpen(new(Driver), lnd.Config{NID: nidA})
 	r.explains(err, lnd.ErrInUse)
 	equal(r, "the second node", other, nil)
+	_ = a.ni.Close()
+	getShortReply(r)
+}
+
+// getShortReply checks that a whole node gets all of a reply that leaves most of
+// its sink empty.
+func getShortReply(r *rig) {
+	node, err := transport.New(r.Context(), transport.Config{Interfaces: []transport.Interface{{NID: nidA, Driver: new(Driver)}}})
+	r.must(err)
+	defer node.Close()
+	memory, err := node.Alloc(wire.MTU)
+	r.must(err)
+	for _, sink := range [][]byte{make([]byte, bulk), memory.Bytes()} {
+		length, err := node.Get(r.Context(), transport.Request{
+			Target: process(nidB), Portal: wire.PingPortal, MatchBits: wire.PingMatchBits, Data: sink, Timeout: patience,
+		})
+		r.must(err)
+		info, err := wire.ParsePingInfo(sink[:length])
+		r.must(err)
+		equal(r, "the kernel's last NID", info.NIs[len(info.NIs)-1].NID, nidB)
+	}
+	r.must(memory.Free())
 }

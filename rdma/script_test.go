@@ -117,20 +117,30 @@ func (s *script) connReq(to wire.NID) *o2ibwire.Msg {
 	return &o2ibwire.Msg{Type: o2ibwire.ConnReq, Src: s.local, Dst: o2ibwire.Endpoint{NID: to}, Params: connParams(kernelDepth)}
 }
 
-// prepare returns a line that is ready to connect.
-func (s *script) prepare(to wire.NID) *line {
+func (s *script) resolve(to wire.NID) verbs.Conn {
 	s.Helper()
 	id, err := s.stack.Resolve(s.Context(), verbs.Route{Local: netip.AddrPortFrom(s.listener.Addr().Addr(), 0), Remote: netip.AddrPortFrom(to.Addr(), DefaultPort)})
 	s.must(err)
-	l := s.newLine(id)
-	l.start()
-	return l
+	return id
+}
+
+// stall sends a request from a host that does not confirm, and waits for nothing.
+func (s *script) stall(to wire.NID) {
+	s.Helper()
+	id, request := s.resolve(to), s.encode(s.connReq(to))
+	cq, err := id.Device().NewCQ(2, 0)
+	s.must(err)
+	s.Cleanup(func() { _, _ = id.Close(), cq.Close() })
+	_, err = id.NewQP(verbs.QPConfig{CQ: cq, Sends: 1, Recvs: 1})
+	s.must(err)
+	go func() { _, _ = id.Connect(s.Context(), verbs.Params{Data: request}) }()
 }
 
 // ask sends a connection request, and returns the CONNACK or the reject.
 func (s *script) ask(to wire.NID, request []byte) (*line, *o2ibwire.Msg, *o2ibwire.Reject) {
 	s.Helper()
-	l := s.prepare(to)
+	l := s.newLine(s.resolve(to))
+	l.start()
 	data, err := l.id.Connect(s.Context(), verbs.Params{Data: request, Retries: 5, RNRRetries: 6})
 	if e, ok := errors.AsType[*verbs.ConnError](err); ok && e.Reason == verbs.ReasonConsumer {
 		var reject o2ibwire.Reject

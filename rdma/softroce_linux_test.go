@@ -88,16 +88,17 @@ func testRealPeerFailures(r *rig) {
 	a, err := r.tryOpen(new(Driver), lnd.Config{NID: nidA, Timeout: 6 * time.Second})
 	r.must(err)
 	r.open(nidB)
-	for to, want := range map[string]lnd.Status{
-		"10.0.0.99@o2ib": lnd.AddressError,
-		"10.9.0.1@o2ib":  lnd.Unreachable,
-		"10.0.0.3@o2ib":  lnd.ConnectError,
-		"10.0.0.2@o2ib1": lnd.Rejected,
+	for to, want := range map[string]struct {
+		status lnd.Status
+		says   string
+	}{
+		"10.0.0.99@o2ib": {lnd.AddressError, "address resolution failed"},
+		"10.9.0.1@o2ib":  {lnd.Unreachable, "network is unreachable"},
+		"10.0.0.3@o2ib":  {lnd.ConnectError, "nothing listens"},
+		"10.0.0.2@o2ib1": {lnd.Rejected, "refused the connection"},
 	} {
 		a.put(wire.MustParseNID(to), nil)
-		result := a.sent()
-		r.Log(result.Err)
-		r.fails(result, want)
+		r.fails(a.sent(), want.status, want.says)
 	}
 	_, err = r.tryOpen(new(Driver), lnd.Config{NID: wire.MustParseNID("10.0.0.99@o2ib")})
 	r.explains(err, ErrNoDevice, lnd.ErrNoInterface)

@@ -179,6 +179,9 @@ func (p *nodePlan) applyFlags() {
 	p.Allow = f.allow
 	t.Port, r.Port = cmp.Or(f.port, t.Port), cmp.Or(f.port, r.Port)
 	t.ConnsPerPeer, r.ConnsPerPeer = cmp.Or(f.connsPerPeer, t.ConnsPerPeer), cmp.Or(f.connsPerPeer, r.ConnsPerPeer)
+	if f.peerCredits > 0 { // on o2ib it is also the queue depth, as in a kernel
+		r.QueueDepth = min(max(f.peerCredits, 8), 255)
+	}
 	t.Accept = cmp.Or(f.accept, t.Accept)
 	t.BusyPoll, r.BusyPoll = f.busyPoll, f.busyPoll
 	t.AllowNAT, r.AllowNAT = f.allowNAT, f.allowNAT
