@@ -69,8 +69,7 @@ func (n *Node) receiveForOther(a *arrival) verdict {
 	h := a.header
 	if h.Dst.Net() == a.rail.spec.NID.Net() || n.sel.Local(h.Dst) != nil || a.rx.Direct() {
 		n.warn("a message was sent to the wrong interface", "from", a.from, "to", h.Dst, "arrived_on", a.rail.spec.NID)
-		ni, from := a.rail.ni, a.from
-		n.later(action{backend: func() { ni.Disconnect(from) }})
+		n.hangUp(a)
 		return n.drop(a)
 	}
 	if !n.forwards() {

@@ -121,6 +121,7 @@ func (n *Node) identify(a *arrival) bool {
 	var err error
 	if a.hop = a.rail.lastHeard; a.hop == nil || a.hop.id != a.from || a.hop.cell.Removed() {
 		if a.hop, err = n.remoteFor(a.from); err != nil {
+			n.hangUp(a) // LNet has no other way to say no
 			return false
 		}
 	}
@@ -133,6 +134,12 @@ func (n *Node) identify(a *arrival) bool {
 	}
 	a.origin.usedAt = n.clock.now
 	return true
+}
+
+// hangUp closes the connections of the message's last hop.
+func (n *Node) hangUp(a *arrival) {
+	ni, from := a.rail.ni, a.from
+	n.later(action{backend: func() { ni.Disconnect(from) }})
 }
 
 func (n *Node) drop(a *arrival) verdict {
