@@ -3,6 +3,7 @@ package transport
 import (
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport/internal/list"
@@ -91,6 +92,7 @@ type attachment struct {
 	transfers  int
 	delivering bool
 	events     list.List[receipt]
+	returned   atomic.Bool // its last event has reached the handler, which may free the memory
 }
 
 // Attach offers a buffer to peers. Unless it has Retain, it unlinks itself once

@@ -67,9 +67,6 @@ func (n *Node) post(r *receipt) {
 	a := r.attachment
 	r.event.Buffer, r.event.Tag = BufferID{n, a.id}, a.tag
 	r.event.Unlinked = a.detached && a.transfers == 0
-	if r.event.Unlinked {
-		a.data = bufferOf(nil, nil) // the handler may free it
-	}
 	switch {
 	case a.handler == nil:
 		n.delivered(r)
@@ -84,6 +81,9 @@ func (n *Node) post(r *receipt) {
 // deliver runs the handler for r, and for the events that queue up meanwhile.
 func (n *Node) deliver(r *receipt) {
 	for a := r.attachment; r != nil; {
+		if r.event.Unlinked {
+			a.returned.Store(true)
+		}
 		a.handler(&r.event)
 		n.mu.Lock()
 		next := a.events.Pop()

@@ -51,7 +51,8 @@ func (n *Node) alloc(size int, peerWritable bool) (*Memory, error) {
 func (m *Memory) Bytes() []byte { return m.pages[:m.size:m.size] }
 
 // Free releases the region. It returns ErrInFlight, and does nothing, while an
-// operation or an attached buffer uses it. Freeing twice does nothing.
+// operation or an attached buffer of its node uses it. It cannot see another node's
+// use. Freeing twice does nothing.
 func (m *Memory) Free() error {
 	r := &m.node.regions
 	r.mu.Lock()
@@ -88,7 +89,7 @@ func (n *Node) uses(pages []byte) bool {
 		}
 	}
 	for a := range n.passive.attachments.All() {
-		if within(a.data) {
+		if !a.returned.Load() && within(a.data) {
 			return true
 		}
 	}

@@ -331,3 +331,20 @@ func TestMemoryIsRegisteredUntilFreed(t *testing.T) {
 		expectError(t, "Free after Close", memory.Free(), nil)
 	})
 }
+
+// Events that wait for the handler point into the memory.
+func TestMemoryIsInUseUntilItsLastEvent(t *testing.T) {
+	onDuos(t, func(t *testing.T, d *duo) {
+		memory, err := d.server.Alloc(100)
+		expectError(t, "Alloc", err, nil)
+		proceed := make(chan struct{})
+		id := d.attach(transport.Buffer{Data: memory.Bytes(), Handler: func(*transport.Event) { <-proceed }})
+		put := d.put("abc")
+		synctest.Wait()
+		expectError(t, "Unlink", d.server.Unlink(id), nil)
+		expectError(t, "Free under the handler", memory.Free(), transport.ErrInFlight)
+		close(proceed)
+		put.expect(t, 3, nil)
+		expectError(t, "Free", memory.Free(), nil)
+	})
+}
