@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"sync/atomic"
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
@@ -179,7 +180,7 @@ func (c *Config) complete() error {
 	if c.Listen {
 		c.PID = cmp.Or(c.PID, wire.LustrePID)
 	}
-	c.PID = cmp.Or(c.PID, randomUserPID())
+	c.PID = cmp.Or(c.PID, newUserPID())
 	switch {
 	case c.PID == wire.AnyPID:
 		return invalid("the wildcard cannot be a node's PID")
@@ -196,11 +197,18 @@ func setting[T ~int | ~int64](err *error, name string, value *T, standard, most 
 	*value = cmp.Or(*value, standard)
 }
 
-// randomUserPID avoids the low values, which a kernel makes from source ports,
-// and the reserved bits.
-func randomUserPID() wire.PID {
+// Nodes of one process take consecutive PIDs from a random start. Two with the same
+// PID at one NID would evict each other, and chance alone allows that among thousands.
+var (
+	firstPID = rand.Uint32()
+	pidsUsed atomic.Uint32
+)
+
+// newUserPID avoids the low values, which a kernel makes from source ports, and
+// the reserved bits.
+func newUserPID() wire.PID {
 	const ports, reserved = 1 << 16, 1 << 28
-	return wire.UserFlag | wire.PID(ports+rand.Uint32N(reserved-ports))
+	return wire.UserFlag | wire.PID(ports+(uint64(firstPID)+uint64(pidsUsed.Add(1)))%(reserved-ports))
 }
 
 // invalidError matches ErrInvalid, whose words would add nothing to its own.

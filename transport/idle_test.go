@@ -9,6 +9,18 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
+// Among this many, PIDs drawn at random would all but surely repeat.
+func TestNodesOfAProcessNeverShareAPID(t *testing.T) {
+	seen := map[wire.PID]bool{}
+	for range 100_000 {
+		var c Config
+		if err := c.complete(); err != nil || seen[c.PID] || !c.PID.IsUser() {
+			t.Fatalf("node %d got PID %v: %v", len(seen), c.PID, err)
+		}
+		seen[c.PID] = true
+	}
+}
+
 func TestIdleNodeHasNoBusyTimer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		network := lndtest.NewNetwork()
