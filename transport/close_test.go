@@ -39,6 +39,10 @@ func TestCallsOnAClosedNode(t *testing.T) {
 			"RemoveInterface": node.RemoveInterface(ctx, node.ID().NID),
 			"AddPeer":         node.AddPeer(transport.StaticPeer{NIDs: []wire.NID{peer}}),
 			"AddRoute":        node.AddRoute(transport.Route{Net: wire.MustParseNet("o2ib"), Gateway: peer}),
+			"RemoveRoute":     node.RemoveRoute(wire.MustParseNet("o2ib"), peer), "RemovePeer": node.RemovePeer(peer),
+			"AddPolicy": node.AddPolicy(transport.Policy{}, -1), "RemovePolicy": node.RemovePolicy(0),
+			"SetPreferred": node.SetPreferred(peer, node.ID().NID), "ClearPreferred": node.ClearPreferred(peer),
+			"SetHealth": node.SetHealth(peer, 0), "SetForwarding": node.SetForwarding(true), "Explain": second(node.Explain(peer)),
 		} {
 			expectError(t, name, err, transport.ErrClosed)
 		}

@@ -7,6 +7,9 @@ import (
 
 // AddPolicy inserts a selection policy at index, or at the end for -1.
 func (n *Node) AddPolicy(p Policy, index int) error {
+	if err := n.checkRunning(); err != nil {
+		return err
+	}
 	if err := n.sel.AddPolicy(p, index); err != nil {
 		return invalid("%w", err)
 	}
@@ -15,6 +18,9 @@ func (n *Node) AddPolicy(p Policy, index int) error {
 
 // RemovePolicy removes the policy at index.
 func (n *Node) RemovePolicy(index int) error {
+	if err := n.checkRunning(); err != nil {
+		return err
+	}
 	if err := n.sel.RemovePolicy(index); err != nil {
 		return invalid("%w", err)
 	}
@@ -38,6 +44,9 @@ type Explanation struct {
 // Explain says which path a PUT or GET to target would take. It sends nothing, and
 // does not affect the path of the next message.
 func (n *Node) Explain(target wire.NID) (Explanation, error) {
+	if err := n.checkRunning(); err != nil {
+		return Explanation{}, err
+	}
 	id := wire.ProcessID{NID: target, PID: wire.LustrePID}
 	if n.isSelf(id) {
 		return Explanation{target, target, target, 0, []string{"the NID is this node's own"}}, nil

@@ -54,6 +54,9 @@ func (n *Node) addRoutes(routes []Route) error {
 func (n *Node) RemoveRoute(net wire.Net, gateway wire.NID) error {
 	n.mu.Lock()
 	defer n.unlockAside()
+	if n.phase != running {
+		return ErrClosed
+	}
 	through := n.routesThrough(gateway)
 	i := slices.IndexFunc(through, func(r *selector.Route) bool { return r.Spec().Net == net })
 	if i < 0 {
