@@ -134,7 +134,7 @@ type PeerNI struct {
 	pin       atomic.Pointer[Local] // used only in the cell that pinHolder returns
 	suspectBy atomic.Uint64         // a localSet
 	heardBy   atomic.Uint64         // a localSet
-	lastHeard atomic.Pointer[Local]
+	everHeard atomic.Bool
 	failures  atomic.Pointer[failureCounts] // nil until the first
 	_         [16]byte                      // fills two cache lines, which makes the allocator align it
 }
@@ -164,11 +164,7 @@ func (ni *PeerNI) Counters() Counters {
 type failureCounts [Rejected + 1]atomic.Uint64
 
 // EverHeard reports whether a message has ever come from the interface.
-func (ni *PeerNI) EverHeard() bool { return ni.lastHeard.Load() != nil }
-
-// LastHeardBy returns the local interface that received its latest message, or
-// nil if there was none or that interface has been removed.
-func (ni *PeerNI) LastHeardBy() *Local { return present(ni.lastHeard.Load()) }
+func (ni *PeerNI) EverHeard() bool { return ni.everHeard.Load() }
 
 func present(l *Local) *Local {
 	if l == nil || l.Removed() {

@@ -125,8 +125,8 @@ func (l *Local) isNew(incident uint64) bool {
 // both some health (H6). It does not clear suspicion: a path can fail one way.
 func (s *Selector) Heard(l *Local, ni *PeerNI) {
 	l.received.Add(1)
-	if ni.lastHeard.Load() != l {
-		ni.lastHeard.Store(l)
+	if !ni.everHeard.Load() {
+		ni.everHeard.Store(true)
 	}
 	if ni.heardBy.Load()&l.bit() == 0 && !l.Removed() {
 		ni.heardBy.Or(l.bit())

@@ -73,9 +73,6 @@ func TestH6_ReceivingRestoresHealth(t *testing.T) {
 		f.Heard(l, ni)
 		equal(t, "health", [2]int{l.Health(), ni.Health()}, [2]int{want, want})
 	}
-	equal(t, "LastHeardBy", ni.LastHeardBy(), l)
-	f.RemoveLocal(l)
-	equal(t, "LastHeardBy a removed NI", ni.LastHeardBy(), nil)
 	equal(t, "EverHeard", ni.EverHeard(), true)
 }
 

@@ -40,12 +40,6 @@ func (h *History) record(p Path, avoidLocal, avoidNext bool) {
 	h.count++
 }
 
-// Tried reports whether p's pair of interfaces is among the last eight recorded.
-func (h *History) Tried(p Path) bool {
-	_, _, pair := h.used(p.Local, p.Next)
-	return pair
-}
-
 // used reports whether l, ni and the two as a pair are to be avoided (S44).
 func (h *History) used(l *Local, ni *PeerNI) (local, next, pair bool) {
 	for _, a := range h.attempts[:h.count] {

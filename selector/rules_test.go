@@ -320,8 +320,8 @@ func TestS44_UsedInterfacesAreAvoidedThenReused(t *testing.T) {
 	r := &Request{Dst: f.multiRail("11 12 13")}
 	for i := range 20 {
 		p := f.pick(r)
-		if i < 3 && r.History.Tried(p) || i == 3 && !r.History.Tried(p) {
-			t.Fatalf("attempt %d takes %s: Tried is %v", i, name(p), r.History.Tried(p))
+		if _, _, tried := r.History.used(p.Local, p.Next); i < 3 && tried || i == 3 && !tried {
+			t.Fatalf("attempt %d takes %s: tried is %v", i, name(p), tried)
 		}
 		r.History.Failed(p, Timeout)
 	}

@@ -75,16 +75,16 @@ func (p Pattern) IsZero() bool { return p.text == "" }
 // and "*@tcp1" does not.
 func (p Pattern) NetOnly() bool { return !p.IsZero() && p.addrs == nil }
 
-// MatchNet reports whether n is one of the pattern's networks, whatever
+// matchNet reports whether n is one of the pattern's networks, whatever
 // addresses the pattern names.
-func (p Pattern) MatchNet(n Net) bool {
+func (p Pattern) matchNet(n Net) bool {
 	return p.netType == anyNetType || n.Type() == p.netType && p.netNums.contains(uint32(n.Num()))
 }
 
 // MatchNID reports whether n is on one of the pattern's networks and, if the
 // pattern names addresses, has one of them.
 func (p Pattern) MatchNID(n NID) bool {
-	return p.MatchNet(n.Net()) && (p.addrs == nil || p.addrs.contains(n))
+	return p.matchNet(n.Net()) && (p.addrs == nil || p.addrs.contains(n))
 }
 
 // String returns the pattern as written, in lower case and without spaces.

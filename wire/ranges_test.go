@@ -76,7 +76,7 @@ func TestMatching(t *testing.T) {
 		list, listErr := ParseNIDList(c.pattern)
 		for i, s := range nids {
 			n, want := MustParseNID(s), c.nidMatches[i] == '1'
-			if p.MatchNID(n) != want || p.MatchNet(n.Net()) != (c.netMatches[i] == '1') || listErr == nil && list.Contains(n) != want {
+			if p.MatchNID(n) != want || p.matchNet(n.Net()) != (c.netMatches[i] == '1') || listErr == nil && list.Contains(n) != want {
 				t.Errorf("%s judges %s wrongly", p, n)
 			}
 			if (Pattern{}).MatchNID(n) || (NIDList{}).Contains(n) {
