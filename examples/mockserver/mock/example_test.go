@@ -1,0 +1,30 @@
+package mock_test
+
+import (
+	"context"
+	"fmt"
+	"log"
+
+	"github.com/lnetgo/lnetgo/examples/mockserver/mock"
+	"github.com/lnetgo/lnetgo/examples/ptlrpc"
+	"github.com/lnetgo/lnetgo/transport/transporttest"
+)
+
+// A test of a client needs no Lustre server.
+func Example() {
+	network := transporttest.NewNetwork()
+	defer network.Close()
+	node := network.Node("tcp")
+	server, err := mock.Start(node, mock.Config{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer server.Close()
+
+	mgs, err := ptlrpc.Connect(context.Background(), network.Client("tcp"), node.ID().NID, ptlrpc.MGS, "MGS")
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println("Lustre", mgs.Server.Version, "with", server.Stats().Clients, "client")
+	// Output: Lustre 2.17.0.0 with 1 client
+}
