@@ -103,10 +103,11 @@ func (i Interface) addrFor(t wire.NetType) (addr netip.Addr) {
 	return addr
 }
 
-// subnet returns the subnet in which i has addr, or the zero Prefix.
+// subnet returns the subnet in which i has addr, or the zero Prefix. The loopback
+// has every address of its subnet.
 func (i Interface) subnet(addr netip.Addr) netip.Prefix {
 	for _, p := range i.Addrs {
-		if p.Addr() == addr {
+		if p.Addr() == addr || p.Addr().IsLoopback() && p.Contains(addr) {
 			return p.Masked()
 		}
 	}
