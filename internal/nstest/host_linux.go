@@ -1,18 +1,14 @@
 package nstest
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"os"
-	"os/exec"
 	"runtime"
 	"strings"
-	"syscall"
 	"testing"
-	"time"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
@@ -114,33 +110,7 @@ func (h *Host) isolate() (err error) {
 // Spawn starts a command that inherits files as descriptors 3 and up. Nothing
 // but the end of the host stops it; most tests want Start.
 func (h *Host) Spawn(c testproc.Command, files ...*os.File) (*testproc.Process, error) {
-	cmd := exec.Command(c.Args[0], c.Args[1:]...)
-	p := testproc.NewProcess(testproc.Describe(h.Name, c.Args), func(sig syscall.Signal) {
-		_ = unix.Kill(-cmd.Process.Pid, sig) // it may just have ended
-	})
-	cmd.Dir, _ = os.Getwd()
-	cmd.Env = append(os.Environ(), c.Env...)
-	cmd.Stdout, cmd.Stderr = p.Writers()
-	if c.Stdin != nil {
-		cmd.Stdin = bytes.NewReader(c.Stdin)
-	}
-	cmd.ExtraFiles = files
-	cmd.WaitDelay = 30 * time.Second
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: unix.SIGKILL}
-	if c.UID != 0 {
-		cmd.SysProcAttr.Credential = &syscall.Credential{Uid: uint32(c.UID), Gid: uint32(c.UID)}
-		cmd.Dir = "/" // the user may have no right to the test's directory
-	}
-	started := make(chan error)
-	h.jobs <- func() { started <- cmd.Start() }
-	if err := <-started; err != nil {
-		return nil, err
-	}
-	go func() {
-		_ = cmd.Wait() // the status says it all
-		p.Exited(testproc.Status(cmd.ProcessState.Sys().(syscall.WaitStatus)))
-	}()
-	return p, nil
+	return testproc.Fork(h.Name, c, h.jobs, files...)
 }
 
 // Do calls f on the current goroutine, inside the host's network. A socket

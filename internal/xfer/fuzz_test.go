@@ -2,6 +2,7 @@ package xfer
 
 import (
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -72,6 +73,52 @@ func FuzzReceiver(f *testing.F) {
 			}
 			if r.sink.committed != (r.received.err == nil) || r.sink.committed && r.sink.String() != described {
 				t.Errorf("committed: %v, %q; error: %v", r.sink.committed, r.sink.String(), r.received.err)
+			}
+		})
+	})
+}
+
+// FuzzSender plays any receiver, which answers each control message with the next
+// two bytes. The sender ends, and succeeds only once its own stream is confirmed.
+func FuzzSender(f *testing.F) {
+	const stream, right = "stream", 1
+	grant, done, refuse := byte(kindGrant), byte(kindDone), byte(kindRefuse)
+	f.Add([]byte{grant, 1, grant, 1, grant, 255, done, right})
+	f.Add([]byte{done, right, grant, 0, done, 2})
+	f.Add([]byte{grant | 0x80, 1, grant, 9, byte(kindOffer), 0, refuse, 0})
+	usual := windows
+	windows = []int{3}
+	defer func() { windows = usual }()
+	f.Fuzz(func(t *testing.T, script []byte) {
+		synctest.Test(t, func(t *testing.T) {
+			r := &rig{T: t, net: transporttest.NewNetwork()}
+			defer r.net.Close()
+			r.to, r.from = r.net.Node("tcp"), r.net.Client("tcp")
+			var mu sync.Mutex
+			confirmed := false
+			mail := &mailbox{node: r.to}
+			mail.deliver = func(m message, back transport.Request) {
+				mu.Lock()
+				defer mu.Unlock()
+				if len(script) < 2 {
+					return
+				}
+				verb, otherSession, n := kind(script[0]&0x0f), uint64(script[0]>>7), uint64(script[1])
+				script = script[2:]
+				confirmed = confirmed || verb == kindDone && otherSession == 0 && n == right
+				mail.post(back, message{
+					kind: verb, session: m.session + otherSession, chunks: n, bytes: int64(len(stream)), digest: xxhash.Sum64String(stream) * n,
+				})
+			}
+			if err := mail.open(); err != nil {
+				t.Fatal(err)
+			}
+			r.send(strings.NewReader(stream))
+			r.wg.Wait()
+			mu.Lock()
+			defer mu.Unlock()
+			if r.sent.err == nil && !confirmed {
+				t.Error("the sender succeeded without a confirmation")
 			}
 		})
 	})
