@@ -87,8 +87,8 @@ func (c *Cell) Removed() bool { return c.state.status.Load()&flagRemoved != 0 }
 // Credits returns what SetCredits last published.
 func (c *Cell) Credits() int { return int(c.state.credits.Load()) }
 
-// SetCredits publishes the free send credits, or minus the number of messages
-// that wait for one.
+// SetCredits publishes how much room the interface has. Only differences count, so
+// it may be minus the number of messages under way.
 func (c *Cell) SetCredits(n int) {
 	c.state.credits.Store(int32(min(max(n, math.MinInt32), math.MaxInt32)))
 }

@@ -150,8 +150,8 @@ func (n *notes) lostBy(rival, winner candidate) string {
 		{(a.policy ^ b.policy) >> shiftPeerNI, "a policy ranks the peer NI lower"},
 		{(a.policy ^ b.policy) >> shiftDistance, "greater NUMA distance"},
 		{(a.load ^ b.load) >> shiftUnpaired, "a policy pairs the source with another peer NI"},
-		{(a.load ^ b.load) >> shiftCredits, fmt.Sprintf("fewer credits (local %d and peer %d, against %d and %d)",
-			rival.local.Credits(), rival.next.Credits(), winner.local.Credits(), winner.next.Credits())},
+		{(a.load ^ b.load) >> shiftCredits, fmt.Sprintf("fewer credits, by %d",
+			winner.local.Credits()+winner.next.Credits()-rival.local.Credits()-rival.next.Credits())},
 	} {
 		if criterion.difference != 0 {
 			return criterion.why

@@ -120,6 +120,33 @@ func TestF13_S36_S38_S41_FixedSourceThenAllRails(t *testing.T) {
 	})
 }
 
+// TCP has far more credits than RDMA, and must not win by that alone.
+func TestS36_CreditTotalsDoNotRank(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		a := c.node("1 2@tcp1", func(c *transport.Config) { c.Interfaces[0].Credits, c.Interfaces[0].PeerCredits = 8192, 256 })
+		b := c.node("11 12@tcp1")
+		a.burst("11", 1)
+		a.usesEveryRail(b)
+	})
+}
+
+func TestS36_ARailThatOwesAnswersGetsLess(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		a, _ := c.node("1 2@tcp1"), c.node("11 12@tcp1")
+		a.burst("11", 1)
+		c.SetDelay(at("11"), 20*time.Millisecond)
+		wait := a.flood("11", 1, leavingFrom("1"))
+		c.pass(time.Millisecond)
+		paths := c.attempts(func() {
+			for range 4 {
+				c.must(a.put("11"))
+			}
+		})
+		expect(c, "paths", fmt.Sprint(slices.Compact(paths)), "[2@tcp1>12@tcp1]")
+		c.must(errors.Join(wait()...))
+	})
+}
+
 func TestF25_PolicyPrefersANetUntilItIsDeleted(t *testing.T) {
 	scenario(t, func(c *cluster) {
 		a, b := c.node("1 2@tcp1"), c.node("11 12@tcp1")

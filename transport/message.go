@@ -34,6 +34,7 @@ type message struct {
 	needsIntro bool // waits for the discovery of its peer
 	refreshes  bool // a peer on its path is to be discovered again
 	credited   bool // needs credits; ACKs and LNet's own traffic do not
+	burdensHop bool // counts in hop.unanswered
 	retries    int  // resends left
 	moves      int
 	resent     bool

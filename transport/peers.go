@@ -18,6 +18,7 @@ type remote struct {
 	id   wire.ProcessID
 
 	gate        credit.Gate[message]
+	unanswered  int // requests that have left for it
 	responses   int // owed to it
 	routerShare routerpool.Share
 
@@ -70,7 +71,6 @@ func (n *Node) remoteOf(cell *selector.PeerNI) *remote {
 		for _, local := range n.sel.Locals() {
 			if local.NID().Net() == p.id.NID.Net() {
 				p.gate.Resize(railOf(local).spec.PeerCredits)
-				cell.SetCredits(p.gate.Total())
 				break
 			}
 		}

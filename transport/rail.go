@@ -126,7 +126,6 @@ func (n *Node) enlist(r *rail, ni lnd.NI) error {
 	r.spec.PeerCredits = cmp.Or(r.spec.PeerCredits, info.PeerCredits, kernelPeerCredits)
 	r.spec.Credits = cmp.Or(r.spec.Credits, max(info.Credits, r.spec.PeerCredits), kernelCredits)
 	r.gate.Resize(r.spec.Credits)
-	cell.SetCredits(r.spec.Credits)
 	r.linkDown = r.linkDown || info.Down
 	cell.SetDown(r.linkDown)
 	n.rails = append(n.rails, r)

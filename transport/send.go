@@ -126,7 +126,7 @@ func (n *Node) takeCredits(m *message) {
 		hop.gate.Resize(m.rail.spec.PeerCredits)
 	}
 	granted := hop.gate.Take(&m.link, m)
-	hop.cell.SetCredits(hop.gate.Balance())
+	hop.publishLoad()
 	if granted {
 		n.takeRailCredit(m)
 	} else {
@@ -134,10 +134,18 @@ func (n *Node) takeCredits(m *message) {
 	}
 }
 
+// publishLoad tells the selector of the credits in use, not those left: backends
+// differ so much in their totals that TCP would otherwise always beat RDMA.
+func (r *rail) publishLoad() { r.cell.SetCredits(-r.gate.Load()) }
+
+// publishLoad counts a message until its answer. Its credit returns once a socket
+// buffer has it, which says nothing of how fast the rail is.
+func (p *remote) publishLoad() { p.cell.SetCredits(-p.gate.Load() - p.unanswered) }
+
 func (n *Node) takeRailCredit(m *message) {
 	r := m.rail
 	granted := r.gate.Take(&m.link, m)
-	r.cell.SetCredits(r.gate.Balance())
+	r.publishLoad()
 	if granted {
 		n.transmit(m)
 	} else {
@@ -147,7 +155,7 @@ func (n *Node) takeRailCredit(m *message) {
 
 func (n *Node) returnRailCredit(r *rail) {
 	next := r.gate.Return()
-	r.cell.SetCredits(r.gate.Balance())
+	r.publishLoad()
 	if next != nil {
 		n.transmit(next)
 	}
@@ -155,7 +163,7 @@ func (n *Node) returnRailCredit(r *rail) {
 
 func (n *Node) returnPeerCredit(hop *remote) {
 	next := hop.gate.Return()
-	hop.cell.SetCredits(hop.gate.Balance())
+	hop.publishLoad()
 	if next != nil {
 		n.takeRailCredit(next)
 	}
@@ -165,16 +173,21 @@ func (n *Node) returnPeerCredit(hop *remote) {
 func (n *Node) withdraw(m *message) {
 	was := m.state
 	m.state = unplaced
+	if m.burdensHop {
+		m.burdensHop = false
+		m.hop.unanswered--
+		m.hop.publishLoad()
+	}
 	switch was {
 	case parked:
 		m.parkedOn.parked.Remove(&m.link)
 		m.parkedOn = nil
 	case atPeerGate:
 		m.hop.gate.Leave(&m.link)
-		m.hop.cell.SetCredits(m.hop.gate.Balance())
+		m.hop.publishLoad()
 	case atRailGate:
 		m.rail.gate.Leave(&m.link)
-		m.rail.cell.SetCredits(m.rail.gate.Balance())
+		m.rail.publishLoad()
 		n.returnPeerCredit(m.hop)
 	}
 }
@@ -205,6 +218,9 @@ func (r *rail) Sent(tx *lnd.Tx, result lnd.Result) {
 		n.attemptFailed(m, &result) // first, so that its credits send no waiter the same way
 	}
 	if m.credited {
+		if m.burdensHop = m.wantAnswer && !m.answered; m.burdensHop {
+			m.hop.unanswered++
+		}
 		n.returnRailCredit(r)
 		n.returnPeerCredit(m.hop)
 	}

@@ -21,6 +21,9 @@ func (g *Gate[T]) Total() int { return g.total }
 // Balance returns the free credits or, negated, the length of the queue.
 func (g *Gate[T]) Balance() int { return g.total - g.taken - g.waiting.Len() }
 
+// Load returns how many hold a credit or wait for one.
+func (g *Gate[T]) Load() int { return g.taken + g.waiting.Len() }
+
 // Lowest returns the lowest that the balance has been.
 func (g *Gate[T]) Lowest() int { return g.lowest }
 
