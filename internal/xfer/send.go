@@ -19,10 +19,12 @@ import (
 
 const (
 	// The chunks in flight follow the time that an ACK takes: enough to fill the
-	// path, and so few that on a slow one none is overdue.
+	// path, and so few that a chunk resent from a failed rail has little to wait
+	// behind, and that on a slow path none is overdue.
 	leastDepth = 2
 	firstDepth = 8
-	quickAck   = 400 * time.Millisecond
+	queueTime  = 10 * time.Millisecond
+	slowAck    = 400 * time.Millisecond
 	// leastPatience is the shortest wait for an ACK before a chunk counts as lost.
 	leastPatience = 3 * time.Second
 	// goneAfter is how long a receiver must refuse connections to count as dead.
@@ -67,6 +69,7 @@ type sender struct {
 	flying       map[*outgoing]bool
 	failed       []*outgoing // to be sent again at the next tick
 	depth        int
+	quickest     time.Duration // of the ACKs
 	patience     time.Duration
 	quiet, stuck silence
 	lastFailure  error // since the receiver was last heard
@@ -78,7 +81,7 @@ func Send(ctx context.Context, node *transport.Node, target wire.ProcessID, sour
 	s := &sender{
 		Options: o, node: node, to: transport.Request{Target: target}, session: rand.Uint64(),
 		inbox: make(chan message, mailSlots), failures: make(chan error, 1),
-		flying: map[*outgoing]bool{}, depth: firstDepth, patience: firstPatience(o),
+		flying: map[*outgoing]bool{}, depth: firstDepth, quickest: slowAck, patience: firstPatience(o),
 	}
 	s.mail = mailbox{node: node, deliver: s.deliver, failed: func(err error) { offer(s.failures, err) }}
 	if err := s.mail.open(); err != nil {
@@ -276,8 +279,12 @@ func (s *sender) landed(c *outgoing) {
 		s.lastFailure, s.failed = err, append(s.failed, c)
 		return
 	}
-	if time.Since(c.started) < quickAck {
-		s.depth, s.patience = min(s.depth+1, cap(s.empty)), firstPatience(s.Options)
+	took := time.Since(c.started)
+	if s.quickest = min(s.quickest, took); took < slowAck {
+		s.patience = firstPatience(s.Options)
+	}
+	if took < min(3*s.quickest+queueTime, slowAck) {
+		s.depth = min(s.depth+1, cap(s.empty))
 	} else {
 		s.depth = max(s.depth-1, leastDepth)
 	}
