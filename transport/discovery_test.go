@@ -53,12 +53,8 @@ func (c *cluster) puppet(nid string, info []byte) *puppet {
 }
 
 func (p *puppet) send(to wire.ProcessID, h wire.Header, payload []byte) {
-	p.mu.Lock()
-	p.sent++
-	id := p.sent
-	p.mu.Unlock()
 	h.SrcPID, h.DstPID, h.PayloadLength = wire.LustrePID, to.PID, uint32(len(payload))
-	p.ni.Send(&lnd.Tx{ID: id, Peer: to, Header: h, Payload: lnd.Bytes(payload)})
+	p.sendAsIs(to, h, payload)
 }
 
 // push sends info to a node, in the name of src.

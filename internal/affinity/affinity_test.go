@@ -15,3 +15,12 @@ func TestParseCPUs(t *testing.T) {
 		}
 	}
 }
+
+func FuzzParseCPUs(f *testing.F) {
+	f.Add("8, 0-2,1\n")
+	f.Fuzz(func(t *testing.T, list string) {
+		if cpus, err := ParseCPUs(list); err == nil && (len(cpus) == 0 || !slices.IsSorted(cpus) || cpus[0] < 0 || cpus[len(cpus)-1] >= maxCPUs) {
+			t.Errorf("%q gave %v", list, cpus)
+		}
+	})
+}
