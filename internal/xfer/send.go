@@ -56,7 +56,7 @@ type sender struct {
 	mail    mailbox
 	result  Result
 
-	inbox    chan message
+	inbox    chan letter
 	failures chan error
 	// A buffer goes from empty through the reader to filled, and through the node to
 	// finished. Each channel has room for all of them.
@@ -71,6 +71,7 @@ type sender struct {
 	depth        int
 	quickest     time.Duration // of the ACKs
 	patience     time.Duration
+	detour       detour
 	quiet, stuck silence
 	lastFailure  error // since the receiver was last heard
 }
@@ -80,7 +81,7 @@ type sender struct {
 func Send(ctx context.Context, node *transport.Node, target wire.ProcessID, source Source, o Options) (Result, error) {
 	s := &sender{
 		Options: o, node: node, to: transport.Request{Target: target}, session: rand.Uint64(),
-		inbox: make(chan message, mailSlots), failures: make(chan error, 1),
+		inbox: make(chan letter, mailSlots), failures: make(chan error, 1),
 		flying: map[*outgoing]bool{}, depth: firstDepth, quickest: slowAck, patience: firstPatience(o),
 	}
 	s.mail = mailbox{node: node, deliver: s.deliver, failed: func(err error) { offer(s.failures, err) }}
@@ -104,9 +105,9 @@ func Send(ctx context.Context, node *transport.Node, target wire.ProcessID, sour
 
 func firstPatience(o Options) time.Duration { return max(o.timeout()/4, leastPatience) }
 
-func (s *sender) deliver(m message, _ transport.Request) {
+func (s *sender) deliver(m message, back transport.Request) {
 	if m.session == s.session && (m.version != version || !m.kind.fromSender()) {
-		offer(s.inbox, m)
+		offer(s.inbox, letter{m, back})
 	}
 }
 
@@ -134,7 +135,7 @@ func (s *sender) propose(ctx context.Context, size int64, timeout time.Duration)
 			return errInterrupted
 		case s.lastFailure = <-s.failures:
 		case m := <-s.inbox:
-			if err := s.refusal(m, "refused the transfer"); err != nil || m.kind == kindGrant {
+			if err := s.refusal(m.message, "refused the transfer"); err != nil || m.kind == kindGrant {
 				s.window = m.chunks
 				return err
 			}
@@ -246,12 +247,15 @@ func (s *sender) run(ctx context.Context, size int64) error {
 		case s.lastFailure = <-s.failures:
 		case m := <-s.inbox:
 			s.heard()
-			if err := s.refusal(m, "ended the transfer"); err != nil {
+			if err := s.refusal(m.message, "ended the transfer"); err != nil {
 				return err
 			} else if m.kind == kindDone {
-				return s.confirm(m)
+				return s.confirm(m.message)
 			}
 			s.window = max(s.window, m.chunks)
+			if s.detour.gateway = (wire.NID{}); m.back.Via != m.back.Target.NID {
+				s.detour.gateway = m.back.Via
+			}
 		case <-ticker.C:
 			if err := s.tick(); err != nil {
 				return err
@@ -262,7 +266,7 @@ func (s *sender) run(ctx context.Context, size int64) error {
 }
 
 func (s *sender) start(c *outgoing) {
-	c.started, c.op.Timeout = time.Now(), s.patience
+	c.started, c.op.Timeout, c.op.Via = time.Now(), s.patience, s.detour.via()
 	if err := s.node.StartPut(&c.op); err != nil {
 		s.lastFailure, s.failed = err, append(s.failed, c)
 	} else {
@@ -280,6 +284,7 @@ func (s *sender) landed(c *outgoing) {
 		return
 	}
 	took := time.Since(c.started)
+	s.detour.acknowledged(took)
 	if s.quickest = min(s.quickest, took); took < slowAck {
 		s.patience = firstPatience(s.Options)
 	}
@@ -315,6 +320,7 @@ func (s *sender) tick() error {
 	case stuck && lately:
 		return fmt.Errorf("%s gets small messages but no data has reached it for %v; check that the MTU is the same all the way", nid, timeout)
 	}
+	s.recallLost()
 	again := s.failed
 	s.failed = nil
 	for _, c := range again {
@@ -322,6 +328,21 @@ func (s *sender) tick() error {
 	}
 	s.mail.post(s.to, s.status)
 	return nil
+}
+
+// recallLost ends the wait for overdue chunks, if a router has just shown that it
+// leads to the receiver. Otherwise there is no better way to send them.
+func (s *sender) recallLost() {
+	recalled := false
+	for c := range s.flying {
+		if time.Duration(s.quiet) <= 2*tick && s.detour.isLost(time.Since(c.started)) {
+			s.node.Cancel(&c.op)
+			recalled = true
+		}
+	}
+	if recalled {
+		s.detour.begin()
+	}
 }
 
 func isGone(err error) bool {
