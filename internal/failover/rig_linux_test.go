@@ -1,0 +1,116 @@
+package failover
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/lnetgo/lnetgo/internal/cmdtest"
+	"github.com/lnetgo/lnetgo/internal/nstest"
+)
+
+const mebibyte = 1 << 20
+
+// An end is a host with a port on each of two rails.
+type end struct {
+	*nstest.Host
+	ports [2]*nstest.Port
+	nids  []string
+}
+
+func (e *end) user() cmdtest.User { return cmdtest.As(e.Launcher, e.nids...) }
+
+// A layout is one of the two usual ways to cable two interfaces a host.
+type layout string
+
+const (
+	// twoNets has tcp and tcp1, each on a switch of its own.
+	twoNets layout = "TwoNets"
+	// oneNet has all four ports on one switch and subnet, which makes four paths.
+	oneNet layout = "OneNet"
+)
+
+var layouts = []layout{twoNets, oneNet}
+
+// build returns a client and a server, whose ports each send at rate.
+func (l layout) build(t testing.TB, rate string) (client, server *end) {
+	t.Helper()
+	lab := nstest.New(t)
+	client, server = &end{Host: lab.Host(t, "client")}, &end{Host: lab.Host(t, "server")}
+	sw := lab.Switch(t)
+	for rail := range 2 {
+		subnet, net := 0, "tcp"
+		if l == twoNets && rail == 1 {
+			sw, subnet, net = lab.Switch(t), 1, "tcp1"
+		}
+		for i, e := range []*end{client, server} {
+			address := fmt.Sprintf("10.0.%d.%d%d", subnet, i+1, rail)
+			e.ports[rail] = e.Plug(t, sw, address+"/24")
+			e.ports[rail].Shape(t, rate)
+			e.nids = append(e.nids, address+"@"+net)
+			if l == oneNet {
+				e.routeBySource(t, rail, address)
+			}
+		}
+	}
+	return client, server
+}
+
+// routeBySource keeps an address to its own interface, as Lustre's manual asks of
+// a host with two on one subnet.
+func (e *end) routeBySource(t testing.TB, rail int, address string) {
+	t.Helper()
+	e.Sysctl(t, "net.ipv4.conf.all.arp_ignore", "1")
+	e.Sysctl(t, "net.ipv4.conf.all.arp_announce", "2")
+	e.IP(t, fmt.Sprintf("route add 10.0.0.0/24 dev eth%d table 10%[1]d", rail))
+	e.IP(t, fmt.Sprintf("rule add from %s table 10%d", address, rail))
+}
+
+// A fault is something that befalls one port.
+type fault struct {
+	name     string
+	atServer bool
+	rail     int // the first has the NID that the client names
+	silent   bool
+}
+
+var faults = []fault{
+	{name: "FirstSilent", atServer: true, silent: true},
+	{name: "SecondSilent", rail: 1, silent: true},
+	{name: "LocalLinkDown"},
+	{name: "RemoteLinkDown", atServer: true, rail: 1},
+}
+
+// ports returns those of the host that the fault befalls.
+func (f fault) ports(client, server *end) (struck, other *nstest.Port) {
+	e := client
+	if f.atServer {
+		e = server
+	}
+	return e.ports[f.rail], e.ports[1-f.rail]
+}
+
+func (f fault) begin(t testing.TB, p *nstest.Port) {
+	t.Helper()
+	if f.silent {
+		p.Detach(t)
+	} else {
+		p.Outer.Down(t)
+	}
+}
+
+func (f fault) end(t testing.TB, p *nstest.Port) {
+	t.Helper()
+	if f.silent {
+		p.Attach(t)
+	} else {
+		p.Outer.Up(t)
+	}
+}
+
+// traffic returns a function that counts the bytes through a port, either way.
+func traffic(t testing.TB, p *nstest.Port) func() int64 {
+	return func() int64 {
+		sent, received := p.Outer.Counters(t)
+		return int64(sent + received)
+	}
+}
