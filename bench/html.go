@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"html/template"
 	"io"
+	"iter"
 	"math"
 	"slices"
 	"strconv"
@@ -48,9 +49,44 @@ func (r *Report) WriteHTML(w io.Writer) error {
 			p.HeatMaps = append(p.HeatMaps, newHeatMap(&result))
 		}
 	}
-	p.Charts = slices.DeleteFunc([]*chart.Chart{r.sizeChart(), r.latencyChart(), r.timeChart(false), r.timeChart(true)},
-		func(c *chart.Chart) bool { return c == nil })
+	p.Charts = []*chart.Chart{r.sizeChart()}
+	for suffix, part := range r.parts() {
+		p.Charts = append(p.Charts, part.latencyChart(suffix), part.timeChart(suffix, false), part.timeChart(suffix, true))
+	}
+	p.Charts = slices.DeleteFunc(p.Charts, func(c *chart.Chart) bool { return c == nil })
 	return t.Execute(w, p)
+}
+
+// parts splits a sweep that has more lines than a chart has styles: by operation,
+// and if need be by depth too. Each part comes with the end of its charts' titles.
+func (r *Report) parts() iter.Seq2[string, *Report] {
+	const colours = 8 // in report.html
+	ofOp := map[Op]int{}
+	for _, result := range r.Results {
+		ofOp[result.Op]++
+	}
+	var suffixes []string
+	parts := map[string]*Report{}
+	for _, result := range r.Results {
+		suffix := ""
+		if len(r.Results) > colours {
+			suffix = ": " + result.opName()
+		}
+		if ofOp[result.Op] > 2*colours {
+			suffix += fmt.Sprintf(", depth %d", result.Depth)
+		}
+		if parts[suffix] == nil {
+			suffixes, parts[suffix] = append(suffixes, suffix), new(Report)
+		}
+		parts[suffix].Results = append(parts[suffix].Results, result)
+	}
+	return func(yield func(string, *Report) bool) {
+		for _, suffix := range suffixes {
+			if !yield(suffix, parts[suffix]) {
+				return
+			}
+		}
+	}
 }
 
 var (
@@ -73,7 +109,7 @@ func (r *Report) sizeChart() *chart.Chart {
 }
 
 // latencyChart stretches the tail: x is 1/(1-p), so that each nine is as wide.
-func (r *Report) latencyChart() *chart.Chart {
+func (r *Report) latencyChart(suffix string) *chart.Chart {
 	var all []chart.Series
 	for _, result := range r.Results {
 		s := chart.Series{Name: result.label()}
@@ -85,11 +121,11 @@ func (r *Report) latencyChart() *chart.Chart {
 		all = append(all, s)
 	}
 	percentiles := chart.Axis{Title: "percentile", Base: 10, Label: func(x float64) string { return strconv.FormatFloat(100-100/x, 'g', 6, 64) + "%" }}
-	return chart.New("Latency distribution", percentiles, chart.Axis{Title: "round trip", Base: 10, Label: microseconds}, all)
+	return chart.New("Latency distribution"+suffix, percentiles, chart.Axis{Title: "round trip", Base: 10, Label: microseconds}, all)
 }
 
 // timeChart has the runs that moved data or, with pings, the others.
-func (r *Report) timeChart(pings bool) *chart.Chart {
+func (r *Report) timeChart(suffix string, pings bool) *chart.Chart {
 	var all []chart.Series
 	for _, result := range r.Results {
 		s := chart.Series{Name: result.label()}
@@ -104,9 +140,9 @@ func (r *Report) timeChart(pings bool) *chart.Chart {
 	}
 	seconds := chart.Axis{Title: "time", Unit: 10, Label: func(v float64) string { return strconv.FormatFloat(v, 'g', 4, 64) + " s" }}
 	if pings {
-		return chart.New("Timeline of pings", seconds, rateAxis, all)
+		return chart.New("Timeline of pings"+suffix, seconds, rateAxis, all)
 	}
-	return chart.New("Timeline", seconds, bandwidthAxis, all)
+	return chart.New("Timeline"+suffix, seconds, bandwidthAxis, all)
 }
 
 // A heatMap has a row a client and a column a target.

@@ -141,3 +141,18 @@ func FuzzReadReport(f *testing.F) {
 		}
 	})
 }
+
+func TestALongSweepIsDrawnInParts(t *testing.T) {
+	report, _ := readSaved(t)
+	r := report.Results[0]
+	report.Results = nil
+	for _, r.Op = range []Op{Put, Get} {
+		for r.Size = 4 << 10; r.Size <= wire.MTU; r.Size *= 2 {
+			report.Results = append(report.Results, r)
+		}
+	}
+	page := written(t, report.WriteHTML)
+	if strings.Count(page, "<h2>Latency distribution: ") != 2 || strings.Count(page, "<h2>Timeline: ") != 2 {
+		t.Error("18 lines share one chart, which has 16 styles")
+	}
+}
