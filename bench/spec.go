@@ -94,8 +94,12 @@ func (s *Spec) ops() []Op {
 	return []Op{s.Op}
 }
 
-// maxVerifiedBytes bounds the sinks of verified GETs, which need one a message.
-const maxVerifiedBytes = 4 << 30
+const (
+	// maxBytesUnderWay is what a node takes by default: Limits.OperationBytes.
+	maxBytesUnderWay = 16 << 30
+	// maxVerifiedBytes bounds the sinks of verified GETs, which need one a message.
+	maxVerifiedBytes = 4 << 30
+)
 
 // Validate reports why s cannot be run by that many workers, wrapping ErrSpec.
 func (s Spec) Validate(workers int) error {
@@ -116,7 +120,11 @@ func (s *Spec) check(workers int) error {
 	case s.Size < 0 || s.Size > wire.MTU:
 		return fmt.Errorf("a size of %d bytes is not from 0 to the LNet MTU of 1 MiB", s.Size)
 	case s.Depth < 1 || s.Depth > MaxDepth/streams:
-		return fmt.Errorf("a depth of %d is not from 1 to %d", s.Depth, MaxDepth/streams)
+		return fmt.Errorf("a depth of %d is not from 1 to %d: all workers and targets together may have %d messages under way", s.Depth, MaxDepth/streams, MaxDepth)
+	case int64(streams*s.Depth)*int64(s.Size) > maxBytesUnderWay:
+		return errors.New("that many messages of that size come to over 16 GiB at once; lower the depth")
+	case s.Time > 0 && s.Time < time.Millisecond:
+		return fmt.Errorf("%v is too short to measure; give at least 1ms, or a count", s.Time)
 	case s.Time < 0 || s.Warmup < 0 || s.Timeout < 0 || s.Count < 0:
 		return errors.New("a time or count is negative")
 	case s.Time > 0 && s.Count > 0:

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -184,6 +185,13 @@ func (b *benchCommand) sweep(targets []wire.NID, check func(bench.Spec) error) (
 				}
 				specs = append(specs, spec)
 			}
+		}
+	}
+	if !slices.ContainsFunc(specs, func(s bench.Spec) bool { return s.Size > 0 }) {
+		if b.floor.rate > 0 && !b.floor.inMessages {
+			return nil, usagef("these messages carry no data, so give --fail-below in messages, such as 50000msg/s")
+		} else if slices.Max(orDefault(b.sizes, 0)) > 0 {
+			return nil, usagef("a ping has no size; use --op put or get")
 		}
 	}
 	return specs, nil

@@ -109,6 +109,8 @@ func (f floor) check(result bench.Result) error {
 	show := units.Rate
 	if f.inMessages {
 		show = func(rate float64) string { return units.Count(rate, "msg/s") }
+	} else if result.Size == 0 { // a sweep's pings have no bandwidth
+		return nil
 	}
 	var errs []error
 	for _, pair := range result.Pairs {
