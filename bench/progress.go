@@ -25,14 +25,15 @@ type progress struct {
 	stride, merged int // samples an entry, and how many the last has
 }
 
-// observe takes a reading, and returns a sample if a second has been completed.
+// observe takes a reading, and returns a sample if a second has been completed, or
+// the whole of a shorter run.
 func (p *progress) observe(at time.Duration, count int64, last bool) (Sample, bool) {
 	if at-p.sliceAt >= sliceLength/2 {
 		p.addSlice(perSecond(count-p.sliceCount, (at - p.sliceAt).Seconds()))
 		p.sliceAt, p.sliceCount = at, count
 	}
 	length := at - p.sampleAt
-	if length < time.Second-sliceLength/2 && (!last || length < time.Second/2) {
+	if length < time.Second-sliceLength/2 && (!last || length < time.Second/2 && p.sampleAt > 0) {
 		return Sample{}, false
 	}
 	s := Sample{Seconds: at.Seconds(), MessagesPerSecond: perSecond(count-p.sampleCount, length.Seconds())}
@@ -74,7 +75,7 @@ func (p *progress) keep(s Sample) {
 // and the worse latencies kept.
 func (s *Sample) absorb(next Sample, weight int) {
 	w := float64(weight)
-	s.Seconds = next.Seconds
+	s.Seconds, s.Errors = next.Seconds, next.Errors
 	s.BytesPerSecond = (s.BytesPerSecond*w + next.BytesPerSecond) / (w + 1)
 	s.MessagesPerSecond = (s.MessagesPerSecond*w + next.MessagesPerSecond) / (w + 1)
 	s.P50, s.P99 = max(s.P50, next.P50), max(s.P99, next.P99)

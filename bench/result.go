@@ -95,6 +95,8 @@ type Sample struct {
 	MessagesPerSecond float64 `json:"messages_per_second"`
 	P50               float64 `json:"p50_us,omitempty"`
 	P99               float64 `json:"p99_us,omitempty"`
+	// Errors counts the failed messages so far.
+	Errors int64 `json:"errors,omitempty"`
 }
 
 func newResult(s *Spec, op Op, workers int) Result {
@@ -170,6 +172,7 @@ func Merge(parts []Result) Result {
 		sum.addTotals(&p)
 		for i := range min(len(sum.Timeline), len(p.Timeline)) {
 			s, other := &sum.Timeline[i], p.Timeline[i]
+			s.Errors += other.Errors
 			s.BytesPerSecond += other.BytesPerSecond
 			s.MessagesPerSecond += other.MessagesPerSecond
 			s.P50, s.P99 = max(s.P50, other.P50), max(s.P99, other.P99)

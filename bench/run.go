@@ -46,6 +46,9 @@ func Run(ctx context.Context, spec Spec, nodes ...*transport.Node) (results []Re
 	for _, f := range r.flows {
 		result, failure := f.result(r, ctx.Err())
 		before.charge(&result, after)
+		if spec.OneRail || spec.Source.IsValid() { // the others are idle by request, not slow
+			result.Rails = slices.DeleteFunc(result.Rails, func(rail Rail) bool { return rail.Messages == 0 })
+		}
 		result.derive()
 		results, err = append(results, result), cmp.Or(err, failure)
 	}
@@ -66,6 +69,7 @@ type flow struct {
 	latencies *recorder
 	progress  progress
 	unsent    int64
+	stoppedAt time.Duration // zero if the phase ended by its count
 }
 
 func (r *run) prepare(ctx context.Context, nodes []*transport.Node) error {
@@ -128,7 +132,7 @@ func (r *run) phase(ctx context.Context, length time.Duration, count int64, repo
 	var working sync.WaitGroup
 	for _, f := range r.flows {
 		f.latencies.total.Reset()
-		f.progress, f.unsent = progress{}, 0
+		f.progress, f.unsent, f.stoppedAt = progress{}, 0, 0
 		for i, w := range f.workers {
 			w.reset(began, count, i, len(f.workers))
 			working.Go(w.work)
@@ -150,7 +154,9 @@ func (r *run) phase(ctx context.Context, length time.Duration, count int64, repo
 	var cutOffAt time.Time
 	stop := func() {
 		stopped = true
-		r.eachWorker(func(f *flow, w *worker) { f.unsent += w.stop() })
+		r.eachWorker(func(f *flow, w *worker) {
+			f.unsent, f.stoppedAt = f.unsent+w.stop(), cmp.Or(f.stoppedAt, time.Since(began))
+		})
 	}
 	for {
 		select {
@@ -193,6 +199,7 @@ func (r *run) sample(elapsed time.Duration, last bool, report func(Sample)) {
 		f.latencies.endInterval()
 		s.Op, s.BytesPerSecond = f.op, s.MessagesPerSecond*float64(r.spec.Size)
 		s.P50, s.P99 = percentile(f.latencies.interval, 50), percentile(f.latencies.interval, 99)
+		s.Errors = f.errors()
 		f.progress.keep(s)
 		if report != nil {
 			report(s)
@@ -207,13 +214,25 @@ func (f *flow) takeStock() (completed int64) {
 	return completed
 }
 
+func (f *flow) errors() (count int64) {
+	for _, w := range f.workers {
+		w.mu.Lock()
+		count += w.errors
+		w.mu.Unlock()
+	}
+	return count
+}
+
 func (f *flow) result(r *run, canceled error) (Result, error) {
 	result := newResult(r.spec, f.op, len(f.workers))
 	result.Latency, result.Unsent = summarize(f.latencies.total), f.unsent
 	result.Noise, result.Timeline = f.progress.noise(), f.progress.timeline
+	result.Errors = f.errors()
+	if r.spec.Rate > 0 { // the wait for a message that was not yet due is part of the run
+		result.Seconds = f.stoppedAt.Seconds()
+	}
 	for _, w := range f.workers {
 		result.Seconds = max(result.Seconds, w.lastDone.Seconds())
-		result.Errors += w.errors
 	}
 	var failure error
 	for i, target := range r.spec.Targets {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"runtime"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -118,7 +119,7 @@ func TestRailsAndSlowestNode(t *testing.T) {
 			t.Errorf("both rails: %+v", r.Rails)
 		}
 		spec.Targets, spec.OneRail = []wire.NID{fast, slow}, true
-		if r := l.run(spec, client)[0]; r.Rails[1].Messages != 0 || r.SlowestNode != slow || r.SlowestRail != r.Rails[1].NID {
+		if r := l.run(spec, client)[0]; len(r.Rails) != 1 || r.Rails[0].Share != 1 || r.SlowestNode != slow || r.SlowestRail.IsValid() {
 			t.Errorf("one rail: %+v", r)
 		}
 	})
@@ -313,6 +314,25 @@ func TestGroup(t *testing.T) {
 		time.AfterFunc(2500*time.Millisecond, func() { l.Cut(g.Targets[0]) })
 		if results, err = RunGroup(t.Context(), g, console); err == nil || len(results) != 1 || !results[0].Partial {
 			t.Errorf("with a dead server: %+v, %v", results, err)
+		}
+	})
+}
+
+func TestSlowOfferedRateIsMeasuredOverTheWholeTime(t *testing.T) {
+	l := newLab(t)
+	spec := Spec{Targets: []wire.NID{l.server("tcp")}, Rate: 0.01, Time: 200 * time.Millisecond, Timeout: time.Minute}
+	if r := l.run(spec, l.Client("tcp"))[0]; r.Seconds < 0.2 || r.MessagesPerSecond > 5 || len(r.Timeline) == 0 {
+		t.Errorf("%v messages a second for %v s; timeline %v", r.MessagesPerSecond, r.Seconds, r.Timeline)
+	}
+}
+
+func TestLiveLineShowsFailures(t *testing.T) {
+	onFakeClock(t, func(t *testing.T, l lab) {
+		var last Sample
+		spec := Spec{Targets: []wire.NID{l.server("tcp"), l.server("tcp")}, Depth: 2, Time: 10 * time.Second}
+		spec.Progress = func(s Sample) { last = s; l.Cut(spec.Targets[1]) }
+		if _, err := Run(t.Context(), spec, l.Client("tcp")); err == nil || !strings.HasSuffix(last.String(), "2 failed so far") {
+			t.Errorf("%v; the last line is %q", err, last)
 		}
 	})
 }

@@ -65,6 +65,9 @@ func (s Sample) String() string {
 	if s.P50 > 0 {
 		text += fmt.Sprintf("  p50 %-8s p99 %s", microseconds(s.P50), microseconds(s.P99))
 	}
+	if s.Errors > 0 {
+		text += fmt.Sprintf("  %d failed so far", s.Errors)
+	}
 	return text
 }
 
