@@ -27,6 +27,9 @@ import (
 // DefaultPort is the kernel's rdma_cm service port.
 const DefaultPort = o2ibwire.DefaultPort
 
+// DefaultQueueDepth is what a dial asks for unless Driver.QueueDepth is set.
+const DefaultQueueDepth = kernelDepth
+
 const (
 	// kernelDepth is the most that a kernel with default settings accepts.
 	kernelDepth = 8

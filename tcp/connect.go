@@ -14,8 +14,6 @@ import (
 
 const (
 	minPrivilegedPort = 512
-	// managedPort is the acceptor port of managed Lustre services.
-	managedPort = 6988
 	// redialAfter replaces a connect that has had no answer, because TCP's own
 	// retries grow too far apart to notice a path that has come back.
 	redialAfter = 2 * time.Second
@@ -66,7 +64,7 @@ func (d *dialer) startConnect(first bool) (*sock.Socket, lnd.Result) {
 	socket, err := d.fromPrivilegedPort()
 	d.highPort = socket == nil && err == nil
 	if d.highPort {
-		if d.ports == privilegedPort || d.kernelMayAssert() && (!d.n.driver.onHighPort() || d.remote.Port() == managedPort) {
+		if d.ports == privilegedPort || d.kernelMayAssert() && (!d.n.driver.onHighPort() || d.remote.Port() == ManagedPort) {
 			return nil, d.noPrivilegedPort(lnd.LocalError, lnd.StageConnect, nil)
 		}
 		socket, err = d.from(0)

@@ -24,6 +24,9 @@ const (
 	DefaultMaxHandshakes      = 1 << 12
 )
 
+// ManagedPort is the acceptor port of managed Lustre services.
+const ManagedPort = 6988
+
 const (
 	maxConnsPerPeer = 127 // the kernel's bound
 

@@ -180,7 +180,7 @@ func (c *Config) complete() error {
 	if c.Listen {
 		c.PID = cmp.Or(c.PID, wire.LustrePID)
 	}
-	c.PID = cmp.Or(c.PID, newUserPID())
+	c.PID = cmp.Or(c.PID, NewUserPID())
 	switch {
 	case c.PID == wire.AnyPID:
 		return invalid("the wildcard cannot be a node's PID")
@@ -204,9 +204,9 @@ var (
 	pidsUsed atomic.Uint32
 )
 
-// newUserPID avoids the low values, which a kernel makes from source ports, and
-// the reserved bits.
-func newUserPID() wire.PID {
+// NewUserPID returns a PID for a node that does not listen. It avoids the low
+// values, which a kernel makes from source ports, and the reserved bits.
+func NewUserPID() wire.PID {
 	const ports, reserved = 1 << 16, 1 << 28
 	return wire.UserFlag | wire.PID(ports+(uint64(firstPID)+uint64(pidsUsed.Add(1)))%(reserved-ports))
 }

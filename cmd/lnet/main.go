@@ -40,6 +40,7 @@ Exit status: 0 success; 1 a peer did not answer, or a transfer or check failed;
 	root.AddCommand(
 		newServeCommand(),
 		newPingCommand(),
+		newDoctorCommand(),
 		newBenchCommand(),
 		newDevicesCommand(),
 		newDecodeCommand(),

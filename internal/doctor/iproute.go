@@ -1,0 +1,103 @@
+package doctor
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/lnetgo/lnetgo/config"
+)
+
+// ipRoute is the way that a packet would leave.
+type ipRoute struct {
+	device  string
+	index   int
+	gateway netip.Addr // invalid on a local link
+	local   bool       // it stays in this host
+}
+
+type neighbourState uint8
+
+const (
+	neighbourUnknown neighbourState = iota
+	neighbourAnswers                // ARP or neighbour discovery
+	neighbourSilent
+)
+
+// readHost lists the interfaces that are up, with labels such as eth0:1 under the
+// name of their device. A failure leaves less evidence, and no more.
+func readHost() config.Host {
+	host, _ := config.LocalHost()
+	for i := range host {
+		host[i].Name, _, _ = strings.Cut(host[i].Name, ":")
+	}
+	return host
+}
+
+// attachment is one address of an interface.
+type attachment struct {
+	device string
+	netip.Prefix
+}
+
+func attachments(host config.Host, keep func(attachment) bool) (all []attachment) {
+	for _, i := range host {
+		for _, prefix := range i.Addrs {
+			if a := (attachment{i.Name, prefix}); keep(a) {
+				all = append(all, a)
+			}
+		}
+	}
+	return all
+}
+
+// subnetMates returns the attachment of addr, and those of other devices in its subnet.
+func subnetMates(host config.Host, addr netip.Addr) (own attachment, mates []attachment) {
+	found := attachments(host, func(a attachment) bool { return a.Addr() == addr })
+	if len(found) == 0 {
+		return own, nil
+	}
+	own = found[0]
+	return own, attachments(host, func(a attachment) bool {
+		return a.device != own.device && a.Masked() == own.Masked() && a.Addr() != addr && addr.IsGlobalUnicast()
+	})
+}
+
+// strangerIn returns an address of a's subnet that is not this host's.
+func strangerIn(host config.Host, a attachment) (netip.Addr, bool) {
+	addr := a.Masked().Addr().Next()
+	for attachments(host, func(own attachment) bool { return own.Addr() == addr }) != nil {
+		addr = addr.Next()
+	}
+	return addr, a.Contains(addr)
+}
+
+// findDetour returns a finding if packets from source to peer would leave by
+// another interface than the one that has source. LNet binds only to an address,
+// and leaves the choice of interface to IP routing.
+func findDetour(host config.Host, source, peer netip.Addr) *Finding {
+	own, mates := subnetMates(host, source)
+	route, err := routeFrom(source, peer)
+	if err != nil || route.local || route.device == own.device || own.device == "" || own.device == "lo" {
+		return nil
+	}
+	f := certain(WrongInterface,
+		fmt.Sprintf("put the network on %s, or route by %s: `ip route add %s dev %[2]s`", route.device, own.device, peer),
+		"LNet is to use %s (%s), but IP routing reaches %s by %s", own.device, source, peer, route.device)
+	if slices.ContainsFunc(mates, func(a attachment) bool { return a.device == route.device }) {
+		f = certain(SharedSubnet,
+			fmt.Sprintf("give each its own table, as in `ip rule add from %s table 101; ip route add %s dev %s table 101`, "+
+				"and set arp_ignore=1 and arp_announce=2 on both", source, own.Masked(), own.device),
+			"%s and %s are both in %s without source routing, so what %s sends leaves by %[2]s", own.device, route.device, own.Masked(), source)
+	}
+	return &f
+}
+
+// gather adds what this host's tables say of the way from source to peer.
+func (v *evidence) gather(host config.Host, source, peer netip.Addr) {
+	v.detour = findDetour(host, source, peer)
+	if route, err := routeFrom(source, peer); err == nil && !route.local && !route.gateway.IsValid() {
+		v.neighbour = neighbour(route.index, peer)
+	}
+}
