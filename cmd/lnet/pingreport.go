@@ -110,7 +110,7 @@ func pingVerdict(results []*pingResult) error {
 	}
 	for _, s := range silent {
 		if len(silent) == 1 && untried == 0 || status != exitFailure && statusOf(s.err) == status {
-			return withStatus(status, fmt.Errorf("%s: %s", targetName(s.target), s.reason()))
+			return withStatus(status, fmt.Errorf("%s: %s", targetName(s.target), s.diagnosis()))
 		}
 	}
 	switch {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/doctor"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -111,11 +112,14 @@ func (s *series) reason() string {
 }
 
 // reasonOf returns an error's stage, cause and cure, without its target.
-func reasonOf(err error) string {
-	if failed, ok := errors.AsType[*transport.Error](err); ok {
-		return failed.Reason()
+func reasonOf(err error) string { return doctor.Explain(err, wire.NID{}) }
+
+// diagnosis is reason with this host's evidence, which is too slow for a sweep.
+func (s *series) diagnosis() string {
+	if s.err == nil {
+		return s.reason()
 	}
-	return err.Error()
+	return doctor.Explain(s.err, s.source)
 }
 
 func failureStatus(err error) lnd.Status {

@@ -66,6 +66,8 @@ func (p *pingCommand) pingTarget(ctx context.Context, r *pingResult) {
 	}
 	if p.plan.chosen {
 		r.source, r.err = p.plan.sourceFor(r.target.NID)
+	} else if sources := rails.Sources(p.node, r.target.NID); len(sources) == 1 {
+		r.source = sources[0] // so that a failure can be traced from it
 	}
 	if r.err == nil {
 		p.ping(ctx, &r.series)

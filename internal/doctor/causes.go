@@ -234,8 +234,10 @@ func Explain(err error, source wire.NID) string {
 	}
 	stage, what, _ := split(err)
 	f := diagnose(err, v)
-	// A backend that has drawn the conclusion has said it better, with addresses.
-	if f.Cause == what || !f.Likely && f.Code != NAT || errors.Is(err, tcp.ErrHungUp) {
+	switch {
+	case turnedDown(err):
+		return fmt.Sprintf("%s; `lnet doctor %s` looks for the right number", failed.Reason(), target)
+	case !f.Likely && f.Code != NAT, f.Code == SourcePort: // the backend has drawn the same conclusion
 		return failed.Reason()
 	}
 	return fmt.Sprintf("%s: %s; %s; %s", stage, what, f.Hedged(), f.Cure)

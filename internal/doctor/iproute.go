@@ -84,12 +84,12 @@ func findDetour(host config.Host, source, peer netip.Addr) *Finding {
 	}
 	f := certain(WrongInterface,
 		fmt.Sprintf("put the network on %s, or route by %s: `ip route add %s dev %[2]s`", route.device, own.device, peer),
-		"LNet is to use %s (%s), but IP routing reaches %s by %s", own.device, source, peer, route.device)
+		"the wrong interface: LNet uses %s (%s), but IP routing reaches %s by %s", own.device, source, peer, route.device)
 	if slices.ContainsFunc(mates, func(a attachment) bool { return a.device == route.device }) {
 		f = certain(SharedSubnet,
 			fmt.Sprintf("give each its own table, as in `ip rule add from %s table 101; ip route add %s dev %s table 101`, "+
 				"and set arp_ignore=1 and arp_announce=2 on both", source, own.Masked(), own.device),
-			"%s and %s are both in %s without source routing, so what %s sends leaves by %[2]s", own.device, route.device, own.Masked(), source)
+			"no source routing: %s and %s are both in %s, so what %s sends leaves by %[2]s", own.device, route.device, own.Masked(), source)
 	}
 	return &f
 }

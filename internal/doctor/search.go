@@ -99,17 +99,18 @@ func (e *exam) searchNets(c *contact, guess Finding) Finding {
 		}
 		tried++
 	}
+	if tried == 0 {
+		return guess
+	}
 	e.step("other nets", Skipped, time.Since(start), "it turns down %d other network numbers too", tried)
-	if !isRDMA(asked) && !c.highPort && e.refusesUnasked(ctx, c) {
+	if !isRDMA(asked) && e.privileged && e.refusesUnasked(ctx, c) {
 		return likely(NAT, natCure+", or make it keep source ports below 1024",
 			"NAT on the path moves our source port above 1023, and the peer is accept=secure")
 	}
-	if tried > 0 {
-		guess.Cause += fmt.Sprintf(" than the %d tried, or NAT hides its NID's address", tried+1)
-		if isRDMA(asked) && !e.privileged {
-			guess.Code, guess.Local = SourcePort, true
-			guess.Cause = "the peer requires a source port below 1024, or is on a network number that was not tried"
-		}
+	guess.Cause = "the peer is on a network number that was not tried, or its NID has another of its addresses"
+	if isRDMA(asked) && !e.privileged {
+		guess.Code, guess.Local = SourcePort, true
+		guess.Cause = "the peer requires a source port below 1024, or is on a network number that was not tried"
 	}
 	guess.Cure += "; --nets tries more numbers"
 	return guess
