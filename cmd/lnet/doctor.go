@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -24,9 +25,7 @@ type doctorCommand struct {
 }
 
 func newDoctorCommand() *cobra.Command {
-	const usualNets = "0-7"
-	var d doctorCommand
-	d.netNumbers, _ = parseNetNumbers(usualNets)
+	d := doctorCommand{netNumbers: []uint16{0, 1, 2, 3, 4, 5, 6, 7}}
 	cmd := &cobra.Command{
 		Use:   "doctor [NID]",
 		Short: "Find out why a peer cannot be reached",
@@ -44,7 +43,7 @@ down is asked for other network numbers, and logs an error for each wrong one.`,
 	}
 	d.nodeFlags = addNodeFlags(cmd, oneShot, pingTimeout, "the bound on the whole run")
 	nets := parsedFlag(&d.netNumbers, "LIST", parseNetNumbers)
-	nets.standard = usualNets
+	nets.standard = "0-7"
 	cmd.Flags().Var(nets, "nets", "network numbers to try on a peer that turns its NID down, or none")
 	return cmd
 }
@@ -58,7 +57,7 @@ func parseNetNumbers(text string) (numbers []uint16, err error) {
 		return nil, errors.New("write numbers and ranges up to 65535, such as 0-15,100, or none")
 	}
 	for n := range math.MaxUint16 + 1 {
-		if pattern.MatchNet(wire.MakeNet(wire.TCP, uint16(n))) {
+		if pattern.MatchNID(wire.NIDFromAddr(wire.MakeNet(wire.TCP, uint16(n)), netip.IPv4Unspecified())) {
 			numbers = append(numbers, uint16(n))
 		}
 	}

@@ -147,7 +147,8 @@ func (e *exam) step(stage string, outcome Outcome, took time.Duration, format st
 func (e *exam) find(severity Outcome, f Finding) {
 	f.Severity = severity
 	all := &e.report.Findings
-	switch i := slices.IndexFunc(*all, func(old Finding) bool { return old.Cause == f.Cause }); {
+	same := func(old Finding) bool { return old.Cause == f.Cause || old.Code == LowMemlock && f.Code == LowMemlock }
+	switch i := slices.IndexFunc(*all, same); {
 	case e.interrupted():
 	case i < 0:
 		*all = append(*all, f)

@@ -50,7 +50,7 @@ func TestRDMA(t *testing.T) {
 		limited := func(bytes string) user {
 			return user{on: g.Launcher, prefix: []string{"prlimit", "--memlock=" + bytes, "setpriv", "--bounding-set=-ipc_lock"}}
 		}
-		limited("65536").doctor(t, from+to).want(t, 3, "fail low-memlock, warn low-memlock", `ulimit -l`)
+		limited("65536").doctor(t, from+to).want(t, 3, "fail low-memlock", `ulimit -l`)
 		limited("8388608").doctor(t, from+to).want(t, 0, "warn low-memlock", `^ok large`)
 	})
 	t.Run("PortDown", func(t *testing.T) {
