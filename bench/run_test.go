@@ -115,7 +115,7 @@ func TestRailsAndSlowestNode(t *testing.T) {
 		fast, slow, client := l.server("tcp", "tcp1"), l.server("tcp"), l.Client("tcp", "tcp1")
 		l.SetDelay(slow, 20*time.Millisecond)
 		spec := Spec{Targets: []wire.NID{fast}, Size: 64, Depth: 4}
-		if r := l.run(spec, client)[0]; len(r.Rails) != 2 || math.Abs(r.Rails[1].Share-0.5) > 0.2 {
+		if r := l.run(spec, client)[0]; len(r.Rails) != 2 || math.Abs(r.Rails[1].Share-0.5) > 0.2 || !r.SlowestRail.IsValid() {
 			t.Errorf("both rails: %+v", r.Rails)
 		}
 		spec.Targets, spec.OneRail = []wire.NID{fast, slow}, true

@@ -131,6 +131,8 @@ func (s *Spec) check(workers int) error {
 		return errors.New("give a time or a count, not both")
 	case !(s.Rate == 0 || s.Rate >= 0.001) || math.IsInf(s.Rate, 0):
 		return fmt.Errorf("a rate of %v messages a second cannot be offered", s.Rate)
+	case s.Selftest && s.Depth*streams/len(s.Targets) > selftest.MaxConcurrency: // a kernel holds the rest in memory
+		return fmt.Errorf("like lst, keep at most %d RPCs under way to a selftest node; lower the depth or the workers", selftest.MaxConcurrency)
 	case s.Op == Ping && (s.Duplex || s.Verify):
 		return errors.New("a ping has no data to verify or to send both ways")
 	case s.Verify && slices.Contains(s.ops(), Get) && int64(streams*s.Depth)*int64(s.Size) > maxVerifiedBytes:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"strings"
 	"syscall"
 
@@ -79,7 +80,7 @@ func execute(ctx context.Context, root *cobra.Command) int {
 	case err == nil:
 		return exitOK
 	case !started: // the flags or the arguments are wrong
-		fmt.Fprintf(root.ErrOrStderr(), "%s: %s\nRun '%[1]s --help' for usage.\n", cmd.CommandPath(), strings.TrimSpace(err.Error()))
+		fmt.Fprintf(root.ErrOrStderr(), "%s: %s\nRun '%[1]s --help' for usage.\n", cmd.CommandPath(), plainUsage(err))
 		return exitUsage
 	case errors.Is(err, syscall.EMFILE):
 		fmt.Fprintf(root.ErrOrStderr(), "%s: %v; raise the limit with 'ulimit -n'\n", cmd.CommandPath(), err)
@@ -87,6 +88,20 @@ func execute(ctx context.Context, root *cobra.Command) int {
 		fmt.Fprintf(root.ErrOrStderr(), "%s: %v\n", cmd.CommandPath(), err)
 	}
 	return statusOf(err)
+}
+
+// rewordings put cobra's messages about groups of flags in plain words.
+var rewordings = map[string]string{
+	`^if any flags in the group \[(\S+) (\S+)\] are set none .*`:      "--$1 and --$2 cannot go together",
+	`^if any flags in the group \[(\S+) (\S+)\] are set they must .*`: "--$1 and --$2 need each other",
+}
+
+func plainUsage(err error) string {
+	text := strings.TrimSpace(err.Error())
+	for pattern, plain := range rewordings {
+		text = regexp.MustCompile(pattern).ReplaceAllString(text, plain)
+	}
+	return text
 }
 
 // prepare makes each command note that it has started, and makes a group of
