@@ -17,6 +17,7 @@ const (
 
 // Each rail in turn is the only one left, so each must have come back.
 func TestF12_F28_TransferOutlivesEachFault(t *testing.T) {
+	t.Parallel()
 	for _, l := range layouts {
 		t.Run(string(l), func(t *testing.T) {
 			t.Parallel()
@@ -39,6 +40,7 @@ func TestF12_F28_TransferOutlivesEachFault(t *testing.T) {
 
 // The last words of both sides must find the live rail too.
 func TestTransferEndsOnOneRail(t *testing.T) {
+	t.Parallel()
 	for _, f := range faults {
 		t.Run(f.name, func(t *testing.T) {
 			t.Parallel()
@@ -53,6 +55,7 @@ func TestTransferEndsOnOneRail(t *testing.T) {
 }
 
 func TestRailDeadFromTheStartComesIntoUse(t *testing.T) {
+	t.Parallel()
 	for _, f := range []fault{{name: "Silent", rail: 1, silent: true}, {name: "LinkDown", rail: 1}, {name: "RemoteLinkDown", rail: 1, atServer: true}} {
 		t.Run(f.name, func(t *testing.T) {
 			t.Parallel()

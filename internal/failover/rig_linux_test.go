@@ -6,9 +6,18 @@ import (
 
 	"github.com/lnetgo/lnetgo/internal/cmdtest"
 	"github.com/lnetgo/lnetgo/internal/nstest"
+	"github.com/lnetgo/lnetgo/internal/testenv"
 )
 
 const mebibyte = 1 << 20
+
+func newLab(t testing.TB) *nstest.Lab {
+	t.Helper()
+	if testenv.Race {
+		t.Skip("the command is built without the race detector, so this would only repeat the plain run")
+	}
+	return nstest.New(t)
+}
 
 // An end is a host with a port on each of two rails.
 type end struct {
@@ -34,7 +43,7 @@ var layouts = []layout{twoNets, oneNet}
 // build returns a client and a server, whose ports each send at rate.
 func (l layout) build(t testing.TB, rate string) (client, server *end) {
 	t.Helper()
-	lab := nstest.New(t)
+	lab := newLab(t)
 	client, server = &end{Host: lab.Host(t, "client")}, &end{Host: lab.Host(t, "server")}
 	sw := lab.Switch(t)
 	for rail := range 2 {

@@ -24,7 +24,7 @@ type routedLab struct {
 
 func newRoutedLab(t testing.TB, routers int) routedLab {
 	t.Helper()
-	lab := nstest.New(t)
+	lab := newLab(t)
 	left, right, near, far := lab.Switch(t), lab.Switch(t), lab.Host(t, "near"), lab.Host(t, "far")
 	near.Plug(t, left, "10.0.0.10/24")
 	far.Plug(t, right, "10.0.1.20/24")
@@ -56,6 +56,7 @@ func TestForwardBetweenTCPNets(t *testing.T) {
 }
 
 func TestTransferOutlivesARouter(t *testing.T) {
+	t.Parallel()
 	for name, strike := range map[string]func(*testing.T, *end, *testproc.Process){
 		"Killed":          func(_ *testing.T, _ *end, p *testproc.Process) { p.Signal(syscall.SIGKILL) },
 		"NearSideSilent":  func(t *testing.T, r *end, _ *testproc.Process) { r.ports[0].Detach(t) },
@@ -96,7 +97,7 @@ func TestFloodedRouterHoldsItsBound(t *testing.T) {
 			"--warmup", "0", "--timeout", cmdtest.Timeout, "--json"))
 	}
 	for _, flood := range floods {
-		if r := cmdtest.Results[benchResult](t, flood.Succeed(t))[0]; r != (benchResult{Messages: each}) {
+		if r := cmdtest.Results[benchResult](t, flood.Succeed(t))[0]; r.Messages != each || r.Errors != 0 {
 			t.Errorf("of %d messages: %+v", each, r)
 		}
 	}

@@ -1,6 +1,7 @@
 package failover
 
 import (
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -51,34 +52,66 @@ func (s strain) pause(t testing.TB, server *end, receiver *testproc.Process) {
 	receiver.Signal(syscall.SIGCONT)
 }
 
-type benchResult struct{ Messages, Errors int }
+type benchResult struct{ Messages, Errors, Resends, lost int }
 
 func (r *benchResult) add(o benchResult) {
-	r.Messages, r.Errors = r.Messages+o.Messages, r.Errors+o.Errors
+	*r = benchResult{r.Messages + o.Messages, r.Errors + o.Errors, r.Resends + o.Resends, r.lost + o.lost}
 }
 
-// load runs PUTs and GETs that are not repeatable, so that a rail wrongly given up
-// shows as failed messages.
-func (s strain) load(t testing.TB, size, duration string) (sum benchResult) {
-	client, server := s.build(t)
-	serve := server.user().Listen(t, "serve")
-	bench := client.user().Start(t, "bench", server.nids[0], "--duplex", "--verify", "--size", size, "--depth", s.depth,
-		"--time", duration, "--warmup", "0", "--timeout", cmdtest.Timeout, "--json")
-	s.pause(t, server, serve)
-	for _, r := range cmdtest.Results[benchResult](t, bench.Wait(t).Stdout) {
+func startBench(t testing.TB, client, server *end, flags ...string) *testproc.Process {
+	t.Helper()
+	return client.user().With(flags...).Start(t, "bench", server.nids[0],
+		"--duplex", "--verify", "--warmup", "0", "--timeout", cmdtest.Timeout, "--json", "--verbose")
+}
+
+// outcome also counts lost connections. The benchmark's messages are repeatable and
+// outlive that, but another program's would fail.
+func outcome(t testing.TB, bench *testproc.Process) benchResult {
+	t.Helper()
+	ended := bench.Wait(t)
+	sum := benchResult{lost: strings.Count(ended.Stderr, "connections lost")}
+	for _, r := range cmdtest.Results[benchResult](t, ended.Stdout) {
 		sum.add(r)
 	}
 	return sum
 }
 
+func (s strain) load(t testing.TB, size, duration string) benchResult {
+	client, server := s.build(t)
+	serve := server.user().Listen(t, "serve")
+	bench := startBench(t, client, server, "--size", size, "--depth", s.depth, "--time", duration)
+	s.pause(t, server, serve)
+	return outcome(t, bench)
+}
+
 func TestF27_StrainFailsNoMessage(t *testing.T) {
+	t.Parallel()
 	for _, s := range strains {
 		t.Run(s.name, func(t *testing.T) {
 			t.Parallel()
-			if r := s.load(t, "128K", "2500ms"); r.Errors != 0 || r.Messages == 0 {
-				t.Errorf("%d messages failed, and %d passed", r.Errors, r.Messages)
+			if r := s.load(t, "128K", "2500ms"); r.Errors+r.lost != 0 || r.Messages == 0 {
+				t.Errorf("%+v", r)
 			}
 		})
+	}
+}
+
+// Here the far end has data to send too, and it cannot dial.
+func TestPutsAndGetsOutliveASilentRail(t *testing.T) {
+	t.Parallel()
+	client, server := twoNets.build(t, testRate)
+	server.user().Listen(t, "serve")
+	bench := startBench(t, client, server, "--time", "1h")
+	struck, other := faults[0].ports(client, server)
+	awaitGrowth(t, inUse, traffic(t, other), bench)
+	struck.Detach(t)
+	bench.WaitFor(t, "connections lost")
+	awaitGrowth(t, beyondWindow, traffic(t, other), bench)
+	struck.Attach(t)
+	awaitGrowth(t, inUse, traffic(t, struck), bench)
+	bench.Signal(syscall.SIGINT)
+	if r := outcome(t, bench); r.Errors != 0 || r.Resends == 0 || r.lost == 0 {
+		t.Errorf("want resends and no error; got %+v", r)
 	}
 }
 
@@ -102,6 +135,8 @@ func BenchmarkStrain(b *testing.B) {
 			b.ReportMetric(0, "ns/op")
 			b.ReportMetric(float64(sum.Messages), "messages")
 			b.ReportMetric(float64(sum.Errors), "failed")
+			b.ReportMetric(float64(sum.Resends), "resent")
+			b.ReportMetric(float64(sum.lost), "lost-connections")
 		})
 	}
 }
