@@ -147,6 +147,7 @@ func TestLimits(t *testing.T) {
 		b.reaches(a, wire.MTU)
 		refused(r.script(nidC), a, "refused_memory_total")
 		r.explains(a.ni.Register(make([]byte, 1<<20), false), lnd.ErrLimit, "MaxRegisteredBytes")
+		equal(r, "the refusals", a.counter("refused_memory_total"), 2)
 		a.reaches(b, wire.MTU)
 	})
 	subtest(t, "ThousandsOfStalledHandshakes", func(r *rig) {

@@ -77,6 +77,9 @@ func (n *ni) Register(mem []byte, peerWritable bool) error {
 	ctx, cancel := context.WithTimeout(n.ctx, n.timeout)
 	defer cancel()
 	if err := n.withMemory(ctx, func() error { return n.account.Register(mem, peerWritable) }); err != nil {
+		if pinned.IsShortage(err) {
+			n.counters.refusedMemory.Add(1)
+		}
 		return hostError(lnd.StageOpen, err)
 	}
 	return nil
