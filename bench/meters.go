@@ -9,7 +9,6 @@ import (
 
 // meters are running totals that the nodes, the ports and the system keep anyway.
 type meters struct {
-	cpu     time.Duration
 	resends uint64
 	rails   []Rail
 	ports   []Port
@@ -17,10 +16,6 @@ type meters struct {
 
 func (r *run) readMeters() meters {
 	var m meters
-	var usage syscall.Rusage
-	if syscall.Getrusage(syscall.RUSAGE_SELF, &usage) == nil {
-		m.cpu = time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
-	}
 	places := make(map[wire.NID]int)
 	for _, node := range r.nodes {
 		m.resends += node.Stats().Resends
@@ -38,9 +33,15 @@ func (r *run) readMeters() meters {
 	return m
 }
 
+// cpuTime is apart from the meters, since reading those costs some.
+func cpuTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // it fails only for bad arguments
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
 // charge enters in a result how far the meters have moved since before.
 func (before meters) charge(result *Result, after meters) {
-	result.CPUSeconds = (after.cpu - before.cpu).Seconds()
 	result.Resends = int64(growth(before.resends, after.resends))
 	var total int64
 	for _, rail := range after.rails {

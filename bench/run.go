@@ -38,13 +38,14 @@ func Run(ctx context.Context, spec Spec, nodes ...*transport.Node) (results []Re
 	if spec.Warmup > 0 {
 		r.phase(ctx, spec.Warmup, 0, nil)
 	}
-	before := r.readMeters()
+	before, cpuBefore := r.readMeters(), cpuTime()
 	r.phase(ctx, spec.Time, spec.Count, spec.Progress)
-	after := r.readMeters()
+	cpu, after := cpuTime()-cpuBefore, r.readMeters()
 	r.audit()
 
 	for _, f := range r.flows {
 		result, failure := f.result(r, ctx.Err())
+		result.CPUSeconds = cpu.Seconds()
 		before.charge(&result, after)
 		if spec.OneRail || spec.Source.IsValid() { // the others are idle by request, not slow
 			result.Rails = slices.DeleteFunc(result.Rails, func(rail Rail) bool { return rail.Messages == 0 })

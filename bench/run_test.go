@@ -285,6 +285,20 @@ func TestMessagesAllocateNothing(t *testing.T) {
 	}
 }
 
+func TestReadingCountersIsNotCharged(t *testing.T) {
+	const cost = 100 * time.Millisecond
+	l := newLab(t)
+	spec := Spec{Targets: []wire.NID{l.server("tcp")}, Count: 1, Timeout: time.Minute, Ports: func() []Port {
+		for start := cpuTime(); cpuTime()-start < cost; {
+			runtime.Gosched()
+		}
+		return nil
+	}}
+	if r := l.run(spec, l.Client("tcp"))[0]; r.CPUSeconds >= cost.Seconds() {
+		t.Errorf("one message was charged %v s of CPU", r.CPUSeconds)
+	}
+}
+
 func TestTimelineStaysBounded(t *testing.T) {
 	var p progress
 	for second := 1; second <= 10*maxTimeline; second++ {

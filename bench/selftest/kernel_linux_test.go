@@ -92,7 +92,7 @@ func (l kernelLab) testLoad(t *testing.T) {
 	if got := l.us.Try(t, l.benchArgs(target)...); got.Status != 1 || !strings.Contains(got.Stderr, `busy with another selftest session, "theirs"`) {
 		t.Errorf("beside another session: status %d, %s", got.Status, got.Output())
 	}
-	if state := l.kernel.Sh(t, "export LST_SESSION=7; lst ping --session; lst end_session"); !strings.Contains(state, "Active") {
+	if state := l.kernel.Sh(t, "export LST_SESSION=7; lst ping --nodes "+l.nid(2)+"; lst end_session"); !strings.Contains(state, "Active") {
 		t.Errorf("the other session was disturbed: %s", state)
 	}
 }
