@@ -87,6 +87,9 @@ func parse(args []string, stderr io.Writer) (*options, error) {
 	if list == "" || flags.NArg() > 0 {
 		return nil, errors.New("give the NID of one MGS, such as 10.0.0.1@tcp")
 	}
+	if o.timeout <= 0 {
+		return nil, errors.New("the timeout must be above zero")
+	}
 	nodes, err := wire.ParseMountNIDs(list)
 	if o.servers = slices.Concat(nodes...); err == nil && o.fsname != "" {
 		err = ptlrpc.CheckFileSystemName(o.fsname)

@@ -51,6 +51,7 @@ func TestAgainstTheMock(t *testing.T) {
 		{args: "7@gni:127.0.0.1@tcp9:127.0.0.1@tcp:/mock", stdout: greeting, stderr: `(?s)7@gni is on neither.*127.0.0.1@tcp9`},
 		{args: "--fsname muchtoolong 127.0.0.1@tcp", status: 2, stderr: "not a file system name"},
 		{args: "127.0.0@tcp", status: 2, stderr: "127.0.0"},
+		{args: "--timeout 0 127.0.0.1@tcp", status: 2, stderr: "above zero"},
 		{args: "", status: 2, stderr: "give the NID"},
 	} {
 		t.Run(c.args, func(t *testing.T) {
