@@ -195,7 +195,7 @@ func TestUnexpectedCompletions(t *testing.T) {
 func TestAccessFaultEndsTheConnection(t *testing.T) {
 	r, _, _ := onModel(t, mlx5test.Options{})
 	client, server := r.pair()
-	r.write(client, verbs.Remote{}, 1)
+	r.want(r.write(client, verbs.Remote{}, 1), verbs.RemoteAccess)
 	r.ended(server.Conn, verbs.ErrQueuePair)
 }
 

@@ -394,7 +394,7 @@ func testCloseDropsLeftovers(r rig) {
 			from, to = client2, server2
 		}
 		r.ok(to.QP.PostRecv([]verbs.Recv{{ID: id, Key: to.Region.Key(), Data: to.Memory[:8]}}))
-		r.do(from, verbs.Send{})
+		r.want(r.do(from, verbs.Send{}), verbs.Success)
 	}
 	r.ok(server2.Conn.Close())
 	for _, id := range []uint64{1, 4, 7, 10} {
