@@ -95,9 +95,10 @@ func (m *monitor) start(ctx context.Context, cmd *cobra.Command, plan *nodePlan,
 
 func (m *monitor) startControl(ctx context.Context, plan *nodePlan, node *transport.Node, running *sync.WaitGroup) (err error) {
 	path := m.socket
-	if path == "none" {
+	switch path {
+	case "none":
 		return nil
-	} else if path == "" {
+	case "":
 		if path, err = control.NewSocketPath(); err != nil {
 			return err
 		}

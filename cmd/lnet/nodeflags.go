@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/lnetgo/lnetgo/internal/control"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -27,7 +28,7 @@ const (
 // pingTimeout is the default bound on a ping.
 const pingTimeout = 5 * time.Second
 
-const maxCredits = 1 << 20
+const maxCredits = control.MaxCredits
 
 // nodeFlags are the flags of every command that runs a node.
 type nodeFlags struct {

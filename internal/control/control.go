@@ -23,6 +23,8 @@ const (
 	version = 1
 	// maxItems bounds the NIDs that one request's ranges may stand for.
 	maxItems = 1024
+	// MaxCredits bounds the credits of an NI.
+	MaxCredits = 1 << 20
 )
 
 // A Request is a command with its flags. Each command reads only those it has.

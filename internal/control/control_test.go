@@ -4,7 +4,10 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
+	"maps"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -159,6 +162,7 @@ var refusals = []struct{ command, fields, cause string }{
 	{"net add", `"NID": "10.0.0.1@tcp"`, "already"},
 	{"net add", `"Net": "tcp3"`, "give --net with --if"},
 	{"net add", `"IP2Nets": "tcp *.*.*.*\"\noptions lnet"`, "quotes"},
+	{"net add", `"NID": "10.0.0.8@tcp", "PeerCredits": 2147483647`, "at most"},
 	{"net del", `"Net": "lo"`, "is fixed"},
 	{"net del", `"Net": "tcp", "Interfaces": ["absent0"]`, "no such NI"},
 	{"net set", `"All": true, "Health": 1001`, "1000"},
@@ -231,24 +235,64 @@ func FuzzRequests(f *testing.F) {
 	}
 	f.Add(requestLine("peer set", `"NID": "10.0.0.2@tcp", "Health": 0, "Preferred": "10.0.0.1@tcp"`))
 	f.Add(requestLine("fault add", `"Src": "*", "Dst": "*", "Interval": 1, "Portals": [0], "Types": [2], "Statuses": [9], "Local": "tcp"`))
-	f.Fuzz(func(t *testing.T, lines string) {
-		onFakeClock(t, func(r rig) {
-			for line := range strings.Lines(lines) {
-				before := r.must("export", "")
-				if _, err := r.answer(r.Context(), strings.NewReader(line)); err != nil && r.must("export", "") != before {
-					r.Fatalf("%s failed with %v, and changed the node", line, err)
-				}
-				synctest.Wait()
+	f.Fuzz(survives)
+}
+
+func survives(t *testing.T, lines string) {
+	onFakeClock(t, func(r rig) {
+		for line := range strings.Lines(lines) {
+			before := r.must("export", "")
+			if _, err := r.answer(r.Context(), strings.NewReader(line)); err != nil && r.must("export", "") != before {
+				r.Fatalf("%s failed with %v, and changed the node", line, err)
 			}
-			for command := range views {
-				doc, err := r.Do(r.Context(), &Request{Command: command, Verbose: 2})
-				if keyPaths(r.T, doc); bytes.ContainsFunc(doc, func(c rune) bool { return c != '\n' && (c < ' ' || c > '~') }) {
-					r.Errorf("%s: %q", command, doc)
-				}
-				if doc, jsonErr := r.Do(r.Context(), &Request{Command: command, Verbose: 2, JSON: true}); err == nil && !json.Valid(doc) {
-					r.Errorf("%s: %v, %q", command, jsonErr, doc)
-				}
+			synctest.Wait()
+		}
+		for command := range views {
+			doc, err := r.Do(r.Context(), &Request{Command: command, Verbose: 2})
+			if command != "export" { // which may repeat a section, as lnetctl's importer needs
+				keyPaths(r.T, doc)
+			} else if _, err := config.Read(command, bytes.NewReader(doc), nil); err != nil {
+				r.Errorf("%v in:\n%s", err, doc)
 			}
-		})
+			if bytes.ContainsFunc(doc, func(c rune) bool { return c != '\n' && (c < ' ' || c > '~') }) {
+				r.Errorf("%s: %q", command, doc)
+			}
+			doc, jsonErr := r.Do(r.Context(), &Request{Command: command, Verbose: 2, JSON: true})
+			if keyPaths(r.T, doc); err == nil && !json.Valid(doc) {
+				r.Errorf("%s: %v, %q", command, jsonErr, doc)
+			}
+		}
 	})
 }
+
+// Mutated bytes seldom make a request that parses, so this mixes valid and absurd flags.
+func TestRandomRequests(t *testing.T) {
+	nids := []string{`"10.0.0.1@tcp"`, `"10.0.0.2@tcp"`, `"10.0.0.3@tcp"`, `"10.0.1.2@tcp1"`, `"10.0.1.3@tcp1"`, `"0@lo"`, `"5@gni"`, `"2001:db8::1@tcp"`}
+	lists := append(nids[:5:5], `"10.0.0.[1-4]@tcp"`, `"10.0.1.[3-5]@tcp1 10.0.0.3@tcp"`)
+	patterns := append(nids[:5:5], `"*"`, `"*"`, `"tcp"`, `"*@tcp1"`)
+	numbers, yes := []string{"-1", "0", "1", "2", "1000", "2147483648", "9223372036854775807", "-9223372036854775808"}, []string{"true"}
+	values := map[string][]string{
+		"NID": nids, "Preferred": nids, "NIDs": lists, "Net": {`"tcp"`, `"tcp1"`, `"o2ib"`, `"lo"`}, "Src": patterns, "Dst": patterns, "Router": patterns,
+		"Credits": numbers, "PeerCredits": numbers, "Health": numbers, "Hops": numbers, "Priority": numbers, "Index": numbers,
+		"Rate": numbers, "Interval": numbers, "Latency": numbers, "All": yes, "NonMultiRail": yes, "ClearPreferred": yes, "Random": yes,
+		"Portals": {"[0]", "[64]"}, "Types": {"[2]", "[99]"}, "Statuses": {"[1]", "[0]", "[200]"},
+	}
+	flags, commands := slices.Sorted(maps.Keys(values)), append(slices.Sorted(maps.Keys(changes)), "route explain", "peer show", "udsp show")
+	for seed := range uint64(*seeds) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		pick := func(from []string) string { return from[random.IntN(len(from))] }
+		var lines strings.Builder
+		for range 200 {
+			var given []string
+			for _, name := range flags {
+				if common := slices.Contains([]string{"NID", "NIDs", "Net", "Src", "Dst"}, name); random.IntN(8) == 0 || common && random.IntN(2) == 0 {
+					given = append(given, `"`+name+`": `+pick(values[name]))
+				}
+			}
+			lines.WriteString(requestLine(pick(commands), strings.Join(given, ", ")))
+		}
+		t.Run(fmt.Sprint(seed), func(t *testing.T) { survives(t, lines.String()) })
+	}
+}
+
+var seeds = flag.Int("seeds", 8, "the runs of TestRandomRequests")

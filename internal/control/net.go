@@ -86,6 +86,8 @@ func (c *Controller) addNIs(ctx context.Context, r *Request) error {
 	nids, err := r.namedNIDs()
 	if err != nil {
 		return err
+	} else if max(r.Credits, r.PeerCredits) > MaxCredits {
+		return invalid("an NI has at most %d credits", MaxCredits)
 	}
 	return allOrNone(nids, func(nid wire.NID) error {
 		ni, err := c.NewInterface(nid)
