@@ -53,7 +53,7 @@ func BenchmarkSelftest(b *testing.B) {
 			name, flags string
 			measure     measure
 		}{{"write-1M", "--op put --size 1M", bandwidth}, {"ping", "--op ping", rate}} {
-			words := fmt.Sprintf("--nid 10.0.0.3@%s --from 10.0.0.1@%[1]s --to 10.0.0.2@%[1]s --depth 8 --warmup 2s --time 8s %s", net, work.flags)
+			words := fmt.Sprintf("--nid 10.0.0.3@%s --from 10.0.0.1@%[1]s --to 10.0.0.2@%[1]s --depth 8 --warmup 1s --time 4s %s", net, work.flags)
 			contest{
 				name: net + "-" + work.name, rival: "kernel LNet " + string(release), measure: work.measure, goal: 1.2,
 				ours: func(b *testing.B) float64 {
