@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"github.com/lnetgo/lnetgo/rdma/internal/provider"
 	"github.com/lnetgo/lnetgo/rdma/internal/uverbs"
@@ -111,10 +112,11 @@ func (c *cq) Wait() error {
 }
 
 func (c *cq) readEvent(fd uintptr) (done bool) {
-	switch n, err := syscall.Read(int(fd), c.event[:]); {
+	// It cannot block, and telling the scheduler of it would wake the monitor thread.
+	switch n, _, err := syscall.RawSyscall(syscall.SYS_READ, fd, uintptr(unsafe.Pointer(&c.event)), uintptr(len(c.event))); {
 	case err == syscall.EAGAIN:
 		return false
-	case n > 0:
+	case err == 0 && n > 0:
 		c.armed = false
 		c.ring.Notified()
 	case err != syscall.EINTR:

@@ -44,6 +44,12 @@ type File interface {
 	Close() error
 }
 
+// A BriefFile is a File with a cheaper Ioctl for calls that never sleep. It does not
+// tell the scheduler, which would wake its monitor thread and perhaps another.
+type BriefFile interface {
+	BriefIoctl(call []byte) error
+}
+
 // A Mapping is memory or registers of a device.
 type Mapping struct {
 	Bytes []byte

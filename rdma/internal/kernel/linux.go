@@ -116,6 +116,17 @@ func (f file) Ioctl(call []byte) error {
 	}
 }
 
+func (f file) BriefIoctl(call []byte) error {
+	switch _, _, errno := unix.RawSyscall(unix.SYS_IOCTL, uintptr(f), abi.Ioctl, uintptr(unsafe.Pointer(&call[0]))); errno {
+	case 0:
+		return nil
+	case unix.EINTR:
+		return f.Ioctl(call)
+	default:
+		return errno
+	}
+}
+
 func (f file) Write(command []byte) error {
 	for {
 		if _, err := unix.Write(int(f), command); err != unix.EINTR {

@@ -6,6 +6,7 @@ import (
 	"syscall"
 
 	"github.com/lnetgo/lnetgo/rdma/internal/abi"
+	"github.com/lnetgo/lnetgo/rdma/internal/kernel"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
@@ -16,7 +17,8 @@ type Call struct {
 	header abi.IoctlHeader
 	attrs  [12]abi.Attr
 	space  [64]uint64
-	used   int // words of space
+	used   int  // words of space
+	brief  bool // the kernel will not sleep
 }
 
 // reserve returns n zeroed bytes of the call's own memory, 8-byte aligned.
@@ -69,7 +71,7 @@ func (x *Context) Begin(object, method uint16) (c *Call) {
 		c = new(Call)
 	}
 	c.header = abi.IoctlHeader{ObjectID: object, MethodID: method, DriverID: x.driver}
-	c.used = 0
+	c.used, c.brief = 0, false
 	return c
 }
 
@@ -96,6 +98,9 @@ func (x *Context) Do(c *Call) error {
 	if x.closed {
 		return verbs.ErrClosed
 	}
+	if file, ok := x.file.(kernel.BriefFile); ok && c.brief {
+		return translate(file.BriefIoctl(abi.Bytes(c)[:size]))
+	}
 	return translate(x.file.Ioctl(abi.Bytes(c)[:size]))
 }
 
@@ -119,6 +124,8 @@ func (x *Context) command(number uint32, request, response []byte, d Driver) err
 	if x.writeOnly {
 		return x.write(c, number, request, response, d)
 	}
+	// Soft-RoCE's doorbell transmits, but no more than the peer has room for.
+	c.brief = number == abi.CmdReqNotifyCQ || number == abi.CmdPostSend
 	c.Const(abi.AttrWriteCmd, uint64(number))
 	c.In(abi.AttrCoreIn, request)
 	out := c.Out(abi.AttrCoreOut, len(response))
