@@ -3,6 +3,7 @@ package rdma
 import (
 	"bytes"
 	"runtime"
+	"syscall"
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
@@ -98,6 +99,9 @@ func (p *poller) spin() (n int, err error) {
 func (p *poller) handle(batch []verbs.Completion) {
 	p.mu.Lock()
 	p.corked = true
+	if !p.clock.running && len(batch) > 0 {
+		wakeMonitor()
+	}
 	for i := range batch {
 		p.complete(&batch[i])
 	}
@@ -113,6 +117,11 @@ func (p *poller) handle(batch []verbs.Completion) {
 	p.corked = false
 	p.unlock()
 }
+
+// wakeMonitor makes a system call that the scheduler is told of, as it is not of
+// the verbs' own. In an idle process, its monitor thread sleeps until that or the
+// next timer, and preempts nothing meanwhile. Once the watchdog ticks there is one.
+func wakeMonitor() { _, _ = syscall.Read(-1, nil) }
 
 func (c *conn) complete(done *verbs.Completion) {
 	ok := done.QP == c.qp.Number()

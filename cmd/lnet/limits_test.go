@@ -102,3 +102,11 @@ func TestAdmissionFlagsReachBothBackends(t *testing.T) {
 		}
 	}
 }
+
+func TestPeerCreditsSetTheQueueDepth(t *testing.T) {
+	for credits, want := range map[string]int{"2": 8, "64": 64, "1000": 255} {
+		if got := servePlan(t, "--peer-credits", credits).RDMA.QueueDepth; got != want {
+			t.Errorf("--peer-credits %s gives a queue depth of %d, want %d", credits, got, want)
+		}
+	}
+}
