@@ -199,7 +199,7 @@ func (c *conversation) say(m o2ibwire.Msg) {
 
 func (c *conversation) transmit(b []byte) {
 	if c.id.Err() == nil {
-		c.sendBytes(b)
+		_ = c.sendBytes(b)
 	}
 }
 

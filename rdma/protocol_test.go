@@ -81,7 +81,7 @@ func TestGetDone(t *testing.T) {
 			l, sink, reply := b.dial(a), slices.Repeat([]byte{7}, bulk), pattern(max(test.status, 0))
 			a.get(nidB, sink)
 			request := l.expect(o2ibwire.GetReq)
-			l.write(request.Sink, 0, reply)
+			_ = l.write(request.Sink, 0, reply)
 			l.send(o2ibwire.Msg{Type: o2ibwire.GetDone, Cookie: request.Cookie, Status: int32(test.status)})
 			result := a.sent()
 			if test.want == lnd.OK {
@@ -108,7 +108,7 @@ func TestPutToUs(t *testing.T) {
 		equal(r, "the cookie", ack.Cookie, scriptCookie)
 		equal(r, "the size of the sink", ack.Sink.Size(), 100)
 		equal(r, "the credits, as PUT_DONE needs the buffer", ack.Credits, 0)
-		l.write(ack.Sink, 0, pattern(100))
+		_ = l.write(ack.Sink, 0, pattern(100))
 		l.send(putDone(ack, 100))
 		r.succeeds(a.received())
 		r.same("the sink", sink, pattern(100))
@@ -133,7 +133,7 @@ func TestPutToUs(t *testing.T) {
 		a, l := r.pair()
 		b := l.encode(l.addressed(l.immediate(pattern(9))))
 		b[12] = 1
-		l.sendBytes(b)
+		_ = l.sendBytes(b)
 		a.accept(make([]byte, 9))
 		r.succeeds(a.received())
 	})
@@ -199,7 +199,7 @@ func TestAnswerOvertakesCompletion(t *testing.T) {
 		r.host(nidA).HoldCompletions(true)
 		sink := a.registered(bulk, false)
 		ack, _ := l.offer(a, sink)
-		l.write(ack.Sink, 0, pattern(bulk))
+		_ = l.write(ack.Sink, 0, pattern(bulk))
 		l.send(putDone(ack, bulk))
 		a.put(nidB, pattern(bulk))
 		a.ni.Nudge(process(nidB))
@@ -317,7 +317,7 @@ func TestBadInput(t *testing.T) {
 		return func(l *line, _ pending) {
 			b := l.encode(l.addressed(l.getReq(bulk, l.sink(bulk))))
 			binary.LittleEndian.PutUint32(b[offset:], value)
-			l.sendBytes(b)
+			_ = l.sendBytes(b)
 		}
 	}
 	injected := func(done verbs.Completion) func(*line, pending) {
@@ -328,8 +328,8 @@ func TestBadInput(t *testing.T) {
 		status lnd.Status
 		says   string
 	}{
-		"Empty":          {func(l *line, _ pending) { l.sendBytes(nil) }, lnd.RemoteError, "only 0 bytes"},
-		"Oversized":      {func(l *line, _ pending) { l.sendBytes(make([]byte, 4097)) }, lnd.RemoteError, "does not fit"},
+		"Empty":          {func(l *line, _ pending) { _ = l.sendBytes(nil) }, lnd.RemoteError, "only 0 bytes"},
+		"Oversized":      {func(l *line, _ pending) { _ = l.sendBytes(make([]byte, 4097)) }, lnd.RemoteError, "does not fit"},
 		"Magic":          {patched(0, 1), lnd.RemoteError, "magic"},
 		"OldVersion":     {patched(4, 0xd60011), lnd.RemoteError, "version 0x11"},
 		"UnknownType":    {patched(4, 0xee0012), lnd.RemoteError, "unknown type"},

@@ -304,7 +304,7 @@ func (q *qp) destroy() {
 		return e.qp == q
 	})
 	for _, w := range q.windows {
-		w.execute(verbs.OpRevoke)
+		_ = w.execute(verbs.OpRevoke)
 	}
 	q.cq.users--
 }

@@ -73,7 +73,7 @@ func (w pinningWindow) Aim(b []byte, key uint32) (verbs.Remote, error) {
 	}
 	if err == nil {
 		w.busy, w.pinned = true, len(b)
-		w.execute(verbs.OpGrant)
+		_ = w.execute(verbs.OpGrant)
 	}
 	return remote, err
 }
@@ -82,6 +82,6 @@ func (w pinningWindow) Unpin() error {
 	w.qp.fabric.mu.Lock()
 	defer w.qp.fabric.mu.Unlock()
 	w.busy = false
-	w.execute(verbs.OpRevoke)
+	_ = w.execute(verbs.OpRevoke)
 	return nil
 }
