@@ -101,7 +101,7 @@ func findKey(table []key, name string) (key, bool) {
 // parse reads a value of k. A switch may also be written as a word.
 func (k key) parse(text string) (int, error) {
 	text = strings.ToLower(strings.TrimSpace(text))
-	if k.max == 1 || k.name == "map_on_demand" {
+	if k.max == 1 || k.name == "map_on_demand" || k.name == "lnet_peer_discovery_disabled" {
 		switch text {
 		case "true", "yes", "y", "on":
 			return 1, nil

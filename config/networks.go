@@ -17,6 +17,9 @@ var (
 	networkSyntax = regexp.MustCompile(`^([^()\[\]]*?)\s*(?:\(([^()]*)\))?\s*(\[[^\[\]]*\])?$`)
 	// NAME, then optionally [CPTS].
 	interfaceSyntax = regexp.MustCompile(`^([\w.:@+-]{1,15})\s*(\[[^\[\]]*\])?$`)
+	// Spaces part the fields of a rule, but not around a NID's "@", before a list
+	// of interfaces, or around the colon of a priority.
+	straySpaces = regexp.MustCompile(`\s*(@)\s*|\s+(\()|\s*(:)\s*(\d+(?:\s|$))`)
 )
 
 // splitOutside cuts s at each of the separators that lies outside brackets and
@@ -93,7 +96,7 @@ func (o option) rules() iter.Seq2[int, []string] {
 		for raw := range strings.SplitSeq(o.raw, ";") {
 			leading := raw[:len(raw)-len(strings.TrimLeft(raw, " \t"+joinMark))]
 			rule, _, _ := strings.Cut(strings.ReplaceAll(raw, joinMark, ""), "#")
-			if fields := splitFields(rule); len(fields) > 0 && !yield(line+strings.Count(leading, joinMark), fields) {
+			if fields := splitFields(straySpaces.ReplaceAllString(rule, "$1$2$3$4")); len(fields) > 0 && !yield(line+strings.Count(leading, joinMark), fields) {
 				return
 			}
 			line += strings.Count(raw, joinMark)

@@ -22,11 +22,14 @@ const udspSample = `udsp:
 
 func TestMeanings(t *testing.T) {
 	for text, want := range map[string]string{
-		"# nothing\n":               "",
-		"routing:\n    enable: 3\n": "set routing 1",
-		"routing:\n    enable: 2\n": "set routing 0",
-		udspSample:                  "udsp 0 src=192.0.2.10@tcp dst=192.0.2.*@tcp rte= priority=0|udsp 1 src=tcp1 dst= rte= priority=3|udsp 2 src= dst=*@o2ib rte=192.0.2.[1-2]@tcp priority=0",
-		"routing:\n    - cpt[0]:\n          tiny: {npages: 0}\n    - enable: 1\n":                                  "set routing 1",
+		"# nothing\n": "",
+		"options lnet lnet_peer_discovery_disabled=True":                                  "set discovery 0",
+		`options lnet networks=tcp1 routes="O2IB 2 10.0.0.1 @ TCP1 : 3 fd00::1@ tcp1 :3"`: "net tcp1 eth0|route o2ib 10.0.0.1@tcp1 hop=2 priority=3|route o2ib fd00::1@tcp1 hop=2 priority=3",
+		`options lnet ip2nets="tcp1 (eth1) 192.0.2.*"`:                                    "net tcp1 eth1",
+		"routing:\n    enable: 3\n":                                                       "set routing 1",
+		"routing:\n    enable: 2\n":                                                       "set routing 0",
+		udspSample:                                                                        "udsp 0 src=192.0.2.10@tcp dst=192.0.2.*@tcp rte= priority=0|udsp 1 src=tcp1 dst= rte= priority=3|udsp 2 src= dst=*@o2ib rte=192.0.2.[1-2]@tcp priority=0",
+		"routing:\n    - cpt[0]:\n          tiny: {npages: 0}\n    - enable: 1\n":         "set routing 1",
 		"net:\n- net type: tcp\n  tunables: {credits: 0x10}\n  local NI(s):\n  - nid: 198.51.100.10@tcp\n":         "net tcp eth1|tunable tcp credits 16",
 		"route:\n- &r {net: tcp1, gateway: '192.0.2.[1-2]@tcp', hop: 2}\n- {<<: *r, net: tcp2, gateway: 10.0.0.1}": "route tcp1 192.0.2.1@tcp hop=2 priority=0|route tcp1 192.0.2.2@tcp hop=2 priority=0|route tcp2 10.0.0.1@tcp hop=2 priority=0",
 		"peer:\n- primary nid: 0@lo\n- primary nid: 10.0.0.2\n  peer ni:\n  - nid: 10.0.0.[1-2]@tcp\n":             "peer 10.0.0.2@tcp 10.0.0.2@tcp,10.0.0.1@tcp",
@@ -84,6 +87,8 @@ func TestErrorsNameLineAndCause(t *testing.T) {
 		{"peer:\n- primary nid: 10.0.0.1\n  peer ni:\n  - nid: 10.0.0.*\n", 4, "more than 199"},
 		{"udsp:\n- src: tcp\n", 2, "a udsp rule needs"},
 		{"ip2nets:\n- net-spec: tcp\n  ip-range:\n    0: *.*.*.*\n", 4, "quotes around"},
+		{"\nnet: [" + strings.Repeat("a,", MaxYAMLItems) + "]", 2, "limit of 1048576 keys"},
+		{strings.Repeat("---\n", MaxYAMLItems+1), MaxYAMLItems + 1, "limit of 1048576 keys"},
 		{aliasBomb(), 6, "aliases expand past"},
 		{"net: &a [*a]", 1, "aliases expand past"},
 		{"options lnet networks=“tcp”", 1, "curly quotes"},

@@ -22,6 +22,8 @@ const (
 	// MaxExpansion is how many NIDs, networks and routes its ranges may stand
 	// for, and how many values its YAML aliases may.
 	MaxExpansion = 16384
+	// MaxYAMLItems is how many keys and list items its YAML may have.
+	MaxYAMLItems = 1 << 20
 )
 
 // Settings is what a configuration says. It holds only what was written, and

@@ -22,7 +22,7 @@ var yamlErrorSyntax = regexp.MustCompile(`^yaml: (?:line (\d+): )?(.*)`)
 
 // parseYAML returns the root of each document.
 func (b *builder) parseYAML(lines []string) (roots []*yaml.Node) {
-	isJSON := strings.HasPrefix(lines[0], "{")
+	isJSON, items := strings.HasPrefix(lines[0], "{"), 0
 	for i, line := range lines {
 		line = strings.TrimPrefix(line, hiddenPrefix)
 		indent := line[:len(line)-len(strings.TrimLeft(line, " \t"))]
@@ -31,6 +31,10 @@ func (b *builder) parseYAML(lines []string) (roots []*yaml.Node) {
 			return nil
 		}
 		lines[i] = strings.ReplaceAll(line, "\t", " ")
+		if items += countItems(line); items > MaxYAMLItems {
+			b.failf(i+1, "the file has more than the limit of %d keys and list items; \"lnetctl export --backup\" writes fewer", MaxYAMLItems)
+			return nil
+		}
 	}
 	decoder := yaml.NewDecoder(strings.NewReader(strings.Join(lines, "\n")))
 	aliases := aliasCounter{sizes: map[*yaml.Node]int{}}
@@ -48,6 +52,18 @@ func (b *builder) parseYAML(lines []string) (roots []*yaml.Node) {
 		}
 		roots = append(roots, document.Content...)
 	}
+}
+
+// countItems overestimates what a line adds to the parser's tree, where an item of
+// two bytes takes hundreds.
+func countItems(line string) (n int) {
+	if isBlankOrComment(line) {
+		return 0
+	}
+	for _, mark := range []string{":", ",", "[", "{", "- ", "? "} {
+		n += strings.Count(line, mark)
+	}
+	return max(n, 1)
 }
 
 func (b *builder) failSyntax(lines []string, err error) {
