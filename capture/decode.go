@@ -73,6 +73,8 @@ type decoder struct {
 
 	gaps, cuts, unknownLinkPackets int
 	unknownLink                    linkType
+	headless                       int // packets cut within their IP or TCP header
+	events                         int
 
 	// Reused for every packet.
 	tcp   layers.TCP
@@ -139,11 +141,17 @@ func (d *decoder) finish() *Summary {
 	if d.unknownLinkPackets > 0 {
 		s.warnf("%d packets have link type %d, which is not supported; capture on an Ethernet interface, or on \"any\"", d.unknownLinkPackets, d.unknownLink)
 	}
+	if d.headless > 0 {
+		s.warnf("the snap length left too little of %d packets to read them; capture with \"tcpdump -s 0\"", d.headless)
+	}
 	if d.cuts > 0 {
 		s.warnf("the snap length cut %d headers short; capture with \"tcpdump -s 0\" to see them whole", d.cuts)
 	}
 	if d.gaps > 0 {
 		s.warnf("messages may be missing in %d places, where packets were dropped or cut by the snap length", d.gaps)
+	}
+	if d.events == 0 && len(s.Warnings) == 0 {
+		s.warnf("no LNet traffic was found in %d packets; check the interface, the filter and the snap length", s.Packets)
 	}
 	return s
 }
@@ -155,6 +163,7 @@ func (d *decoder) begin(when stamp, f flow, name string, layer gopacket.Layer) *
 }
 
 func (d *decoder) emit(e *Event) {
+	d.events++
 	d.pairs.observe(e)
 	d.tally.count(e)
 	if d.visit != nil && d.err == nil {

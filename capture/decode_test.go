@@ -264,6 +264,19 @@ func TestShortSnapLength(t *testing.T) {
 	}
 }
 
+func TestEmptyResultsAreExplained(t *testing.T) {
+	records := recordsOf(t, capturetest.Bytes(t, "tcp-ping-2.17.pcap"))
+	for words, records := range map[string][]record{
+		"too little of 3 packets": snapped(records[:3], 60),
+		"too little of 2 packets": snapped(records[:2], 30),
+		"no LNet traffic":         records[:3],
+	} {
+		if got := decodeAll(t, pcapOf(linkEthernet, records)); len(got.Warnings) != 1 || !strings.Contains(got.Warnings[0], words) {
+			t.Errorf("got %q, want %q", got.Warnings, words)
+		}
+	}
+}
+
 func TestCutOffFiles(t *testing.T) {
 	file := capturetest.Bytes(t, "tcp-selftest-2.17.pcap")
 	whole := decodeAll(t, file)
@@ -290,7 +303,7 @@ func TestCutOffFiles(t *testing.T) {
 }
 
 func TestErrors(t *testing.T) {
-	for input, words := range map[string]string{"": "empty", "\x1b[2J": `"\x1b[2J"`, "\x28\xb5\x2f\xfd": "zstd -dc", "\x1f\x8b": "gzip", "\xd4\xc3\xb2\xa1": "header"} {
+	for input, words := range map[string]string{"": "empty", "\x1b[2J": `"\x1b[2J"`, "\x28\xb5\x2f\xfd": "zstd -dc", "\x1f\x8b": "gzip", string(gzipped(make([]byte, 99))[:11]): "cut off", "\xd4\xc3\xb2\xa1": "header"} {
 		if _, err := Decode(strings.NewReader(input), nil); !errors.Is(err, ErrNotCapture) || !strings.Contains(err.Error(), words) {
 			t.Errorf("%q: got %v", input, err)
 		}

@@ -60,8 +60,10 @@ func openSource(r io.Reader) (packetSource, error) {
 		buffered = bufio.NewReaderSize(unzipped, readBufferSize)
 	}
 	const pcapHeaderSize = 24
-	header, _ := buffered.Peek(pcapHeaderSize)
+	header, err := buffered.Peek(pcapHeaderSize)
 	switch {
+	case len(header) < 4 && err != io.EOF:
+		return nil, fmt.Errorf("%w: its gzip data is cut off or damaged at the start", ErrNotCapture)
 	case len(header) == 0:
 		return nil, fmt.Errorf("%w: it is empty", ErrNotCapture)
 	case startsWith(header, ngSectionBlock):

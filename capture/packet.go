@@ -104,6 +104,9 @@ type flow struct{ from, to netip.AddrPort }
 
 func (f flow) reverse() flow { return flow{f.to, f.from} }
 
+// leastUsefulSnap holds an Ethernet, an IP and a TCP header.
+const leastUsefulSnap = 54
+
 func (d *decoder) handlePacket(p *packet) {
 	ip, known := p.link.ipPacket(p.data)
 	if !known {
@@ -111,6 +114,9 @@ func (d *decoder) handlePacket(p *packet) {
 	}
 	var g datagram
 	if !g.parse(ip, p.lost) {
+		if p.lost > 0 && len(p.data) < leastUsefulSnap {
+			d.headless++
+		}
 		return
 	}
 	between := func(from, to uint16) flow {
@@ -120,6 +126,8 @@ func (d *decoder) handlePacket(p *packet) {
 	case layers.IPProtocolTCP:
 		if tcp := &d.tcp; tcp.DecodeFromBytes(g.data, gopacket.NilDecodeFeedback) == nil {
 			d.handleTCP(between(uint16(tcp.SrcPort), uint16(tcp.DstPort)), tcp, g.size-len(g.data))
+		} else if len(g.data) < g.size {
+			d.headless++
 		}
 	case layers.IPProtocolUDP:
 		const udpSize = 8
