@@ -195,7 +195,7 @@ type findingJSON struct {
 
 func doctorDocument(target wire.ProcessID, r *doctor.Report) doctorJSON {
 	_, failed := r.Failure()
-	j := doctorJSON{OK: !failed, Findings: []findingJSON{}}
+	j := doctorJSON{OK: !failed, Steps: []stepJSON{}, Findings: []findingJSON{}}
 	if target.NID.IsValid() {
 		j.NID = targetName(target)
 	}

@@ -77,10 +77,19 @@ func (r *Report) Failure() (Finding, bool) {
 	return r.Findings[0], true
 }
 
+// add keeps a finding once, at the gravest that it was found.
+func (r *Report) add(f Finding) {
+	same := func(old Finding) bool { return old.Cause == f.Cause || old.Code == LowMemlock && f.Code == LowMemlock }
+	if i := slices.IndexFunc(r.Findings, same); i < 0 {
+		r.Findings = append(r.Findings, f)
+	} else if r.Findings[i].Severity < f.Severity {
+		r.Findings[i] = f
+	}
+}
+
 // exam is one run.
 type exam struct {
 	Options
-	report   Report
 	ctx      context.Context
 	deadline time.Time // of the work; the rest of the time is for closing
 
@@ -88,18 +97,23 @@ type exam struct {
 	rdma *rdma.Driver
 	pid  wire.PID
 
-	host       config.Host
-	kernel     kernelLNet
-	privileged bool
-	probes     []*probe // the local NIs that work
-	closing    sync.WaitGroup
+	host        config.Host
+	kernel      kernelLNet
+	privileged  bool
+	hostAtFault bool     // a local NI that is wanted does not work
+	probes      []*probe // the local NIs that work
+	closing     sync.WaitGroup
+
+	mu       sync.Mutex
+	report   Report
+	finished bool // the report takes nothing more
 }
 
 const (
 	// closeAllowance is the most of the timeout that is kept for saying goodbye.
 	closeAllowance = 300 * time.Millisecond
-	// leastWait is the shortest silence that means anything.
-	leastWait = 50 * time.Millisecond
+	// leastWait is the shortest time in which silence means anything.
+	leastWait = 100 * time.Millisecond
 )
 
 // Run examines this host and the target.
@@ -113,16 +127,47 @@ func Run(ctx context.Context, o Options) *Report {
 		pid:  transport.NewUserPID(),
 	}
 	e.tcp = e.tcpDriver(cmp.Or(o.Drivers.TCP.Port, tcp.DefaultPort))
-	e.checkHost()
-	if o.Target.NID.IsValid() {
-		e.walk()
+	// A system call on a wedged adapter can outlast any context.
+	closed := make(chan struct{})
+	go func() {
+		defer close(closed)
+		if e.checkHost(); o.Target.NID.IsValid() {
+			e.walk()
+		}
+		if ctx.Err() == nil {
+			e.finish(nil)
+		}
+		e.closeProbes()
+	}()
+	select {
+	case <-closed:
+	case <-ctx.Done():
 	}
-	if e.interrupted() {
-		e.report.Findings = append(e.report.Findings, Finding{Code: Unfinished, Severity: Failed, Cause: "the run was interrupted"})
+	if !e.interrupted() {
+		return e.finish(e.outOfTime())
 	}
-	e.closeProbes()
-	slices.SortStableFunc(e.report.Findings, func(a, b Finding) int { return cmp.Compare(b.Severity, a.Severity) })
+	select {
+	case <-closed:
+	case <-time.After(closeAllowance):
+	}
+	return e.finish(&Finding{Code: Unfinished, Severity: Failed, Cause: "the run was interrupted"})
+}
+
+// finish closes the report, unless it is closed, with any reason why it is incomplete.
+func (e *exam) finish(why *Finding) *Report {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if !e.finished {
+		if e.finished = true; why != nil {
+			e.report.add(*why)
+		}
+		slices.SortStableFunc(e.report.Findings, func(a, b Finding) int { return cmp.Compare(b.Severity, a.Severity) })
+	}
 	return &e.report
+}
+
+func (e *exam) outOfTime() *Finding {
+	return &Finding{Code: Unfinished, Severity: Failed, Cause: fmt.Sprintf("%v was too short for every stage", e.Timeout), Cure: "raise --timeout"}
 }
 
 func (e *exam) tcpDriver(port int) *tcp.Driver {
@@ -131,30 +176,29 @@ func (e *exam) tcpDriver(port int) *tcp.Driver {
 
 func (e *exam) interrupted() bool { return e.ctx.Err() == context.Canceled }
 
-// step records a check. What an interruption cut short proves nothing.
-func (e *exam) step(stage string, outcome Outcome, took time.Duration, format string, args ...any) {
-	if e.interrupted() {
-		return
-	}
-	s := Step{stage, outcome, took, fmt.Sprintf(format, args...)}
-	e.report.Steps = append(e.report.Steps, s)
-	if e.OnStep != nil {
-		e.OnStep(s)
+// record changes the report while it is open. What an interruption cut short
+// proves nothing.
+func (e *exam) record(change func(*Report)) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if !e.finished && !e.interrupted() {
+		change(&e.report)
 	}
 }
 
-// find records a finding once, at the gravest that it was found.
+func (e *exam) step(stage string, outcome Outcome, took time.Duration, format string, args ...any) {
+	s := Step{stage, outcome, took, fmt.Sprintf(format, args...)}
+	e.record(func(r *Report) {
+		if r.Steps = append(r.Steps, s); e.OnStep != nil {
+			e.OnStep(s)
+		}
+	})
+}
+
 func (e *exam) find(severity Outcome, f Finding) {
 	f.Severity = severity
-	all := &e.report.Findings
-	same := func(old Finding) bool { return old.Cause == f.Cause || old.Code == LowMemlock && f.Code == LowMemlock }
-	switch i := slices.IndexFunc(*all, same); {
-	case e.interrupted():
-	case i < 0:
-		*all = append(*all, f)
-	case (*all)[i].Severity < severity:
-		(*all)[i] = f
-	}
+	e.hostAtFault = e.hostAtFault || f.Local && severity == Failed
+	e.record(func(r *Report) { r.add(f) })
 }
 
 // share returns a context with a part of the time that is left, so that one
@@ -165,33 +209,20 @@ func (e *exam) share(part float64) (context.Context, context.CancelFunc) {
 
 // hasTime reports whether a stage can still be judged, and otherwise says so.
 func (e *exam) hasTime(stage string) bool {
-	if time.Until(e.deadline) > 2*leastWait {
+	if time.Until(e.deadline) > leastWait {
 		return !e.interrupted()
 	}
 	e.step(stage, Skipped, 0, "no time is left")
-	e.find(Failed, Finding{Code: Unfinished, Cause: fmt.Sprintf("%v was too short for every stage", e.Timeout), Cure: "raise --timeout"})
+	e.find(Failed, *e.outOfTime())
 	return false
 }
 
-// closeProbes closes the local NIs, waiting for as long as the timeout allows.
 func (e *exam) closeProbes() {
 	for _, p := range e.probes {
 		e.retire(p)
 	}
 	e.probes = nil
-	closed := make(chan struct{})
-	go func() {
-		e.closing.Wait()
-		close(closed)
-	}()
-	limit, _ := e.ctx.Deadline()
-	if e.interrupted() {
-		limit = time.Now().Add(closeAllowance)
-	}
-	select {
-	case <-closed:
-	case <-time.After(time.Until(limit)):
-	}
+	e.closing.Wait()
 }
 
 func (e *exam) retire(p *probe) { e.closing.Go(func() { _ = p.ni.Close() }) }

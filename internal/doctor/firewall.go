@@ -24,9 +24,14 @@ type firewall struct {
 type object = map[string]any
 
 // readFirewall returns an empty ruleset without nft or the privilege to use it.
-func readFirewall(ctx context.Context) (f firewall) {
-	if out, err := exec.CommandContext(ctx, "nft", "--json", "list", "ruleset").Output(); err == nil {
-		_ = json.Unmarshal(out, &f)
+func readFirewall(ctx context.Context) firewall {
+	out, _ := exec.CommandContext(ctx, "nft", "--json", "list", "ruleset").Output()
+	return parseFirewall(out)
+}
+
+func parseFirewall(text []byte) (f firewall) {
+	if json.Unmarshal(text, &f) != nil {
+		return firewall{}
 	}
 	return f
 }

@@ -33,7 +33,7 @@ func (e *exam) reachByGateways(gateways []wire.NID) *contact {
 func (e *exam) checkGateways(gateways []wire.NID) (paths []path) {
 	var direct []path
 	for _, gateway := range gateways {
-		if p := e.checkRoute(gateway, Failed); p != nil {
+		if p := e.checkRoute(gateway); p != nil {
 			direct = append(direct, directPath(p, lustreAt(gateway)))
 		}
 	}

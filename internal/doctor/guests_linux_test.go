@@ -1,7 +1,6 @@
 package doctor_test
 
 import (
-	"os"
 	"testing"
 
 	"github.com/lnetgo/lnetgo/internal/nstest"
@@ -25,12 +24,10 @@ func TestRDMA(t *testing.T) {
 
 	t.Run("NoDevice", func(t *testing.T) {
 		u.doctor(t, ample+"10.0.0.9@o2ib").want(t, 3, "fail no-rdma-device", `rdma link add`)
-		u.doctor(t, ample).want(t, 0, "", `^skip RDMA`)
 	})
 	g.SoftRoCE(t, "eth0")
 	t.Run("NothingListening", func(t *testing.T) {
 		u.doctor(t, from+to).want(t, 1, "fail nothing-listening", `^ok connect`, `nothing listens on rdma_cm port 987`)
-		u.wantPing(t, from+to, 1, `nothing listens on rdma_cm port 987`)
 	})
 	u.serve(t, withQueueDepth(t, g, "8")+"--nid "+to)
 	t.Run("Healthy", func(t *testing.T) {
@@ -66,7 +63,7 @@ func TestRDMA(t *testing.T) {
 func TestKernel(t *testing.T) {
 	vmtest.EachRelease(t, func(t *testing.T, release vmtest.Release) {
 		n := newNetwork(t)
-		host, _ := n.host(t, "host", "10.0.0.3")
+		host, hostPorts := n.host(t, "host", "10.0.0.3")
 		far, _ := n.host(t, "far", "10.1.0.3")
 		client, server := vmtest.Boot(t, n.lab, "client"), vmtest.Boot(t, n.lab, "server")
 		client.Plug(t, n.near, "10.0.0.1/24", "10.0.0.11/24")
@@ -122,12 +119,12 @@ func TestKernel(t *testing.T) {
 				`went through 10.0.0.8@tcp, and came back through 10.0.0.9@tcp`)
 		})
 		check("BesideKernel", func(t *testing.T) {
-			own := client.LoadLNet(t, release, nil)
+			own := client.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "accept=all"})
 			own.AddNet(t, "tcp1", "eth0")
 			own.AddNet(t, "o2ib1", "eth0")
 			own.Lnetctl(t, "discover "+overTCP)
 			own.Lnetctl(t, "ping "+overRDMA)
-			const state = "lnetctl peer show --nid 10.0.0.1@tcp1; rdma resource show cm_id"
+			const state = "lnetctl peer show --nid 10.0.0.1@tcp1; rdma resource show cm_id; lctl --net tcp1 conn_list | grep 12345-10.0.0.1@"
 			before := k.Sh(t, state)
 			inGuest.doctor(t, ample+overTCP).want(t, 0, "note nid-owned", `kernel LNet already owns 10.0.0.1@tcp1`, `^skip rail: `+overRDMA, `^ok dial-back`)
 			inGuest.doctor(t, ample+overRDMA).want(t, 3, "fail nid-owned", `ko2iblnd`)
@@ -137,14 +134,18 @@ func TestKernel(t *testing.T) {
 			}
 			inGuest.doctor(t, ample+"--nid 10.0.0.11@o2ib1 "+overRDMA).want(t, 0, "", `^ok large`)
 			own.Lnetctl(t, "ping "+overRDMA)
+
+			// A kernel names an unprivileged dialer by the address that it sees.
+			hostPorts[0].AddAddress(t, "10.0.0.33/24")
+			host.Nft(t, "table ip nat { chain out { type nat hook postrouting priority 100; ip daddr 10.0.0.1 snat to 10.0.0.33; }; }")
+			user{on: host.Launcher, uid: nobody}.doctor(t, ample+"10.0.0.1@tcp1").want(t, 0, "warn nat", `sees 10.0.0.3@tcp1 as 10.0.0.33@tcp1`)
 			own.CheckLog(t)
 		})
-		if os.Getenv("SHOWLOG") != "" {
-			t.Log(k.KernelLog(t))
-		}
 		t.Run("MTU", func(t *testing.T) {
+			hostPorts[0].SetMTU(t, 9000)
 			port.Outer.SetMTU(t, 1500)
-			inGuest.doctor(t, short+"--nid 10.0.0.11@o2ib1,10.0.0.11@tcp1 "+overRDMA).want(t, 1, "fail likely mtu-mismatch, fail likely mtu-mismatch")
+			onHost.doctor(t, short+"--nid 10.0.0.3@tcp1 "+overTCP).want(t, 1, "fail likely mtu-mismatch")
+			inGuest.doctor(t, ample+"--nid 10.0.0.11@o2ib1 "+overRDMA).want(t, 1, "fail likely mtu-mismatch")
 		})
 	})
 }

@@ -162,8 +162,8 @@ func (e *exam) checkInterface(ni config.NI) {
 		owner = "kernel LNet"
 	}
 	e.step("interface", Noted, time.Since(start), "%s; %s owns it, so we use the PID %s", text, owner, e.pid)
-	e.find(Noted, certain(NIDOwned, "none for ping, doctor and bench, which leave it alone; `lnet serve` needs another address or --port",
-		"%s already owns %s", owner, ni.NID))
+	e.find(Noted, certain(NIDOwned, "to run `lnet serve` here, give it another address or --port",
+		"%s already owns %s; ping, doctor and bench work beside it", owner, ni.NID))
 }
 
 // openInterface adds a probe, or says why it cannot.

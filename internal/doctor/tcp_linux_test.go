@@ -50,9 +50,15 @@ func healthy(t *testing.T) {
 func hostAlone(t *testing.T) {
 	lab := nstest.New(t)
 	a := lab.Host(t, "a")
-	root(a.Launcher).doctor(t, ample).want(t, 3, "fail no-interface")
+	if r := root(a.Launcher).doctor(t, ample); r.status != 3 || !strings.Contains(r.text, "fail no-interface") {
+		t.Error("a host with no interface passes") // the machine's RDMA devices may add findings
+	}
 	port := a.Plug(t, lab.Switch(t), "10.0.0.1/24")
 	root(a.Launcher).doctor(t, ample+"--networks tcp(eth0)").want(t, 0, "", `^ok interface: 10.0.0.1@tcp on eth0, MTU 1500`)
+	awaitState(t, a.Launcher, "ip link show eth0", "state UP")
+	if r := root(a.Launcher).doctor(t, ample); !r.OK || !strings.Contains(r.text, "ok interface: 10.0.0.1@tcp") {
+		t.Error("it did not find the interface by itself")
+	}
 	root(a.Launcher).doctor(t, ample+"--networks tcp(eth7) "+peer).want(t, 3, "fail no-interface", `tcp\(eth7\)`)
 	port.Outer.Down(t)
 	awaitState(t, a.Launcher, "ip link show eth0", "NO-CARRIER")

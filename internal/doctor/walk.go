@@ -41,13 +41,12 @@ func (e *exam) probesOn(net wire.Net) []*probe {
 	return slices.DeleteFunc(slices.Clone(e.probes), func(p *probe) bool { return p.id.NID.Net() != net })
 }
 
-// checkRoute chooses the local NI for a hop, or returns nil. Its findings are of
-// the given severity.
-func (e *exam) checkRoute(hop wire.NID, severity Outcome) *probe {
+// checkRoute chooses the local NI for a hop, or returns nil.
+func (e *exam) checkRoute(hop wire.NID) *probe {
 	start := time.Now()
 	fail := func(f Finding) *probe {
-		e.step("route", severity, time.Since(start), "%s", f.Cause)
-		e.find(severity, f)
+		e.step("route", Failed, time.Since(start), "%s", f.Cause)
+		e.find(Failed, f)
 		return nil
 	}
 	candidates := e.probesOn(hop.Net())
@@ -60,7 +59,7 @@ func (e *exam) checkRoute(hop wire.NID, severity Outcome) *probe {
 	case len(e.NIs) > 0 && !e.named(hop.Net()):
 		return fail(certain(NoRoute, fmt.Sprintf("check the network number, add an NI on %s, or add --route %[1]s=GATEWAY", hop.Net()),
 			"no local NI is on %s, and no LNet route leads there", hop.Net()))
-	case slices.ContainsFunc(e.report.Findings, func(f Finding) bool { return f.Local && f.Severity == Failed }): // the check of the interface has said why
+	case e.hostAtFault: // the check of the interface has said why
 		return nil
 	default:
 		_, err := rails.SourceAddr(hop.Addr())
@@ -91,7 +90,7 @@ func (e *exam) checkRoute(hop wire.NID, severity Outcome) *probe {
 }
 
 func (e *exam) reachDirectly() *contact {
-	p := e.checkRoute(e.Target.NID, Failed)
+	p := e.checkRoute(e.Target.NID)
 	if p == nil || !e.hasTime("connect") {
 		return nil
 	}
