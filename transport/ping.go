@@ -116,3 +116,21 @@ func (n *Node) receiveOwn(a *arrival) verdict {
 	answer = answer[h.Offset:]
 	return n.reply(a, nil, lnd.Bytes(answer[:min(len(answer), int(h.Length))]))
 }
+
+// unpinFirstPings lets a client's pings leave a silent path that has never carried
+// anything. No peer has seen their pin yet.
+func (n *Node) unpinFirstPings(silent pathKey) {
+	if silent.hop.cell.EverHeard() || n.discoverable() {
+		return
+	}
+	for m := range n.messages.All() {
+		if m.purpose != purposePing || m.arrived || m.oneAttempt || !silent.carries(m) {
+			continue
+		}
+		free, dst := m.request, n.remoteOf(m.request.Dst)
+		free.Unpinned = true
+		if !dst.pinnedByCaller && dst.known == nil && dst.discovery == nil && n.sel.HasAlternative(&free, m.path) {
+			n.sel.ClearPin(dst.cell)
+		}
+	}
+}

@@ -203,6 +203,7 @@ func (n *Node) pathSilent(r *rail, hop *remote) {
 		n.sel.SetSuspect(r.cell, hop.cell, true)
 		n.notify(Change{Kind: PathSilent, NID: hop.id.NID, Local: r.spec.NID})
 	}
+	n.unpinFirstPings(pathKey{r, hop})
 	n.evacuate(pathKey{r, hop}.carries)
 	n.abandonDiscovery(r, hop)
 }
