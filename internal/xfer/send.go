@@ -18,13 +18,6 @@ import (
 )
 
 const (
-	// The chunks in flight follow the time that an ACK takes: enough to fill the
-	// path, and so few that a chunk resent from a failed rail has little to wait
-	// behind, and that on a slow path none is overdue.
-	leastDepth = 2
-	firstDepth = 8
-	queueTime  = 10 * time.Millisecond
-	slowAck    = 400 * time.Millisecond
 	// leastPatience is the shortest wait for an ACK before a chunk counts as lost.
 	leastPatience = 3 * time.Second
 	// goneAfter is how long a receiver must refuse connections to count as dead.
@@ -68,8 +61,7 @@ type sender struct {
 	next, window uint64
 	flying       map[*outgoing]bool
 	failed       []*outgoing // to be sent again at the next tick
-	depth        int
-	quickest     time.Duration // of the ACKs
+	pace         pace
 	patience     time.Duration
 	detour       detour
 	quiet, stuck silence
@@ -82,7 +74,7 @@ func Send(ctx context.Context, node *transport.Node, target wire.ProcessID, sour
 	s := &sender{
 		Options: o, node: node, to: transport.Request{Target: target}, session: rand.Uint64(),
 		inbox: make(chan letter, mailSlots), failures: make(chan error, 1),
-		flying: map[*outgoing]bool{}, depth: firstDepth, quickest: slowAck, patience: firstPatience(o),
+		flying: map[*outgoing]bool{}, patience: firstPatience(o),
 	}
 	s.mail = mailbox{node: node, deliver: s.deliver, failed: func(err error) { offer(s.failures, err) }}
 	if err := s.mail.open(); err != nil {
@@ -164,6 +156,7 @@ func (s *sender) transfer(ctx context.Context, source Source) error {
 	s.heard()
 	buffers, free := allocate(s.node)
 	s.empty, s.filled, s.finished = make(chan *outgoing, len(buffers)), make(chan *outgoing, len(buffers)), make(chan *outgoing, len(buffers))
+	s.pace = pace{depth: firstDepth, rails: len(s.node.NIDs()), most: len(buffers)}
 	s.inputEnded = make(chan error, 1)
 	for _, buffer := range buffers {
 		c := &outgoing{buffer: buffer}
@@ -227,7 +220,7 @@ func (s *sender) run(ctx context.Context, size int64) error {
 	defer ticker.Stop()
 	for {
 		var sendable chan *outgoing
-		if s.next < s.window && len(s.flying)+len(s.failed) < s.depth {
+		if s.next < s.window && len(s.flying)+len(s.failed) < s.pace.depth {
 			sendable = s.filled
 		}
 		select {
@@ -278,20 +271,16 @@ func (s *sender) landed(c *outgoing) {
 	delete(s.flying, c)
 	if err := c.op.Err; err != nil {
 		if errors.Is(err, transport.ErrTimeout) && c.op.Timeout == s.patience {
-			s.patience, s.depth = min(2*s.patience, max(s.timeout(), leastPatience)), leastDepth
+			s.patience, s.pace.depth = min(2*s.patience, max(s.timeout(), leastPatience)), leastDepth
 		}
 		s.lastFailure, s.failed = err, append(s.failed, c)
 		return
 	}
 	took := time.Since(c.started)
 	s.detour.acknowledged(took)
-	if s.quickest = min(s.quickest, took); took < slowAck {
+	s.pace.acknowledged(len(c.op.Data), took)
+	if took < slowAck {
 		s.patience = firstPatience(s.Options)
-	}
-	if took < min(3*s.quickest+queueTime, slowAck) {
-		s.depth = min(s.depth+1, cap(s.empty))
-	} else {
-		s.depth = max(s.depth-1, leastDepth)
 	}
 	s.result.Bytes += int64(len(c.op.Data))
 	s.stuck.reset()
@@ -330,19 +319,22 @@ func (s *sender) tick() error {
 	return nil
 }
 
-// recallLost ends the wait for overdue chunks, if a router has just shown that it
-// leads to the receiver. Otherwise there is no better way to send them.
+// recallLost ends the wait for overdue chunks, if one of several routers has just
+// shown that it leads to the receiver. Otherwise there is no better way for them.
 func (s *sender) recallLost() {
-	recalled := false
+	lost := false
 	for c := range s.flying {
-		if time.Duration(s.quiet) <= 2*tick && s.detour.isLost(time.Since(c.started)) {
+		lost = lost || s.detour.isLost(time.Since(c.started))
+	}
+	if !lost || time.Duration(s.quiet) > 2*tick || len(s.node.Routes()) < 2 {
+		return
+	}
+	for c := range s.flying {
+		if time.Since(c.started) > s.detour.usual { // it has probably gone the same way
 			s.node.Cancel(&c.op)
-			recalled = true
 		}
 	}
-	if recalled {
-		s.detour.begin()
-	}
+	s.detour.begin()
 }
 
 func isGone(err error) bool {
