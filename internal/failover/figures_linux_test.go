@@ -9,11 +9,10 @@ import (
 
 const (
 	benchRate = "1gbit"
-	// A rail counts as carrying data each time that it has sent so much more, which
+	// A rail counts as carrying data each time that so much more has passed, which
 	// probes and retransmissions do not come near.
-	step = 256 << 10
-	// An outage lasts until the probes are as far apart as they get.
-	shortOutage, longOutage = 2 * time.Second, 12 * time.Second
+	step        = 256 << 10
+	shortOutage = 2 * time.Second
 )
 
 // BenchmarkTwoRails compares 'lnet send' over two equal rails with one.
@@ -48,14 +47,19 @@ func rate(b *testing.B, from, to cmdtest.User, nid string) float64 {
 // rail lay unused.
 func BenchmarkFault(b *testing.B) {
 	for _, l := range layouts {
-		for _, f := range faults {
+		for _, f := range l.faults() {
 			b.Run(string(l)+"/"+f.name, func(b *testing.B) { benchmarkFault(b, l, f, shortOutage) })
 		}
 	}
 }
 
 // BenchmarkLongOutage is the same once recovery has backed off in full.
-func BenchmarkLongOutage(b *testing.B) { benchmarkFault(b, twoNets, faults[0], longOutage) }
+// The outages end at different points between two probes.
+func BenchmarkLongOutage(b *testing.B) {
+	for _, outage := range []time.Duration{8500 * time.Millisecond, 10 * time.Second, 11500 * time.Millisecond} {
+		b.Run(outage.String(), func(b *testing.B) { benchmarkFault(b, twoNets, firstSilent, outage) })
+	}
+}
 
 func benchmarkFault(b *testing.B, l layout, f fault, outage time.Duration) {
 	var railStall, outputStall, unused time.Duration
@@ -67,11 +71,11 @@ func benchmarkFault(b *testing.B, l layout, f fault, outage time.Duration) {
 		other, output := meter{count: traffic(b, spare)}, meter{count: s.arrived.Load}
 		other.look()
 		output.look()
-		f.begin(b, struck)
+		f.begin(struck, b)
 		for start := time.Now(); time.Since(start) < outage; time.Sleep(time.Millisecond) {
 			railStall, outputStall = max(railStall, other.look()), max(outputStall, output.look())
 		}
-		f.end(b, struck)
+		f.end(struck, b)
 		start, before := time.Now(), traffic(b, struck)()
 		for traffic(b, struck)() < before+2*mebibyte && time.Since(start) < time.Minute {
 			time.Sleep(5 * time.Millisecond)

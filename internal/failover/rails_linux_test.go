@@ -23,14 +23,14 @@ func TestF12_F28_TransferOutlivesEachFault(t *testing.T) {
 			t.Parallel()
 			client, server := l.build(t, testRate)
 			s := startStream(t, client.user(), server.user(), server.nids[0])
-			for _, f := range faults {
+			for _, f := range l.faults() {
 				t.Log(f.name)
 				struck, other := f.ports(client, server)
 				s.await(t, inUse, traffic(t, struck))
 				s.await(t, inUse, traffic(t, other))
-				f.begin(t, struck)
+				f.begin(struck, t)
 				s.advance(t, beyondWindow)
-				f.end(t, struck)
+				f.end(struck, t)
 				s.await(t, inUse, traffic(t, struck))
 			}
 			s.finish(t)
@@ -41,14 +41,14 @@ func TestF12_F28_TransferOutlivesEachFault(t *testing.T) {
 // The last words of both sides must find the live rail too.
 func TestTransferEndsOnOneRail(t *testing.T) {
 	t.Parallel()
-	for _, f := range faults {
+	for _, f := range twoNets.faults() {
 		t.Run(f.name, func(t *testing.T) {
 			t.Parallel()
 			client, server := twoNets.build(t, testRate)
 			s := startStream(t, client.user(), server.user(), server.nids[0])
 			struck, _ := f.ports(client, server)
 			s.await(t, inUse, traffic(t, struck))
-			f.begin(t, struck)
+			f.begin(struck, t)
 			s.finish(t)
 		})
 	}
@@ -56,19 +56,33 @@ func TestTransferEndsOnOneRail(t *testing.T) {
 
 func TestRailDeadFromTheStartComesIntoUse(t *testing.T) {
 	t.Parallel()
-	for _, f := range []fault{{name: "Silent", rail: 1, silent: true}, {name: "LinkDown", rail: 1}, {name: "RemoteLinkDown", rail: 1, atServer: true}} {
+	for _, f := range []fault{
+		{name: "Silent", damage: silent, rail: 1},
+		{name: "LinkDown", damage: unplugged, rail: 1},
+		{name: "RemoteLinkDown", damage: unplugged, rail: 1, atServer: true},
+	} {
 		t.Run(f.name, func(t *testing.T) {
 			t.Parallel()
 			client, server := twoNets.build(t, testRate)
 			struck, _ := f.ports(client, server)
-			f.begin(t, struck)
+			f.begin(struck, t)
 			s := startStream(t, client.user(), server.user(), server.nids[0])
 			s.advance(t, beyondWindow)
-			f.end(t, struck)
+			f.end(struck, t)
 			s.await(t, inUse, traffic(t, struck))
 			s.finish(t)
 		})
 	}
+}
+
+// The client's first ping must not keep to the NI that it lists first.
+func TestTransferStartsFromTheLiveNI(t *testing.T) {
+	t.Parallel()
+	client, server := oneNet.build(t, testRate)
+	client.ports[0].Detach(t)
+	s := startStream(t, client.user(), server.user(), server.nids[0])
+	s.advance(t, inUse)
+	s.finish(t)
 }
 
 func TestAllPathsNamesTheDeadOnes(t *testing.T) {

@@ -64,7 +64,7 @@ func (l layout) build(t testing.TB, rate string) (client, server *end) {
 	return client, server
 }
 
-// routeBySource keeps an address to its own interface, as Lustre's manual asks of
+// routeBySource keeps an address to its own interface, as kernel LNet's tools do on
 // a host with two on one subnet.
 func (e *end) routeBySource(t testing.TB, rail int, address string) {
 	t.Helper()
@@ -74,19 +74,38 @@ func (e *end) routeBySource(t testing.TB, rail int, address string) {
 	e.IP(t, fmt.Sprintf("rule add from %s table 10%d", address, rail))
 }
 
-// A fault is something that befalls one port.
-type fault struct {
-	name     string
-	atServer bool
-	rail     int // the first has the NID that the client names
-	silent   bool
+// A damage is a way for a port to fail, and to be mended.
+type damage struct {
+	begin, end func(*nstest.Port, testing.TB)
 }
 
-var faults = []fault{
-	{name: "FirstSilent", atServer: true, silent: true},
-	{name: "SecondSilent", rail: 1, silent: true},
-	{name: "LocalLinkDown"},
-	{name: "RemoteLinkDown", atServer: true, rail: 1},
+var (
+	silent    = damage{(*nstest.Port).Detach, (*nstest.Port).Attach}
+	unplugged = damage{func(p *nstest.Port, t testing.TB) { p.Outer.Down(t) }, func(p *nstest.Port, t testing.TB) { p.Outer.Up(t) }}
+	turnedOff = damage{(*nstest.Port).Down, (*nstest.Port).Up}
+)
+
+// A fault is damage to one of the four ports.
+type fault struct {
+	name string
+	damage
+	atServer bool
+	rail     int // the first has the NID that the client names
+}
+
+var firstSilent = fault{name: "FirstSilent", damage: silent, atServer: true}
+
+func (l layout) faults() []fault {
+	faults := []fault{
+		firstSilent,
+		{name: "SecondSilent", damage: silent, rail: 1},
+		{name: "LocalLinkDown", damage: unplugged},
+		{name: "RemoteLinkDown", damage: unplugged, atServer: true, rail: 1},
+	}
+	if l == twoNets { // elsewhere it would take the source route with it
+		faults = append(faults, fault{name: "LocalInterfaceOff", damage: turnedOff})
+	}
+	return faults
 }
 
 // ports returns those of the host that the fault befalls.
@@ -96,24 +115,6 @@ func (f fault) ports(client, server *end) (struck, other *nstest.Port) {
 		e = server
 	}
 	return e.ports[f.rail], e.ports[1-f.rail]
-}
-
-func (f fault) begin(t testing.TB, p *nstest.Port) {
-	t.Helper()
-	if f.silent {
-		p.Detach(t)
-	} else {
-		p.Outer.Down(t)
-	}
-}
-
-func (f fault) end(t testing.TB, p *nstest.Port) {
-	t.Helper()
-	if f.silent {
-		p.Attach(t)
-	} else {
-		p.Outer.Up(t)
-	}
 }
 
 // traffic returns a function that counts the bytes through a port, either way.

@@ -102,7 +102,7 @@ func TestPutsAndGetsOutliveASilentRail(t *testing.T) {
 	client, server := twoNets.build(t, testRate)
 	server.user().Listen(t, "serve")
 	bench := startBench(t, client, server, "--time", "1h")
-	struck, other := faults[0].ports(client, server)
+	struck, other := firstSilent.ports(client, server)
 	awaitGrowth(t, inUse, traffic(t, other), bench)
 	struck.Detach(t)
 	bench.WaitFor(t, "connections lost")
