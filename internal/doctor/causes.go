@@ -192,7 +192,7 @@ func diagnoseNetwork(err error, stage lnd.Stage, v *evidence) (Finding, bool) {
 	case errors.Is(err, syscall.ECONNREFUSED) && v.icmp, unreachable && v.neighbour == neighbourAnswers:
 		return likely(FirewallRejects, open, "a firewall rejects %s: the refusal came by ICMP, and not from TCP", port), true
 	case errors.Is(err, syscall.ECONNREFUSED):
-		return likely(NothingListening, "check there that `lnetctl net show` lists the NID, its accept and accept_port options, and that no firewall rejects the port",
+		return likely(NothingListening, "check there that `lnetctl net show` lists the NID, its acceptor port (managed services use 6988), and that no firewall rejects it",
 			"LNet is not running there: nothing listens on %s", port), true
 	case !silent && !unreachable:
 		return Finding{}, false
