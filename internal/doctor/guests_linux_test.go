@@ -143,9 +143,10 @@ func TestKernel(t *testing.T) {
 		})
 		t.Run("MTU", func(t *testing.T) {
 			hostPorts[0].SetMTU(t, 9000)
+			sendWholePackets(t, host, "eth0")
 			port.Outer.SetMTU(t, 1500)
 			onHost.doctor(t, short+"--nid 10.0.0.3@tcp1 "+overTCP).want(t, 1, "fail likely mtu-mismatch")
-			inGuest.doctor(t, ample+"--nid 10.0.0.11@o2ib1 "+overRDMA).want(t, 1, "fail likely mtu-mismatch")
+			inGuest.doctor(t, "--timeout=1m --nid 10.0.0.11@o2ib1 "+overRDMA).want(t, 1, "fail likely mtu-mismatch")
 		})
 	})
 }

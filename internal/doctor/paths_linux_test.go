@@ -77,9 +77,16 @@ func mtuMismatch(t *testing.T) {
 		port.SetMTU(t, 9000)
 	}
 	theirs[1].Outer.SetMTU(t, 1500)
+	sendWholePackets(t, a, "eth1")
 	root(b.Launcher).serve(t, "--nid 10.0.0.2@tcp,10.1.0.2@tcp")
 	root(a.Launcher).doctor(t, short+peer).want(t, 1, "fail likely mtu-mismatch",
 		`^ok rail: 10.1.0.1@tcp to 10.1.0.2@tcp`, `^ok large: .*10.0.0.2@tcp`, `^fail large: .*10.1.0.2@tcp`, `ping -M do -s 8972 10.1.0.2`)
+}
+
+// sendWholePackets turns segmentation offload off, which a virtual switch lets
+// through whatever its MTU.
+func sendWholePackets(t *testing.T, h *nstest.Host, nic string) {
+	h.IP(t, "link set "+nic+" gso_max_segs 1")
 }
 
 func deadRail(t *testing.T) {
