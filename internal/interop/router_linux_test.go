@@ -68,6 +68,7 @@ func TestThroughKernelRouter(t *testing.T) {
 		})
 		t.Run("TransferToRDMA", func(t *testing.T) {
 			const nid = "10.0.1.21@o2ib"
+			cmdtest.As(farGuest.Launcher, nid).Ping(t, "10.0.1.1@o2ib") // recv's own ping may come too late
 			cmdtest.Transfer(t, fromNear(14), cmdtest.As(farGuest.Launcher, nid).With("--route", "tcp=10.0.1.1@o2ib"), nid, size)
 			checkLogs(t)
 		})
