@@ -163,12 +163,12 @@ func Merge(parts []Result) Result {
 	sum := parts[0]
 	sum.Pairs, sum.Rails, sum.Ports = slices.Clone(sum.Pairs), slices.Clone(sum.Rails), slices.Clone(sum.Ports)
 	sum.Timeline = slices.Clone(sum.Timeline)
-	variance := math.Pow(sum.Noise*sum.MessagesPerSecond, 2)
+	deviation := sum.Noise * sum.MessagesPerSecond
 	for _, p := range parts[1:] {
 		sum.Seconds = max(sum.Seconds, p.Seconds)
 		sum.MessagesPerSecond += p.MessagesPerSecond
 		sum.OfferedRate += p.OfferedRate
-		variance += math.Pow(p.Noise*p.MessagesPerSecond, 2)
+		deviation = math.Hypot(deviation, p.Noise*p.MessagesPerSecond)
 		sum.addTotals(&p)
 		for i := range min(len(sum.Timeline), len(p.Timeline)) {
 			s, other := &sum.Timeline[i], p.Timeline[i]
@@ -179,7 +179,7 @@ func Merge(parts []Result) Result {
 		}
 	}
 	if sum.MessagesPerSecond > 0 {
-		sum.Noise = math.Sqrt(variance) / sum.MessagesPerSecond
+		sum.Noise = deviation / sum.MessagesPerSecond
 	}
 	sum.Latency = mergeLatencies(parts)
 	sum.derive()

@@ -221,7 +221,7 @@ func (b *benchCommand) run(cmd *cobra.Command, args []string) error {
 	case b.listen && b.workers > 1:
 		return usagef("a full node is one worker; use --conns-per-peer for more connections")
 	}
-	restore, err := b.process.prepare()
+	restore, err := b.prepare()
 	if err != nil {
 		return err
 	}

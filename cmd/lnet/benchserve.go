@@ -36,7 +36,7 @@ func (s *benchServices) addConsoles(text string) error {
 }
 
 func (s *benchServices) start(node *transport.Node, logger *slog.Logger) (stop func(), err error) {
-	restore, err := s.process.prepare()
+	restore, err := s.prepare()
 	if err != nil {
 		return nil, err
 	}

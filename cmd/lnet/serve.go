@@ -39,7 +39,7 @@ With no --nid, --networks or --config it takes the first interface, on tcp.`,
 	s.nodeFlags = addNodeFlags(cmd, listener, pingTimeout, "the bound on each ping of --watch")
 	cmd.Flags().Lookup("json").Usage = "log in JSON"
 	cmd.Flags().BoolVar(&s.forward, "forward", false, "act as a router between the local networks")
-	s.benchServices.addFlags(cmd)
+	s.addFlags(cmd)
 	s.monitor.addFlags(cmd)
 	return cmd
 }

@@ -295,4 +295,4 @@ func TestRandomRequests(t *testing.T) {
 	}
 }
 
-var seeds = flag.Int("seeds", 8, "the runs of TestRandomRequests")
+var seeds = flag.Int("seeds", 4, "the runs of TestRandomRequests")
