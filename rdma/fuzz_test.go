@@ -56,6 +56,9 @@ func FuzzConversation(f *testing.F) {
 	f.Add([]byte{stepPut, 40, stepPut, 41, stepGet, 42, stepGet, 43, stepAnswer, 0, stepAnswer, 0, stepAnswer, 0, stepAnswer, 0, stepRepeat, 0})
 	f.Add([]byte{stepGetReq, 40, stepGetReq, 41, stepHold, 1, stepAccept, 41, stepDrop, 0, stepAbort, 0, stepSleep, 3, stepReconnect, 1})
 	f.Add([]byte{stepPutReq, 41, stepAccept, 41, stepGet, 40, stepAbort, 0, stepAbort, 1, stepCorrupt, 56, stepAnswer, 0, stepSleep, 255})
+	for seed := range 60 {
+		f.Add(pattern(68 + seed))
+	}
 	f.Fuzz(func(t *testing.T, program []byte) {
 		onModel(t, func(r *rig) {
 			r.fabric.Expect(verbstest.BadRemoteAccess)
