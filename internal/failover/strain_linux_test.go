@@ -12,19 +12,19 @@ import (
 
 // A strain makes the rails look bad, though neither is dead.
 type strain struct {
-	name    string
-	depth   string
-	lossy   bool
-	delayed bool
-	paused  bool
+	name, size, depth string
+	lossy             bool
+	delayed           bool
+	paused            bool
 }
 
 var strains = []strain{
-	{name: "Saturation", depth: "64"},
-	{name: "Loss", depth: "8", lossy: true},
-	{name: "Delay", depth: "8", delayed: true},
-	{name: "StoppedReceiver", depth: "32", paused: true},
-	{name: "All", depth: "8", lossy: true, delayed: true, paused: true},
+	{name: "Saturation", size: "128K", depth: "64"},
+	{name: "Loss", size: "128K", depth: "8", lossy: true},
+	{name: "LossOfLoneMessages", size: "64", depth: "1", lossy: true}, // each loss is a pause
+	{name: "Delay", size: "128K", depth: "8", delayed: true},
+	{name: "StoppedReceiver", size: "128K", depth: "32", paused: true},
+	{name: "All", size: "128K", depth: "8", lossy: true, delayed: true, paused: true},
 }
 
 func (s strain) build(t testing.TB) (client, server *end) {
@@ -76,10 +76,10 @@ func outcome(t testing.TB, bench *testproc.Process) benchResult {
 	return sum
 }
 
-func (s strain) load(t testing.TB, size, duration string) benchResult {
+func (s strain) load(t testing.TB, duration string) benchResult {
 	client, server := s.build(t)
 	serve := server.user().Listen(t, "serve")
-	bench := startBench(t, client, server, "--size", size, "--depth", s.depth, "--time", duration)
+	bench := startBench(t, client, server, "--size", s.size, "--depth", s.depth, "--time", duration)
 	s.pause(t, server, serve)
 	return outcome(t, bench)
 }
@@ -89,7 +89,7 @@ func TestF27_StrainFailsNoMessage(t *testing.T) {
 	for _, s := range strains {
 		t.Run(s.name, func(t *testing.T) {
 			t.Parallel()
-			if r := s.load(t, "128K", "2500ms"); r.Errors+r.lost != 0 || r.Messages == 0 {
+			if r := s.load(t, "2500ms"); r.Errors+r.lost != 0 || r.Messages == 0 {
 				t.Errorf("%+v", r)
 			}
 		})
@@ -130,7 +130,7 @@ func BenchmarkStrain(b *testing.B) {
 		b.Run(s.name, func(b *testing.B) {
 			var sum benchResult
 			for b.Loop() {
-				sum.add(s.load(b, "256K", "5s"))
+				sum.add(s.load(b, "5s"))
 			}
 			b.ReportMetric(0, "ns/op")
 			b.ReportMetric(float64(sum.Messages), "messages")

@@ -54,7 +54,7 @@ func TestBesideKernelLNet(t *testing.T) {
 		root, unprivileged := cmdtest.User{On: client.Launcher}, cmdtest.User{On: client.Launcher, UID: nobody}
 
 		run("TCP", func(t *testing.T) {
-			pingAtOnce(t, root, "10.0.0.1@tcp", 5) // TestMultiRail has fifty, which need no emulator
+			pingAtOnce(t, root, 5, "10.0.0.1@tcp") // TestMultiRail has fifty, which need no emulator
 			root.Ping(t, "10.0.0.2@tcp")
 			unprivileged.Ping(t, "10.0.0.1@tcp")
 			putNowhere(t, root, "10.0.0.1@tcp")
@@ -88,11 +88,12 @@ func TestBesideKernelLNet(t *testing.T) {
 	})
 }
 
-func pingAtOnce(t *testing.T, u cmdtest.User, nid string, count int) {
+// pingAtOnce runs that many commands, which take the NIDs in turn.
+func pingAtOnce(t *testing.T, u cmdtest.User, count int, nids ...string) {
 	t.Helper()
 	var pings []*testproc.Process
-	for range count {
-		pings = append(pings, u.StartPing(t, nid))
+	for i := range count {
+		pings = append(pings, u.StartPing(t, nids[i%len(nids)]))
 	}
 	for _, ping := range pings {
 		cmdtest.PingAnswer(t, ping)

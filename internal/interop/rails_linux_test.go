@@ -43,7 +43,7 @@ func TestMultiRail(t *testing.T) {
 		t.Run("OneShotBesideServe", func(t *testing.T) {
 			before := sockets(t, host.Launcher)
 			oneShots(t)
-			pingAtOnce(t, cmdtest.As(host.Launcher, ours[0]), "10.0.0.1@tcp", 50)
+			pingAtOnce(t, cmdtest.User{On: host.Launcher}, 50, "10.0.0.1@tcp", "10.0.1.1@tcp1")
 			usesBothRails(t, k, ours)
 			allRemain(t, before, sockets(t, host.Launcher))
 		})
