@@ -11,6 +11,11 @@ var (
 	ErrLimit       = errors.New("limit reached")
 )
 
+// ErrTranslated is why a backend keeps a push from a peer that knows this NI by
+// another NID, as through NAT. That NID may be another LNet's, whose record at the
+// peer the push would replace. The status is Unexpected.
+var ErrTranslated = errors.New("the peer knows us by another NID")
+
 // Stage is how far a message or an interface had come when it failed.
 type Stage string
 

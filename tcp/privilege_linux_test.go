@@ -180,6 +180,15 @@ func testOneConnectionFromAHighPort(t *testing.T) {
 	if m := n.wantMessage(1); m.Dst != n.id.NID {
 		t.Errorf("the message is for %s", m.Dst)
 	}
+
+	// The kernel would take a push for one of the NAT's own LNet.
+	n.wantSent()
+	push := put(n.id, l.id, 0)
+	push.Portal, push.MatchBits = wire.PingPortal, wire.PingMatchBits
+	n.Send(&lnd.Tx{ID: n.lastID.Add(1), Peer: l.id, Header: push})
+	_ = n.wantFailure(lnd.Unexpected, lnd.StageDiscovery, lnd.ErrTranslated)
+	n.start(l.id, 7)
+	s.wantPut(7)
 	n.Close()
 	l.wantNoDial()
 }

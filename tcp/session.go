@@ -108,6 +108,10 @@ func (s *session) enqueue(tx *lnd.Tx) *conn {
 		s.complete(tx, malformed(tx, wire.ErrLargeNID))
 		return nil
 	}
+	if tx.Header.Portal == wire.PingPortal && tx.Header.Type == wire.Put && s.conns[0].alias.IsValid() {
+		s.complete(tx, failure(lnd.Unexpected, lnd.StageDiscovery, "", "%w, %s", lnd.ErrTranslated, s.conns[0].alias))
+		return nil
+	}
 	load := smallLoad
 	if s.conns[0].outFormat.IsBulk(int(tx.Header.PayloadLength)) && !tx.Probe {
 		load = bulkLoad

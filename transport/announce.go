@@ -1,8 +1,10 @@
 package transport
 
 import (
+	"errors"
 	"slices"
 
+	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/selector"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -96,7 +98,12 @@ func (n *Node) pushChange(known *acquaintance, to *selector.PeerNI) {
 
 func (n *Node) sendPush(r Request, then func(error)) {
 	r.Portal, r.MatchBits, r.Ack, r.Repeatable = wire.PingPortal, wire.PingMatchBits, true, true
-	n.sendOwn(r, wire.Put, purposeDiscovery, func(_ int, err error) { then(err) })
+	n.sendOwn(r, wire.Put, purposeDiscovery, func(_ int, err error) {
+		if errors.Is(err, lnd.ErrTranslated) { // as on a shared NID, the node goes unannounced
+			err = nil
+		}
+		then(err)
+	})
 }
 
 // reviewRails announces an interface down while its health is exhausted and, on a

@@ -194,6 +194,24 @@ func TestClientShowsAKernelOneNID(t *testing.T) {
 	}
 }
 
+func TestPushThatNATWithholdsFailsNothing(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		c.puppet("11", infoOf(at("11")))
+		pushes := 0
+		defer c.Intercept(func(m lndtest.Message) (a lndtest.Action) {
+			if m.Header.Type == wire.Put && m.Header.Portal == wire.PingPortal {
+				pushes++
+				a.Fail = lnd.Result{Status: lnd.Unexpected, Err: lnd.ErrTranslated}
+			}
+			return a
+		})()
+		a := c.node("1", asClient)
+		a.burst("11", 3)
+		expect(c, "pushes tried", pushes, 1)
+		expect(c, "the peer's health", a.peerNI("11").Health, 1000)
+	})
+}
+
 func TestF14_InterfacesComeAndGoUnderLoad(t *testing.T) {
 	railLayouts(t, func(c *cluster, a, b *member) {
 		for _, end := range []*member{a, b} {
