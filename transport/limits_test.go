@@ -79,6 +79,20 @@ func TestOnlyIdleLearnedPeersExpire(t *testing.T) {
 	})
 }
 
+// A GET is answered whatever its handle, so the handle for "no ACK" spares it nothing.
+func TestGetsWithNoHandleCountAsResponses(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		server, greedy := c.node("1", limited(transport.Limits{Responses: 32})), c.puppet("2", nil)
+		c.must(server.faults.Add(fault.Rule{Kind: fault.Delay, Types: []wire.MsgType{wire.Reply}, Rate: 1, Latency: time.Second}))
+		ping := wire.Header{Type: wire.Get, Src: at("2"), Dst: at("1"), MatchBits: wire.PingMatchBits, Handle: wire.NoHandle(), Length: 100}
+		for range 32/4 + 3 {
+			greedy.send(server.ID(), ping, nil)
+		}
+		c.pass(100 * time.Millisecond)
+		expect(c, "refusals", server.Stats().Refused.Responses, 3)
+	})
+}
+
 func TestOnePeerCannotUseUpTheResponses(t *testing.T) {
 	scenario(t, func(c *cluster) {
 		server := c.node("1", limited(transport.Limits{Responses: 32}))

@@ -102,7 +102,7 @@ func (n *Node) sort(a *arrival) verdict {
 		return n.receiveReply(a)
 	case h.Portal >= wire.MaxPortals:
 		return n.drop(a)
-	case !h.Handle.IsNone() && !n.mayOweResponse(a.hop):
+	case (h.Type == wire.Get || !h.Handle.IsNone()) && !n.mayOweResponse(a.hop):
 		n.stats.Refused.Responses++
 		return n.drop(a)
 	case h.Portal == wire.PingPortal:
