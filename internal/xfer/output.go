@@ -29,7 +29,8 @@ func (stream) Commit() error { return nil }
 func (stream) Close() error  { return nil }
 
 // Create returns the Output for path. A regular file appears there, or replaces
-// the one there, only on Commit. A device or a FIFO is written in place.
+// the one there, only on Commit. What has no name to take is written in place: a
+// device, a FIFO, or the descriptor of a deleted file.
 func Create(path string) (Output, error) {
 	info, err := os.Stat(path)
 	switch {
@@ -47,11 +48,19 @@ func Create(path string) (Output, error) {
 	} else if !info.Mode().IsRegular() {
 		return &special{path: path, file: file}, nil
 	}
+	// A link in /dev/fd to a deleted file reads as a name that the file does not have.
+	if atName, err := os.Stat(followLinks(path)); err != nil || !os.SameFile(info, atName) {
+		if err := file.Truncate(0); err != nil {
+			file.Close()
+			return nil, err
+		}
+		return &special{path: path, file: file}, nil
+	}
 	file.Close()
 	return newDraft(path, info)
 }
 
-// special is a device or a FIFO.
+// special is a file that is written in place.
 type special struct {
 	path string
 	file *os.File // nil until a FIFO is first used
@@ -178,7 +187,20 @@ func (d *draft) Commit() error {
 	if err = cmp.Or(err, d.file.Close()); err == nil {
 		err = os.Rename(d.temporary, d.path)
 	}
+	if err == nil {
+		flushName(d.path)
+	}
 	return named("write", d.given, err)
+}
+
+// flushName makes a new name outlast a crash, since the sender may now delete its
+// copy. Not every directory that can be written can be opened, or flushed.
+func flushName(path string) {
+	name, _ := filepath.Split(path)
+	if dir, err := os.Open(cmp.Or(name, ".")); err == nil {
+		_ = dir.Sync()
+		dir.Close()
+	}
 }
 
 func (d *draft) Close() error {

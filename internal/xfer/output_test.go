@@ -1,9 +1,11 @@
 package xfer
 
 import (
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 	"syscall"
 	"testing"
 )
@@ -83,6 +85,26 @@ func TestOutputInPlace(t *testing.T) {
 	<-read
 	if info, _ := os.Stat(fifo); info.Mode().Type() != fs.ModeNamedPipe {
 		t.Errorf("the FIFO became %v", info.Mode())
+	}
+}
+
+func TestOutputToADescriptorOfADeletedFile(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux has such links")
+	}
+	dir := t.TempDir()
+	file, err := os.Create(filepath.Join(dir, "file"))
+	must(t, err)
+	defer file.Close()
+	_, err = file.WriteString("longer than the data")
+	must(t, err)
+	must(t, os.Remove(file.Name()))
+
+	path := fmt.Sprint("/dev/fd/", file.Fd())
+	must(t, drafted(t, path, "data").Commit())
+	wantFile(t, path, "data")
+	if entries, _ := os.ReadDir(dir); len(entries) != 0 {
+		t.Errorf("the directory holds %v", entries)
 	}
 }
 
