@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"io/fs"
 	"math/bits"
 	"net/netip"
 	"os"
@@ -45,12 +46,26 @@ func (d *Driver) ownedElsewhere(nid wire.NID) bool {
 	if listener == sock.ExactListener {
 		return true
 	}
-	// A kernel may listen on every address and own few, or own some and not
-	// listen. Its list is readable by root alone.
-	if readNumber("/sys/module/lnet/parameters/accept_port") == int(d.port()) {
-		if list, err := os.ReadFile("/sys/kernel/debug/lnet/nis"); err == nil {
-			return slices.Contains(strings.Fields(string(list)), nid.String())
-		}
+	if owned, known := kernelOwns(os.DirFS("/sys"), nid, d.port()); known {
+		return owned
 	}
 	return listener == sock.WildcardListener
+}
+
+// kernelOwns asks sysfs, since a kernel may listen on every address and own few, or
+// own some and not listen. Its list is readable by root alone. Without the list, one
+// that does not listen is taken to own every NID, as a wrong no could evict a mount.
+func kernelOwns(sys fs.FS, nid wire.NID, port uint16) (owned, known bool) {
+	parameter := func(name string) string {
+		text, _ := fs.ReadFile(sys, "module/lnet/parameters/"+name)
+		return strings.TrimSpace(string(text))
+	}
+	if parameter("accept_port") != strconv.Itoa(int(port)) {
+		return false, false
+	}
+	if list, err := fs.ReadFile(sys, "kernel/debug/lnet/nis"); err == nil {
+		return slices.Contains(strings.Fields(string(list)), nid.String()), true
+	}
+	hidden := parameter("accept") == "none"
+	return hidden, hidden
 }
