@@ -77,9 +77,10 @@ func mapHuge(size, node int) []byte {
 		return nil
 	}
 	// A cgroup can refuse a huge page as late as its first use. Letting a system
-	// call make that use turns the SIGBUS into an error.
+	// call make that use turns the SIGBUS into an error. From Linux 6.11
+	// unix.Getrandom makes none.
 	for i := 0; i < len(b); i += hugePageSize {
-		if _, err := unix.Getrandom(b[i:i+1], 0); err != nil {
+		if _, _, errno := unix.Syscall(unix.SYS_GETRANDOM, uintptr(unsafe.Pointer(&b[i])), 1, 0); errno != 0 {
 			_ = unix.Munmap(b)
 			return nil
 		}
