@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/google/gopacket"
+	"github.com/google/gopacket/layers"
 
 	"github.com/lnetgo/lnetgo/capture"
 	"github.com/lnetgo/lnetgo/wire"
@@ -64,4 +65,10 @@ func ExampleFrame() {
 	decoded := packet.Layer(capture.LayerTypeFrame).(*capture.Frame)
 	fmt.Printf("%d bytes: %s %q\n", len(b.Bytes()), decoded.Header.Type, decoded.Payload)
 	// Output: 101 bytes: PUT "hello"
+}
+
+func ExampleRegisterPorts() {
+	capture.RegisterPorts()
+	fmt.Println(layers.TCPPort(988).LayerType() == capture.LayerTypeSock, layers.UDPPort(4791).LayerType() == capture.LayerTypeRoCE)
+	// Output: true true
 }
