@@ -32,7 +32,7 @@ type rawFlags struct {
 func (r *rawFlags) add(cmd *cobra.Command) {
 	cmd.Flags().Var(countFlag(&r.portal, 0, wire.MaxPortals-1), "portal", "the portal of a raw message")
 	cmd.Flags().Var(bitsFlag(&r.MatchBits), "match", "its match bits, in decimal or 0x hexadecimal")
-	cmd.Flags().Var(sizeFlag(&r.offset), "offset", "its offset in the target's buffer")
+	cmd.Flags().Var(sizeFlag(&r.offset), "offset", "its offset in the target's buffer; a kernel does not check it, so never go past the end")
 }
 
 func bitsFlag(v *uint64) pflag.Value {
