@@ -5,14 +5,16 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"fmt"
-	"os"
 	"regexp"
 	"strings"
 	"sync"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/lnetgo/lnetgo/examples/ptlrpc"
 	"github.com/lnetgo/lnetgo/internal/nstest"
@@ -29,8 +31,7 @@ import (
 const (
 	mgsOnTCP  = "10.0.0.2@tcp"
 	mgsOnRDMA = "10.0.0.2@o2ib"
-	// The client's file has one object, whose name is kept here for the guest.
-	objectFile = "/run/object"
+	file      = "/run/lab/file" // on the client's mount
 )
 
 // The examples against a real MGS and OST:
@@ -40,11 +41,9 @@ const (
 //	           +- tcp -- .9 kernel router .9 -- tcp1 -- .5 far host
 func TestLustreServer(t *testing.T) {
 	if vmtest.Name() != "" {
-		name, err := os.ReadFile(objectFile)
-		if err != nil {
-			t.Fatal(err)
-		}
-		exerciseOST(t, openTestNode(t, "10.0.0.4@o2ib", &rdma.Driver{}), mgsOnRDMA, string(name))
+		name := objectOf(t, file)
+		fmt.Println("object", name)
+		exerciseOST(t, openTestNode(t, "10.0.0.4@o2ib", &rdma.Driver{}), mgsOnRDMA, name)
 		return
 	}
 	const release vmtest.Release = "2.17.0"
@@ -74,7 +73,7 @@ func TestLustreServer(t *testing.T) {
 		k.AddNet(t, "o2ib", "eth0")
 	}
 	server.ServeFileSystem(t, "lab", mgsOnTCP)
-	file := client.Mount(t, "lab", mgsOnTCP) + "/file"
+	client.Mount(t, "lab", mgsOnTCP)
 	client.Sh(t, "echo seed | dd conv=fsync of="+file)
 
 	listing := regexp.MustCompile(`^MGS ` + mgsOnTCP + `: Lustre 2\.17\.0\.0, round trip \S+\n` +
@@ -97,7 +96,7 @@ func TestLustreServer(t *testing.T) {
 			if err := test(t); err != nil {
 				t.Error(err)
 			}
-			client.Sh(t, "touch "+file+"; lfs df")
+			client.Sh(t, "touch "+file+"; stat -f "+file)
 			testproc.Eventually(t, func() error {
 				if now := mountState(t); now != before {
 					return fmt.Errorf("the mount was\n%sand is\n%s", before, now)
@@ -121,7 +120,6 @@ func TestLustreServer(t *testing.T) {
 	check("UnknownName", func(t *testing.T) error { return askForUnknownName(t, server, self.Launcher, mgsping) })
 	check("ManyClients", func(t *testing.T) error { return mountStorm(t) })
 
-	name := objectOf(t, client, file)
 	sameAsMount := func(t *testing.T, written string) error {
 		got := client.Sh(t, "lctl set_param ldlm.namespaces.*.lru_size=clear >/dev/null; sha256sum <"+file)
 		if !strings.HasPrefix(got, written) {
@@ -129,14 +127,14 @@ func TestLustreServer(t *testing.T) {
 		}
 		return nil
 	}
-	check("BulkOverTCP", func(t *testing.T) error {
-		return sameAsMount(t, exerciseOST(t, openTestNode(t, "10.0.0.24@tcp", &tcp.Driver{}), mgsOnTCP, name))
-	})
-	client.WriteFile(t, objectFile, []byte(name))
 	guest := client.StartThisTest(t)
 	written := guest.WaitFor(t, `wrote (\w+)`)[1]
 	guest.Succeed(t)
 	check("BulkOverRDMA", func(t *testing.T) error { return sameAsMount(t, written) })
+	name := guest.WaitFor(t, `object (.+)`)[1]
+	check("BulkOverTCP", func(t *testing.T) error {
+		return sameAsMount(t, exerciseOST(t, openTestNode(t, "10.0.0.24@tcp", &tcp.Driver{}), mgsOnTCP, name))
+	})
 
 	check("Routed", func(t *testing.T) error {
 		host := lab.Host(t, "far")
@@ -219,14 +217,15 @@ func mountStorm(t *testing.T) error {
 	return errors.Join(errs...)
 }
 
-// objectOf returns the sequence and the id of a file's only object.
-func objectOf(t *testing.T, client *vmtest.Kernel, file string) string {
-	layout := client.Run(t, "lfs", "getstripe", file)
-	found := regexp.MustCompile(`\s0\s+\d+\s+(0x\w+)\s+(0x\w+)`).FindStringSubmatch(layout)
-	if found == nil {
-		t.Fatalf("no object in:\n%s", layout)
+// objectOf returns the sequence and the id of a file's only object, which follow
+// the header of its layout.
+func objectOf(t *testing.T, file string) string {
+	const header, entry = 32, 24
+	layout := make([]byte, 4096)
+	if n, err := unix.Getxattr(file, "lustre.lov", layout); err != nil || n != header+entry {
+		t.Fatalf("the layout has %d bytes: %v", n, err)
 	}
-	return found[2] + " " + found[1]
+	return fmt.Sprintf("%#x %#x", binary.LittleEndian.Uint64(layout[header:]), binary.LittleEndian.Uint32(layout[header+8:]))
 }
 
 // exerciseOST writes three pieces in one RPC, and reads them back in one of four.
