@@ -31,7 +31,7 @@ func (e *exam) reachByGateways(gateways []wire.NID) *contact {
 // checkGateways returns the paths through those that forward. All are connected
 // first, since an answer can come back by any of them, and none can dial us.
 func (e *exam) checkGateways(gateways []wire.NID) (paths []path) {
-	var direct []path
+	var direct, itself []path
 	for _, gateway := range gateways {
 		if p := e.checkRoute(gateway); p != nil {
 			direct = append(direct, directPath(p, lustreAt(gateway)))
@@ -67,6 +67,14 @@ func (e *exam) checkGateways(gateways []wire.NID) (paths []path) {
 		}
 		e.step("gateway", Passed, c.took(), "%s is a router, with %s", gateway, describeNIs(c.info.NIs))
 		paths = append(paths, path{c.probe, c.hop, e.Target})
+		if slices.ContainsFunc(c.info.NIs, func(ni wire.PingNI) bool { return ni.NID == e.Target.NID }) {
+			itself = []path{c.path}
+		}
+	}
+	// Asked to forward to itself, a router logs an error and closes the connection.
+	if itself != nil {
+		e.step("gateway", Noted, 0, "%s is the gateway's own NID, so the rest goes to %s", e.Target.NID, itself[0].hop.NID)
+		return itself
 	}
 	return paths
 }

@@ -179,6 +179,7 @@ func gatewayDown(t *testing.T) {
 	r.client.doctor(t, ample+by9+farPeer).want(t, 1, "fail gateway-down", `gateway 10.0.0.9@tcp cannot be reached: likely LNet is not running`)
 	r.client.doctor(t, ample+by9+by8+farPeer).want(t, 1, "fail gateway-down", `^ok ping: answered through 10.0.0.8@tcp`)
 	r.client.wantPing(t, ample+by9+farPeer, 1, `10.0.0.9`)
+	r.client.doctor(t, ample+by8+"10.1.0.8@tcp1").want(t, 0, "", `10.1.0.8@tcp1 is the gateway's own NID`, `^skip rail: 10.1.0.8@tcp1`, `^ok large`)
 }
 
 func notForwarding(t *testing.T) {

@@ -116,6 +116,9 @@ func (e *exam) pathsTo(nid wire.NID, first *contact) (paths []path, why string) 
 	if first.routed() && nid.Net() == e.Target.NID.Net() {
 		return []path{{first.probe, first.hop, to}}, ""
 	}
+	if !first.routed() && first.hop.NID.Net() != nid.Net() && nid.Net() == e.Target.NID.Net() {
+		return nil, "it is on the far side of the gateway"
+	}
 	why = fmt.Sprintf("this host has no working NI on %s", nid.Net())
 	probes := e.probesOn(nid.Net())
 	if len(e.NIs) == 0 {
