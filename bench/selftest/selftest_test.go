@@ -107,6 +107,34 @@ func TestInterruptedOpenLeavesNoSession(t *testing.T) {
 	}
 }
 
+func TestRemovalCannotOvertakeAnInterruptedClaim(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		network := transporttest.NewNetwork()
+		t.Cleanup(network.Close)
+		node, console := network.Node("tcp", "tcp1"), network.Node("tcp", "tcp1")
+		m, err := Serve(node, MemberConfig{})
+		must(t, err)
+		defer m.Close()
+		ctx, interrupt := context.WithCancel(t.Context())
+		defer interrupt()
+		const delay = 100 * time.Millisecond
+		network.Intercept(func(m lndtest.Message) (a lndtest.Action) {
+			if m.Header.Portal == srpc.FrameworkPortal && m.Header.MatchBits == uint64(srpc.MakeSession) {
+				time.AfterFunc(delay/2, interrupt)
+				a.Delay = delay
+			}
+			return a
+		})
+		if _, err := Open(ctx, console, node.NIDs()[:1], patience); !errors.Is(err, context.Canceled) {
+			t.Fatalf("got %v", err)
+		}
+		time.Sleep(2 * delay)
+		s, err := Open(t.Context(), console, node.NIDs()[:1], patience)
+		must(t, err)
+		must(t, s.Close())
+	})
+}
+
 func TestAbandonedSessionStopsItsTraffic(t *testing.T) {
 	inLab(t, func(t *testing.T, network *transporttest.Network) {
 		nodes := []wire.NID{member(t, network, "tcp", MemberConfig{}), member(t, network, "tcp", MemberConfig{})}
@@ -177,6 +205,7 @@ func TestTestsThatWouldHurtAKernelAreRefused(t *testing.T) {
 		{Work: Work{Kind: Read}, Clients: one, Servers: one, Concurrency: 1},
 		{Clients: one, Servers: one, Concurrency: 1025},
 		{Clients: one, Servers: slices.Repeat(one, 400), Span: 342, Concurrency: 1},
+		{Work: Work{Kind: Read, Size: wire.MTU}, Clients: one, Servers: slices.Repeat(one, 5), Span: 5, Concurrency: 1024},
 		{Clients: one, Servers: []wire.NID{wire.MustParseNID("fd00::1@tcp")}, Concurrency: 1},
 	} {
 		if test.Validate() == nil {

@@ -1,6 +1,7 @@
 package selftest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,6 +23,10 @@ const (
 	askedAtOnce    = 64
 	theBatch       = 1
 	forever        = ^uint32(0)
+
+	// A kernel client allocates the bulk of all its RPCs at once, with no limit of
+	// its own, and cannot swap it.
+	maxClientBytes = 4 << 30
 )
 
 // ErrBusy means that a node is in someone else's session, which is left alone.
@@ -56,7 +61,7 @@ func Open(ctx context.Context, node *transport.Node, members []wire.NID, timeout
 	s := &Session{node: node, id: srpc.SessionID{NID: self, Stamp: rand.Uint64() >> 1}, timeout: timeout}
 	var alive context.Context
 	alive, s.stopKeepalive = context.WithCancel(context.WithoutCancel(ctx))
-	if err := s.each(ctx, distinct(members), s.claim); err != nil {
+	if err := cmp.Or(s.each(ctx, distinct(members), s.claim), ctx.Err()); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
 	s.keepalive.Go(func() { s.keepAlive(alive) })
@@ -96,7 +101,13 @@ func (s *Session) claim(ctx context.Context, nid wire.NID) error {
 	if _, err := s.node.Discover(ctx, nid); err != nil { // tells a dead node from one without the module
 		return err
 	}
-	reply, err := s.ask(ctx, nid, srpc.Message{Service: srpc.MakeSession, Name: "lnet-bench"}, nil)
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	// Were this cut short, REMOVE_SESSION could overtake it on another rail.
+	patient, cancel := context.WithTimeout(context.WithoutCancel(ctx), s.timeout)
+	defer cancel()
+	reply, err := s.ask(patient, nid, srpc.Message{Service: srpc.MakeSession, Name: "lnet-bench"}, nil)
 	var refused srpc.Status
 	if !errors.As(err, &refused) {
 		s.mu.Lock()
@@ -194,6 +205,8 @@ func (t *Test) Validate() error {
 		return fmt.Errorf("selftest keeps 1 to %d RPCs under way, not %d", MaxConcurrency, t.Concurrency)
 	case t.Distribute < 0 || t.Span < 0 || t.Span > min(len(t.Servers), srpc.MaxDestinations):
 		return fmt.Errorf("cannot distribute %d:%d over %d servers (a client takes at most %d)", t.Distribute, t.Span, len(t.Servers), srpc.MaxDestinations)
+	case t.Kind != Ping && int64(max(t.Span, 1)*t.Concurrency)*int64(t.Size) > maxClientBytes:
+		return errors.New("each client would hold over 4 GiB of bulk; lower the depth, the size or its number of servers")
 	}
 	for _, server := range t.Servers {
 		if _, err := nid64(server); err != nil {
