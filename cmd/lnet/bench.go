@@ -7,9 +7,11 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"os/signal"
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -226,6 +228,9 @@ func (b *benchCommand) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	defer restore()
+	if grouped || b.spec.Selftest {
+		defer outliveTerminal(cmd)()
+	}
 	switch {
 	case grouped:
 		return b.runGroup(cmd)
@@ -235,6 +240,18 @@ func (b *benchCommand) run(cmd *cobra.Command, args []string) error {
 		return b.runAlone(cmd)
 	}
 	return b.runAgainst(cmd, targets)
+}
+
+// outliveTerminal keeps a hangup or a closed pipe from killing a console, whose
+// members would stay in its session, and go on sending, for 100 seconds.
+func outliveTerminal(cmd *cobra.Command) (stop func()) {
+	signal.Ignore(syscall.SIGPIPE)
+	if signal.Ignored(syscall.SIGHUP) { // under nohup
+		return func() {}
+	}
+	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGHUP)
+	cmd.SetContext(ctx)
+	return stop
 }
 
 // parseNIDs expands NIDs and ranges that name no PID.

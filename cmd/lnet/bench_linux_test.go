@@ -38,6 +38,24 @@ func TestBenchBetweenHosts(t *testing.T) {
 	}
 }
 
+func TestSelftestSessionEndsWithItsConsole(t *testing.T) {
+	t.Parallel()
+	lnet := testenv.Build(t, "./cmd/lnet")
+	a, b := nstest.Pair(t)
+	b.Start(t, lnet, "serve", "--selftest").WaitFor(t, "listening")
+	bench := lnet + " bench 10.0.0.2@tcp --selftest --op ping --rate 100 --timeout 1m "
+	for _, sig := range []syscall.Signal{syscall.SIGINT, syscall.SIGHUP} {
+		console := a.Start(t, strings.Fields("env --default-signal "+bench+"--time 10m")...)
+		console.WaitFor(t, `p99`) // a session left open would have refused it
+		console.Signal(sig)
+		if got := console.Wait(t); got.Status != exitFailure {
+			t.Fatalf("%v: status %d: %s", sig, got.Status, got.Output())
+		}
+	}
+	a.Sh(t, bench+"--time 1500ms 2>&1 | head -n 1")
+	a.Sh(t, bench+"--count 1")
+}
+
 const slurmConfig = `ClusterName=test
 SlurmctldHost=n1
 SlurmUser=root
