@@ -143,3 +143,20 @@ func TestAPeerCannotAddSeriesWithoutBound(t *testing.T) {
 		}
 	})
 }
+
+// Many hosts have one address alike, such as that of a container bridge.
+func TestOwnNIDDoesNotKeepADeadPeerUp(t *testing.T) {
+	onNetwork(t, func(t *testing.T, network *transporttest.Network) {
+		peer, node := network.Node("10.0.0.2@tcp", "172.17.0.1@tcp1"), network.Node("10.0.0.1@tcp")
+		bridge := peer.Config().Interfaces[1]
+		w, stop := watch(t, node, peer.NIDs()[0])
+		defer stop()
+		time.Sleep(5 * time.Second)
+		peer.Close()
+		if err := node.AddInterface(t.Context(), bridge); err != nil {
+			t.Fatal(err)
+		}
+		time.Sleep(time.Minute)
+		want(t, scrape(t, w), `watch_peer_up{peer="10.0.0.2@tcp"} 0`)
+	})
+}

@@ -142,7 +142,11 @@ func (w *Watcher) updatePaths(peer *watched) {
 	old, omitted := peer.paths, 0
 	w.extraPaths.Add(-int32(max(0, len(old)-1)))
 	peer.paths = nil
+	own := w.node.NIDs()
 	for _, remote := range peer.nids {
+		if remote != peer.nid && slices.Contains(own, remote) { // we would answer for the peer
+			continue
+		}
 		for _, local := range rails.Sources(w.node, remote) {
 			if !w.admit(len(peer.paths)) {
 				omitted++
