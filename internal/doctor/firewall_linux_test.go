@@ -25,7 +25,7 @@ func TestFirewallAgreesWithTheKernel(t *testing.T) {
 		"tcp dport { 22, 989-999 } reject":                           false,
 		"udp dport 988 reject; ip6 saddr ::/0 reject":                false,
 		"ct state established,related accept; iif lo accept; reject": true,
-		"ct state new,established accept; reject":                                false,
+		"ct state new,established accept; reject":                    false,
 		`iifname "eth*" accept; reject`:                              false,
 		`iifname "ib0" accept; reject`:                               true,
 		"ip saddr 10.0.0.0/30 accept; reject":                        false,
