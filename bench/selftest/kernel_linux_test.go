@@ -68,7 +68,9 @@ func TestAgainstKernels(t *testing.T) {
 				t.Run("console", l.testConsole)
 				t.Run("member", l.testMember)
 				l.kernel.CheckLog(t, ownCopyWarning)
-				l.kernel.Lnetctl(t, "net del --net "+l.net)
+				if l.net == "tcp" { // 2.15.8 can panic when an o2ib network with connections is deleted
+					l.kernel.Lnetctl(t, "net del --net tcp")
+				}
 				member.Stop(t)
 			})
 		}
