@@ -1,7 +1,7 @@
-# Reads `go test -v`, and prints what `go test` would, with the whole output of
-# a package that failed. A skip fails too, unless it is for want of kernel LNet.
+# Reads `go test -v`, and prints what `go test` would, with the logs of a package
+# that failed. A skip fails too, unless it is for want of kernel LNet.
 
-{ output = output $0 "\n" }
+!/^[ |]*(=== (RUN|CONT|PAUSE)|--- PASS:) / { output = output $0 "\n" }
 
 /^=== (RUN|CONT|NAME) / { test = $3 }
 /: needs Lustre.*LNETGO_LUSTRE/ { excused[test] = 1 }

@@ -314,6 +314,9 @@ func (n *Node) needsProbes(key pathKey, w *watch, now instant) bool {
 	if key.hop.id.PID.IsUser() { // it cannot be dialled, so it must show itself
 		return false
 	}
+	if n.isSelf(key.hop.id) { // the NID has since become ours, and a probe would take the loopback
+		return false
+	}
 	if local.Health() == selector.MaxHealth && cell.Health() == selector.MaxHealth && !cell.Down() && !n.sel.Suspect(local, cell) {
 		return false
 	}

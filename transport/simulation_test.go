@@ -6,6 +6,7 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -291,8 +292,9 @@ func (s *simulation) checkRecovery() {
 		}
 		for _, peer := range n.Peers() {
 			for _, ni := range peer.NIs {
-				// Only a peer NI that can be dialled, of a peer that has spoken, is probed.
-				probed := !peer.ID.PID.IsUser() && peer.Discovered && ni.Received.Messages() > 0
+				// Only a peer NI that can be dialled, of a peer that has spoken, is probed. A
+				// node knows a NID of its own as a peer's if it sent there while that NI was out.
+				probed := !peer.ID.PID.IsUser() && peer.Discovered && ni.Received.Messages() > 0 && !slices.Contains(n.NIDs(), ni.NID)
 				if probed && (!ni.Up || ni.Health != 1000 || len(ni.SilentFrom) > 0) {
 					s.t.Errorf("at %s, peer NI %v: up %v, health %d, silent from %v", n.nids, ni.NID, ni.Up, ni.Health, ni.SilentFrom)
 				}

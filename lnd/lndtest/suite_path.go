@@ -61,7 +61,13 @@ func testClient(l *lab) {
 
 	client.close()
 	server.loses(client.id, last.result.Epoch, "Lost is reported when the peer closes")
-	l.neverLeaves(server.put(client, 8), rule, lnd.RemoteDropped)
+	// Of several connections, each may take one message before its own end is seen.
+	const maxConnections = 128
+	late := server.put(client, 8)
+	for tries := 0; tries < maxConnections && l.result(late).MayHaveArrived; tries++ {
+		late = server.put(client, 8)
+	}
+	l.neverLeaves(late, rule, lnd.RemoteDropped)
 }
 
 func testSharedNID(l *lab) {
