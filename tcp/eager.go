@@ -2,7 +2,8 @@ package tcp
 
 // Parking in the runtime's poller costs three system calls more than the read
 // itself. So the reader of the only busy connection of a process blocks its
-// thread in the read instead, and with BusyPoll one reader of each NI spins.
+// thread in the read instead, after a brief poll, and with BusyPoll one reader of
+// each NI spins.
 
 import (
 	"runtime"
@@ -20,6 +21,10 @@ const (
 	maxOthersReads = paceWindow / 4
 	// maxBlock bounds a blocking read, which nothing can interrupt.
 	maxBlock = 5 * time.Millisecond
+	// Before it blocks, it polls for maxLinger. Where answers take longer than that,
+	// it does so only once in maxGambleGap reads.
+	maxLinger    = 40 * time.Microsecond
+	maxGambleGap = 255
 
 	// maxSpin is how long a busy-polling reader outlasts its traffic.
 	maxSpin = 100 * time.Millisecond
@@ -39,6 +44,7 @@ var (
 // pace is a reader's view of how busy it is.
 type pace struct {
 	blocking, spinning bool
+	lingering          gamble
 
 	windowLeft  int
 	windowStart time.Time
@@ -62,11 +68,45 @@ func (c *conn) readEagerly(wokeOthers bool) bool {
 		return false
 	}
 	c.judgePace(unwanted || wokeOthers || c.large)
-	if c.blocking && !c.receiveOnce(sock.Blocking) {
+	if c.blocking && !c.linger() && !c.receiveOnce(sock.Blocking) {
 		c.unfit = true
 		c.setBlocking(false)
 	}
 	return c.blocking
+}
+
+// linger polls for about as long as a sleep and a wake-up would cost, and reports
+// whether it has read.
+func (c *conn) linger() (read bool) {
+	if !c.lingering.due() {
+		return false
+	}
+	if read = c.receiveOnce(sock.Quick); read {
+		return true // without a wait, which says nothing of the next one's length
+	}
+	for start := time.Now(); !read && time.Since(start) < maxLinger; {
+		read = c.receiveOnce(sock.Quick)
+	}
+	c.lingering.record(read)
+	return read
+}
+
+// A gamble is tried less and less often while it fails.
+type gamble struct{ gap, skips int }
+
+func (g *gamble) due() bool {
+	g.skips--
+	return g.skips < 0
+}
+
+func (g *gamble) record(won bool) {
+	if won {
+		g.gap /= 2
+		g.skips = 0
+	} else {
+		g.gap = min(2*g.gap+1, maxGambleGap)
+		g.skips = g.gap
+	}
 }
 
 func (c *conn) judgePace(unfit bool) {
