@@ -55,13 +55,13 @@ type pace struct {
 // readEagerly reports whether it has read without the poller. With wokeOthers,
 // the last callbacks sent nothing, and so likely left work for another goroutine,
 // which runs soonest if this one makes way.
-func (c *conn) readEagerly(wokeOthers bool) bool {
+func (c *conn) readEagerly(wokeOthers bool, left int) bool {
 	unwanted := c.draining || c.closing || !c.stalled.IsZero()
 	if c.session.ni.driver.BusyPoll {
 		if wokeOthers {
 			runtime.Gosched()
 		}
-		if !unwanted && c.spin() {
+		if !unwanted && c.spin(left) {
 			return true
 		}
 		c.stopSpinning()
@@ -140,7 +140,8 @@ func (c *conn) setBlocking(blocking bool) {
 }
 
 // spin polls the socket until it has read, or another of the NI's readers has.
-func (c *conn) spin() bool {
+// While the payload lacks enough, it lets that gather: small reads slow the sender.
+func (c *conn) spin(left int) bool {
 	n := c.session.ni
 	if n.spinner.Load() != c {
 		n.spinner.Store(c)
@@ -151,7 +152,7 @@ func (c *conn) spin() bool {
 	var start time.Time
 	for turn := 1; n.spinner.Load() == c && !c.attention.Load(); turn++ {
 		c.flushForOthers()
-		if c.receiveOnce(sock.Quick) {
+		if (left < spinWakeMark || c.socket.AtMark()) && c.receiveOnce(sock.Quick) {
 			return true
 		}
 		if turn%spinsPerLook != 0 {

@@ -52,7 +52,7 @@ func (c *conn) fill(dst lnd.Buffer, left int) (int, error) {
 	if c.large && left == dst.Len() {
 		c.ahead = c.inFormat.HeaderSize()
 	}
-	if !c.readEagerly(wokeOthers) {
+	if !c.readEagerly(wokeOthers, left) {
 		c.readParked(left)
 	}
 	c.dst = lnd.Buffer{}

@@ -24,8 +24,13 @@ func (n *Node) unlock() {
 		return
 	}
 	var room [4]action
-	todo := append(room[:0], n.actions...)
-	clear(n.actions)
+	todo := room[:1]
+	if len(n.actions) == 1 { // as for every message, where append and clear would cost two calls
+		room[0], n.actions[0] = n.actions[0], action{}
+	} else {
+		todo = append(room[:0], n.actions...)
+		clear(n.actions)
+	}
 	n.actions = n.actions[:0]
 	if n.phase != running { // Close must see the end of these calls
 		n.background.Add(1)

@@ -32,6 +32,9 @@ func bindEarly(int) {}
 // WakeAt does nothing: here a low-water mark would hold back reads too.
 func (s *Socket) WakeAt(int) {}
 
+// AtMark is always true, as there is no mark.
+func (s *Socket) AtMark() bool { return true }
+
 // Detach is not offered.
 func (s *Socket) Detach(time.Duration) bool { return false }
 

@@ -21,6 +21,14 @@ func choosePortLate(fd int) { setOption(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRES
 // A read still returns whatever is there.
 func (s *Socket) WakeAt(bytes int) { setOption(s.fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, bytes) }
 
+// AtMark reports whether the bytes of WakeAt wait, or the connection has ended.
+// Unlike a read it takes no lock of the socket, and so holds up no arrival.
+func (s *Socket) AtMark() bool {
+	watched, noWait := unix.PollFd{Fd: int32(s.fd), Events: unix.POLLIN}, unix.Timespec{}
+	ready, _, _ := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&watched)), 1, uintptr(unsafe.Pointer(&noWait)), 0, 0, 0)
+	return ready != 0
+}
+
 // Detach takes the socket out of the runtime's poller, which would otherwise be
 // woken along with a thread that blocks in a read. It reports whether it could.
 // Nothing else may use the socket meanwhile, since its descriptor changes.
