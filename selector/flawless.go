@@ -1,6 +1,11 @@
 package selector
 
-import "math/bits"
+import (
+	"math/bits"
+	"slices"
+
+	"github.com/lnetgo/lnetgo/wire"
+)
 
 // selectFlawless is a short cut for the usual first attempt, in which nothing
 // involved has a flaw and so only credits and round robin are left to decide. It
@@ -30,23 +35,22 @@ func (s *Selector) selectFlawless(r *Request, p *Path) bool {
 	// credits. Credits are unpredictable, so they are compared without branches.
 	var locals, nexts uint64
 	most := int64(absent / 2)
-	for i := range v.nets {
-		net := &v.nets[i]
-		c0, c1 := creditsIf(peer.nets[0] == net.net, s0), creditsIf(peer.nets[1] == net.net, s1)
-		c2, c3 := creditsIf(peer.nets[2] == net.net, s2), creditsIf(peer.nets[3] == net.net, s3)
+	for i := range v.quads {
+		q := &v.quads[i]
+		c0, c1 := creditsIf(peer.nets[0] == q.net, s0), creditsIf(peer.nets[1] == q.net, s1)
+		c2, c3 := creditsIf(peer.nets[2] == q.net, s2), creditsIf(peer.nets[3] == q.net, s3)
 		nextCredits := max(c0, c1, c2, c3)
 		if nextCredits == absent {
 			continue
 		}
 		richNexts := bit(c0 == nextCredits) | bit(c1 == nextCredits)<<1 | bit(c2 == nextCredits)<<2 | bit(c3 == nextCredits)<<3
-		richLocals, localCredits := uint64(0), int64(absent)
-		for _, l := range net.members {
-			flaws |= l.own.status.Load()
-			credits := int64(l.own.credits.Load())
-			richLocals = richLocals&-bit(credits <= localCredits) | l.bit()&-bit(credits >= localCredits)
-			localCredits = max(localCredits, credits)
-		}
-		sum := localCredits + nextCredits
+		l0, l1, l2, l3 := q.states[0], q.states[1], q.states[2], q.states[3]
+		flaws |= l0.status.Load() | l1.status.Load() | l2.status.Load() | l3.status.Load()
+		d0, d1, d2, d3 := l0.credits.Load(), l1.credits.Load(), l2.credits.Load(), l3.credits.Load()
+		localCredits := max(d0, d1, d2, d3)
+		richLocals := q.bits[0]&-bit(d0 == localCredits) | q.bits[1]&-bit(d1 == localCredits) |
+			q.bits[2]&-bit(d2 == localCredits) | q.bits[3]&-bit(d3 == localCredits)
+		sum := int64(localCredits) + nextCredits
 		keep, add := -bit(sum <= most), -bit(sum >= most)
 		locals, nexts, most = locals&keep|richLocals&add, nexts&keep|richNexts&add, max(most, sum)
 	}
@@ -70,6 +74,26 @@ func (s *Selector) selectFlawless(r *Request, p *Path) bool {
 	next := peer.inline[bits.TrailingZeros64(nexts)%inlineNIs]
 	p.set(l, next, next, nil)
 	return true
+}
+
+// A quad is up to four local NIs of one network, laid out to be compared without
+// a loop. If there are fewer, they repeat.
+type quad struct {
+	net    wire.Net
+	states [4]*state
+	bits   [4]localSet
+}
+
+func quadsOf(net wire.Net, members []*Local) (quads []quad) {
+	for four := range slices.Chunk(members, 4) {
+		q := quad{net: net}
+		for i := range q.states {
+			l := four[i%len(four)]
+			q.states[i], q.bits[i] = &l.own, l.bit()
+		}
+		quads = append(quads, q)
+	}
+	return quads
 }
 
 // absent is less than any sum of credits.

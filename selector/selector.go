@@ -69,6 +69,7 @@ type view struct {
 	slots     [MaxLocals]*Local
 	all       localSet
 	nets      []localNet
+	quads     []quad
 	routes    []*Route
 	routesTo  map[wire.Net][]*Route
 	hasPolicy bool
@@ -124,6 +125,9 @@ func (s *Selector) publishView(locals []*Local, routes []*Route) {
 		}
 		v.nets[i].locals |= l.bit()
 		v.nets[i].members = append(v.nets[i].members, l)
+	}
+	for _, net := range v.nets {
+		v.quads = append(v.quads, quadsOf(net.net, net.members)...)
 	}
 	for _, r := range routes {
 		v.routesTo[r.spec.Net] = append(v.routesTo[r.spec.Net], r)
