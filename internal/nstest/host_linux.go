@@ -113,16 +113,6 @@ func (h *Host) Spawn(c testproc.Command, files ...*os.File) (*testproc.Process, 
 	return testproc.Fork(h.Name, c, h.jobs, files...)
 }
 
-// Do calls f on the current goroutine, inside the host's network. A socket
-// that f opens stays there; a goroutine that f starts runs outside. Code that
-// opens sockets from its own goroutines needs Dial and Listen, or Inside.
-func (h *Host) Do(t testing.TB, f func()) {
-	t.Helper()
-	if err := h.enter(func() error { f(); return nil }); err != nil {
-		t.Fatal(err)
-	}
-}
-
 func (h *Host) enter(f func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()

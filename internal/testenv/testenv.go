@@ -93,13 +93,6 @@ func Root(t testing.TB) string {
 	return root
 }
 
-// Testdata returns a path under the testdata directory at the top of the
-// repository, which holds the files that several packages share.
-func Testdata(t testing.TB, elem ...string) string {
-	t.Helper()
-	return filepath.Join(Root(t), "testdata", filepath.Join(elem...))
-}
-
 // Forever returns t with a Cleanup that does nothing. What is built with it
 // lasts until the process ends, so that several tests can share it.
 func Forever(t testing.TB) testing.TB { return forever{t} }
