@@ -106,6 +106,11 @@ func TestBulkOfSeveralPieces(t *testing.T) {
 	})
 }
 
+// isRPCTraffic leaves out responses, and discovery, which can run at any time.
+func isRPCTraffic(m lndtest.Message) bool {
+	return (m.Header.Type == wire.Put || m.Header.Type == wire.Get) && m.Header.Portal != wire.PingPortal
+}
+
 func TestBulkMatchBits(t *testing.T) {
 	atSite(t, mock.Config{}, func(t *testing.T, s *site) {
 		ost := s.connect(s.Client("tcp"), ptlrpc.OST)
@@ -114,7 +119,7 @@ func TestBulkMatchBits(t *testing.T) {
 		s.Observe(func(m lndtest.Message) {
 			mu.Lock()
 			defer mu.Unlock()
-			if h := m.Header; h.Type != wire.Reply {
+			if h := m.Header; isRPCTraffic(m) {
 				seen = append(seen, fmt.Sprint(h.Type, " ", h.Portal, " ", h.MatchBits%128))
 			}
 		})
@@ -150,7 +155,11 @@ func TestRefusals(t *testing.T) {
 		_, err = mgs.Targets(ctx, "typo")
 		expect(t, "a wrong file system", err, ptlrpc.ErrNoFileSystem)
 
-		stop := s.Observe(func(lndtest.Message) { t.Error("something was sent") })
+		stop := s.Observe(func(m lndtest.Message) {
+			if isRPCTraffic(m) {
+				t.Error("something was sent")
+			}
+		})
 		for _, name := range []string{"", "ninechars", "a/b", "mock\n"} {
 			_, err = mgs.Targets(ctx, name)
 			expect(t, "the name "+name, err, transport.ErrInvalid)
