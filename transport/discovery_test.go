@@ -86,6 +86,7 @@ func TestDiscoveryTeachesBothEnds(t *testing.T) {
 	for _, tweaks := range [][]tweak{nil, {asClient}} {
 		scenario(t, func(c *cluster) {
 			a, b := c.node("1 2@tcp1", tweaks...), c.node("11 12@tcp1")
+			c.SetDelay(at("12@tcp1"), time.Millisecond) // so that all have started before the answer
 			c.must(errors.Join(a.flood("12@tcp1", 20)()...))
 			expect(c, "a's peers", a.peerList(), "11 12@tcp1 *")
 			expect(c, "b's peers", b.peerList(), "1 2@tcp1 *")

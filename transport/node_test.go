@@ -93,7 +93,8 @@ func TestSilentRailIsLeftAndTakenUpAgain(t *testing.T) {
 			client := startNode(t, network, transport.Config{Listen: listen}, "10.0.0.1@tcp", "10.0.1.1@tcp1")
 			r := requestTo("10.0.0.2@tcp", make([]byte, 64))
 			r.Repeatable = true
-			// burst returns how many of ten PUTs took the second rail.
+			// burst returns how many of ten PUTs took the second rail. A discovery beside
+			// them can take a turn.
 			burst := func() uint64 {
 				before := client.Interfaces()[1].Sent.Put
 				for range 10 {
@@ -104,7 +105,7 @@ func TestSilentRailIsLeftAndTakenUpAgain(t *testing.T) {
 				return client.Interfaces()[1].Sent.Put - before
 			}
 			burst()
-			if share := burst(); share != 5 {
+			if share := burst(); share < 4 || share > 6 {
 				t.Fatalf("the second rail took %d of 10", share)
 			}
 			network.Cut(wire.MustParseNID("10.0.1.2@tcp1"))
@@ -116,7 +117,7 @@ func TestSilentRailIsLeftAndTakenUpAgain(t *testing.T) {
 			time.Sleep(time.Minute)
 			network.Heal(wire.MustParseNID("10.0.1.2@tcp1"))
 			time.Sleep(6 * time.Second)
-			if share := burst(); share != 5 {
+			if share := burst(); share < 4 || share > 6 {
 				t.Fatalf("after healing, the second rail took %d of 10", share)
 			}
 		})
