@@ -9,9 +9,9 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-)
 
-const hugePageSize = 2 << 20
+	"github.com/lnetgo/lnetgo/internal/hugepage"
+)
 
 // Pages is an anonymous mapping.
 type Pages struct {
@@ -27,7 +27,7 @@ func Alloc(size, node int) (*Pages, error) {
 	if size <= 0 {
 		return nil, fmt.Errorf("cannot allocate %d bytes", size)
 	}
-	if size >= hugePageSize {
+	if size >= hugepage.Size {
 		if b := mapHuge(size, node); b != nil {
 			return &Pages{mapping: b, size: size}, nil
 		}
@@ -36,7 +36,7 @@ func Alloc(size, node int) (*Pages, error) {
 	if err != nil {
 		return nil, fmt.Errorf("allocate %d bytes: %w", size, err)
 	}
-	if size >= hugePageSize {
+	if size >= hugepage.Size {
 		_ = unix.Madvise(b, unix.MADV_HUGEPAGE) // only a wish
 	}
 	return &Pages{mapping: b, size: size}, nil
@@ -72,19 +72,13 @@ func mapPages(size, node, flags int) ([]byte, error) {
 
 // mapHuge returns nil unless the whole size is there in reserved huge pages.
 func mapHuge(size, node int) []byte {
-	b, err := mapPages((size+hugePageSize-1)&^(hugePageSize-1), node, unix.MAP_HUGETLB|unix.MAP_HUGE_2MB)
+	b, err := mapPages((size+hugepage.Size-1)&^(hugepage.Size-1), node, unix.MAP_HUGETLB|unix.MAP_HUGE_2MB)
 	if err != nil {
 		return nil
 	}
-	// A cgroup can refuse a huge page as late as its first use. Letting a system
-	// call make that use turns the SIGBUS into an error. From Linux 6.11
-	// unix.Getrandom makes none.
-	for i := 0; i < len(b); i += hugePageSize {
-		if _, _, errno := unix.Syscall(unix.SYS_GETRANDOM, uintptr(unsafe.Pointer(&b[i])), 1, 0); errno != 0 {
-			_ = unix.Munmap(b)
-			return nil
-		}
-		b[i] = 0
+	if !hugepage.Touch(b) {
+		_ = unix.Munmap(b)
+		return nil
 	}
 	return b
 }

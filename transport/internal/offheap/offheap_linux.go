@@ -1,12 +1,14 @@
 package offheap
 
-import "golang.org/x/sys/unix"
+import (
+	"golang.org/x/sys/unix"
 
-const hugePage = 2 << 20
+	"github.com/lnetgo/lnetgo/internal/hugepage"
+)
 
 // mapHuge uses reserved huge pages, if the host has some and none would be wasted.
 func mapHuge(size int) []byte {
-	if size%hugePage != 0 {
+	if size%hugepage.Size != 0 {
 		return nil
 	}
 	const flags = unix.MAP_PRIVATE | unix.MAP_ANON | unix.MAP_HUGETLB | unix.MAP_HUGE_2MB
@@ -14,27 +16,12 @@ func mapHuge(size int) []byte {
 	if err != nil {
 		return nil
 	}
-	if !touch(mem) {
+	if !hugepage.Touch(mem) {
 		_ = unix.Munmap(mem)
 		return nil
 	}
 	_ = unix.Madvise(mem, unix.MADV_DONTFORK)
 	return mem
-}
-
-// touch reports whether every huge page of mem can be had. A cgroup, as of a
-// Kubernetes pod, refuses one as late as its first use. Letting a system call make
-// that use turns the SIGBUS into an error.
-func touch(mem []byte) bool {
-	zeros, err := unix.Open("/dev/zero", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return false
-	}
-	defer unix.Close(zeros)
-	for i := 0; i < len(mem) && err == nil; i += hugePage {
-		_, err = unix.Read(zeros, mem[i:i+1])
-	}
-	return err == nil
 }
 
 // advise keeps a fork from moving pages from under an adapter, and asks for

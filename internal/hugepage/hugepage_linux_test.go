@@ -1,4 +1,4 @@
-package offheap
+package hugepage
 
 import (
 	"os"
@@ -13,17 +13,17 @@ func TestTouchOutlivesARefusedPage(t *testing.T) {
 	file, err := os.Create(filepath.Join(t.TempDir(), "pages"))
 	if err == nil {
 		defer file.Close()
-		err = file.Truncate(hugePage)
+		err = file.Truncate(Size)
 	}
 	if err != nil {
 		t.Fatal(err)
 	}
-	mem, err := unix.Mmap(int(file.Fd()), 0, 2*hugePage, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE)
+	mem, err := unix.Mmap(int(file.Fd()), 0, 2*Size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer func() { _ = unix.Munmap(mem) }()
-	if sound, refused := touch(mem[:hugePage]), touch(mem); !sound || refused {
-		t.Errorf("touch gave %v for a sound page and %v with a refused one", sound, refused)
+	if sound, refused := Touch(mem[:Size]), Touch(mem); !sound || refused {
+		t.Errorf("Touch gave %v for a sound page and %v with a refused one", sound, refused)
 	}
 }
