@@ -84,7 +84,8 @@ type quad struct {
 	bits   [4]localSet
 }
 
-func quadsOf(net wire.Net, members []*Local) (quads []quad) {
+func quadsOf(net wire.Net, locals []*Local) (quads []quad) {
+	members := slices.DeleteFunc(slices.Clone(locals), func(l *Local) bool { return l.nid.Net() != net })
 	for four := range slices.Chunk(members, 4) {
 		q := quad{net: net}
 		for i := range q.states {

@@ -76,9 +76,8 @@ type view struct {
 }
 
 type localNet struct {
-	net     wire.Net
-	locals  localSet
-	members []*Local
+	net    wire.Net
+	locals localSet
 }
 
 // A localSet has one bit for the slot of each Local.
@@ -124,10 +123,9 @@ func (s *Selector) publishView(locals []*Local, routes []*Route) {
 			v.nets = append(v.nets, localNet{net: l.nid.Net()})
 		}
 		v.nets[i].locals |= l.bit()
-		v.nets[i].members = append(v.nets[i].members, l)
 	}
 	for _, net := range v.nets {
-		v.quads = append(v.quads, quadsOf(net.net, net.members)...)
+		v.quads = append(v.quads, quadsOf(net.net, locals)...)
 	}
 	for _, r := range routes {
 		v.routesTo[r.spec.Net] = append(v.routesTo[r.spec.Net], r)
