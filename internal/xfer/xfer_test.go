@@ -184,7 +184,8 @@ func TestSizes(t *testing.T) {
 
 func TestSurvives(t *testing.T) {
 	data := noise(600 << 10)
-	steady := func() io.Reader { return &trickle{data, 5 * time.Millisecond} }
+	const pause = 5 * time.Millisecond
+	steady := func() io.Reader { return &trickle{data, pause} }
 
 	scenario(t, "a sink that blocks for long", func(r *rig) {
 		var chunks atomic.Int64
@@ -219,7 +220,9 @@ func TestSurvives(t *testing.T) {
 				return nil
 			}
 			r.begin(steady())
-			time.Sleep(time.Second)
+			// Between two chunks, so that the next is caught. If only an ACK is, the
+			// credit that it holds steers the rest away, and nothing stalls.
+			time.Sleep(time.Second + pause/2)
 			r.net.Cut(r.to.NIDs()[rail])
 			r.wantWhole(data)
 			if longest >= time.Second || longest < 100*time.Millisecond {
