@@ -243,6 +243,18 @@ func (m *member) burst(target string, n int, wishes ...wish) {
 	}
 }
 
+// pathsOf returns the paths of n PUTs. Each is sent by nodes at rest, since a credit
+// that has yet to return would outweigh the round robin.
+func (m *member) pathsOf(target string, n int, wishes ...wish) []string {
+	m.c.t.Helper()
+	return m.c.attempts(func() {
+		for range n {
+			synctest.Wait()
+			m.c.must(m.put(target, wishes...))
+		}
+	})
+}
+
 // flood starts n PUTs at once. Its result waits for them and returns the failures.
 func (m *member) flood(target string, n int, wishes ...wish) (wait func() []error) {
 	m.c.t.Helper()
@@ -282,7 +294,7 @@ func (m *member) load(target string, f func(), wishes ...wish) error {
 // uses requires that a burst to target takes just the paths listed, in sorted order.
 func (m *member) uses(target, want string, wishes ...wish) {
 	m.c.t.Helper()
-	paths := m.c.attempts(func() { m.burst(target, 16, wishes...) })
+	paths := m.pathsOf(target, 16, wishes...)
 	slices.Sort(paths)
 	expect(m.c, "paths", strings.Join(slices.Compact(paths), " "), want)
 }
@@ -291,7 +303,7 @@ func (m *member) uses(target, want string, wishes ...wish) {
 func (m *member) usesEveryRail(peer *member) {
 	m.c.t.Helper()
 	counts := map[string]int{}
-	for _, path := range m.c.attempts(func() { m.burst(shortNID(peer.ID().NID), 24) }) {
+	for _, path := range m.pathsOf(shortNID(peer.ID().NID), 24) {
 		local, next, _ := strings.Cut(path, ">")
 		counts[local]++
 		counts[next]++

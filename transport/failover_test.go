@@ -137,12 +137,7 @@ func TestS36_ARailThatOwesAnswersGetsLess(t *testing.T) {
 		c.SetDelay(at("11"), 20*time.Millisecond)
 		wait := a.flood("11", 1, leavingFrom("1"))
 		c.pass(time.Millisecond)
-		paths := c.attempts(func() {
-			for range 4 {
-				c.must(a.put("11"))
-			}
-		})
-		expect(c, "paths", fmt.Sprint(slices.Compact(paths)), "[2@tcp1>12@tcp1]")
+		expect(c, "paths", fmt.Sprint(slices.Compact(a.pathsOf("11", 4))), "[2@tcp1>12@tcp1]")
 		c.must(errors.Join(wait()...))
 	})
 }

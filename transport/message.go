@@ -95,8 +95,6 @@ const (
 	awaitingAnswer
 )
 
-func (m *message) waitsForCredit() bool { return m.state == atPeerGate || m.state == atRailGate }
-
 func opName(kind wire.MsgType, why purpose) string {
 	switch {
 	case why == purposeData && kind == wire.Put:

@@ -139,7 +139,8 @@ func (n *Node) charge(path selector.Path, kind selector.Failure, incident uint64
 		n.sel.Forget(r.cell, hop.cell)
 	}
 	n.watch(r, hop)
-	if r.cell.Health() < before {
+	railBlamed := r.cell.Health() < before
+	if railBlamed {
 		n.watchRail(r)
 	}
 	if g := n.gatewayOf(hop); g != nil && g.reachable {
@@ -148,7 +149,7 @@ func (n *Node) charge(path selector.Path, kind selector.Failure, incident uint64
 	// That looks at every message, so once a tick must do for a run of failures.
 	if min(hop.gate.Balance(), r.gate.Balance()) < 0 && n.clock.now >= hop.relocateAt {
 		hop.relocateAt = n.clock.now + tickInterval
-		n.relocate(func(m *message) bool { return m.rail == r && m.hop == hop && n.canMove(m) })
+		n.clearQueues(r, hop, railBlamed)
 	}
 }
 
@@ -204,6 +205,7 @@ func (n *Node) pathSilent(r *rail, hop *remote) {
 		n.notify(Change{Kind: PathSilent, NID: hop.id.NID, Local: r.spec.NID})
 	}
 	n.unpinFirstPings(pathKey{r, hop})
+	n.clearQueues(r, hop, false)
 	n.evacuate(pathKey{r, hop}.carries)
 	n.abandonDiscovery(r, hop)
 }
