@@ -54,7 +54,7 @@ func TestBesideKernelLNet(t *testing.T) {
 		root, unprivileged := cmdtest.User{On: client.Launcher}, cmdtest.User{On: client.Launcher, UID: nobody}
 
 		run("TCP", func(t *testing.T) {
-			pingAtOnce(t, root, 5, "10.0.0.1@tcp") // TestMultiRail has fifty, which need no emulator
+			pingAtOnce(t, root, 50, "10.0.0.1@tcp")
 			root.Ping(t, "10.0.0.2@tcp")
 			unprivileged.Ping(t, "10.0.0.1@tcp")
 			putNowhere(t, root, "10.0.0.1@tcp")

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lnetgo/lnetgo/examples/ptlrpc"
+	"github.com/lnetgo/lnetgo/internal/cmdtest"
 	"github.com/lnetgo/lnetgo/internal/nstest"
 	"github.com/lnetgo/lnetgo/internal/testenv"
 	"github.com/lnetgo/lnetgo/internal/testproc"
@@ -116,6 +117,15 @@ func TestLustreServer(t *testing.T) {
 			t.Errorf("from the kernel's own NID: status %d: %s", r.Status, r.Output())
 		}
 		return list(t, client.Launcher, "--from", "10.0.0.4@o2ib", mgsOnRDMA)
+	})
+	check("DoctorBesideMount", func(t *testing.T) error {
+		doctor := cmdtest.User{On: client.Launcher}.With("--timeout", cmdtest.Timeout)
+		t.Log(doctor.Start(t, "doctor", mgsOnTCP).Succeed(t))
+		t.Log(doctor.Start(t, "doctor", mgsOnRDMA, "--nid", "10.0.0.4@o2ib").Succeed(t))
+		if r := doctor.Start(t, "doctor", mgsOnRDMA).Wait(t); r.Status != 3 || !strings.Contains(r.Output(), "kernel LNet") {
+			return fmt.Errorf("from the kernel's own NID: status %d: %s", r.Status, r.Output())
+		}
+		return nil
 	})
 	check("UnknownName", func(t *testing.T) error { return askForUnknownName(t, server, self.Launcher, mgsping) })
 	check("ManyClients", func(t *testing.T) error { return mountStorm(t) })
