@@ -360,6 +360,22 @@ func TestS49_ResendChangesNetWhenItsSourceReachesNothingUntried(t *testing.T) {
 	f.shares(r, "1>11 1>12")
 }
 
+func TestDetourHasNoFlawAndNeitherEnd(t *testing.T) {
+	f := newFixture(t, defaults, "1 2")
+	first, doubtful := Request{Dst: f.multiRail("11 12")}, f.path("1", "11")
+	equal(t, "a first attempt has one", f.HasDetour(&first, doubtful), true)
+	exact, given, resend := first, first, first
+	exact.Exact, given.Source = true, doubtful.Local
+	resend.History.Failed(doubtful, Timeout)
+	for name, r := range map[string]*Request{"exact": &exact, "source given": &given, "resend": &resend} {
+		equal(t, name, f.HasDetour(r, doubtful), false)
+	}
+	f.SetSuspect(doubtful.Local, f.ni("12"), true)
+	equal(t, "to an NI that is silent only from that source", f.HasDetour(&first, doubtful), true)
+	f.ni("12").SetHealth(MaxHealth - 1)
+	equal(t, "through an ailing NI", f.HasDetour(&first, doubtful), false)
+}
+
 func TestS51_MovedMessageIsNotAResend(t *testing.T) {
 	f := newFixture(t, defaults, "1 2")
 	r := &Request{Dst: f.multiRail("11 12")}

@@ -67,6 +67,21 @@ func (s *Selector) HasAlternative(r *Request, p Path) bool {
 		s.healthy(other.Local.own.status.Load()) && !s.Suspect(other.Local, other.Next)
 }
 
+// HasDetour reports whether the message, were it Moved from p, would take a path
+// that has no flaw and neither end of p. A resend has none, since the rules choose
+// its ends. It changes nothing.
+func (s *Selector) HasDetour(r *Request, p Path) bool {
+	moved := *r
+	moved.History.Moved(p)
+	c := chooser{s: s, request: &moved, dry: true}
+	var other Path
+	if r.History.resend || s.run(&c, &other) != nil || other.Local == p.Local || other.Next == p.Next {
+		return false
+	}
+	flaws := other.Local.own.status.Load() | other.Next.state.status.Load()&^flagSuspect
+	return flaws == 0 && other.Next.suspectBy.Load()&^p.Local.bit() == 0 // silence from p's source may be that one's fault
+}
+
 // A chooser makes one selection. This file decides which interfaces the rules
 // leave open, and search.go finds the best among those.
 type chooser struct {

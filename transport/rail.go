@@ -31,6 +31,7 @@ type rail struct {
 	lastHeard *remote
 	heardAt   instant
 	witnessAt instant // when an ailing rail looks for another peer to probe
+	clearAt   instant // when other peers' messages may next be moved from its queue
 	traffic   Traffic
 	failures  failureCounts
 }

@@ -139,8 +139,7 @@ func (n *Node) charge(path selector.Path, kind selector.Failure, incident uint64
 		n.sel.Forget(r.cell, hop.cell)
 	}
 	n.watch(r, hop)
-	railBlamed := r.cell.Health() < before
-	if railBlamed {
+	if r.cell.Health() < before {
 		n.watchRail(r)
 	}
 	if g := n.gatewayOf(hop); g != nil && g.reachable {
@@ -149,7 +148,10 @@ func (n *Node) charge(path selector.Path, kind selector.Failure, incident uint64
 	// That looks at every message, so once a tick must do for a run of failures.
 	if min(hop.gate.Balance(), r.gate.Balance()) < 0 && n.clock.now >= hop.relocateAt {
 		hop.relocateAt = n.clock.now + tickInterval
-		n.clearQueues(r, hop, railBlamed)
+		if n.sel.Suspect(r.cell, hop.cell) {
+			n.clearQueues(r, hop)
+		}
+		n.moveWaiting(func(m *message) bool { return m.rail == r && m.hop == hop && n.canMove(m) })
 	}
 }
 
@@ -203,9 +205,9 @@ func (n *Node) pathSilent(r *rail, hop *remote) {
 	if !n.sel.Suspect(r.cell, hop.cell) {
 		n.sel.SetSuspect(r.cell, hop.cell, true)
 		n.notify(Change{Kind: PathSilent, NID: hop.id.NID, Local: r.spec.NID})
+		n.clearQueues(r, hop)
 	}
 	n.unpinFirstPings(pathKey{r, hop})
-	n.clearQueues(r, hop, false)
 	n.evacuate(pathKey{r, hop}.carries)
 	n.abandonDiscovery(r, hop)
 }

@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"errors"
 	"fmt"
 	"time"
 
@@ -179,63 +178,6 @@ func (n *Node) resend(m *message) {
 	} else if n.messages.Find(id) != nil {
 		m.resent = true
 		n.stats.Resends++
-	}
-}
-
-// moveWaiting selects again for the messages that wait for credits on a path
-// that can no longer carry them.
-func (n *Node) moveWaiting(stranded func(*message) bool) {
-	n.relocate(stranded, func(m *message) selector.Path { return m.path })
-}
-
-// clearQueues steers away from both ends of a doubtful path the messages to its
-// peer that wait at either, and with allPeers any that wait to use r. They would
-// get their credits as that path's messages fail, and follow them to a dead end.
-func (n *Node) clearQueues(r *rail, hop *remote, allPeers bool) {
-	n.relocate(func(m *message) bool {
-		behind := m.hop == hop || m.rail == r && (allPeers || m.hop.cell.Peer() == hop.cell.Peer())
-		return behind && n.canMove(m)
-	}, func(*message) selector.Path { return n.sel.PathTo(r.cell, hop.cell) })
-}
-
-// relocate withdraws all the chosen waiters before it places any, and those
-// without a credit first, lest a returned credit send one of them down the old path.
-func (n *Node) relocate(chosen func(*message) bool, avoided func(*message) selector.Path) {
-	var ids []uint64
-	for _, state := range [...]state{atPeerGate, atRailGate} {
-		for m := range n.messages.All() {
-			if m.state == state && chosen(m) {
-				n.withdraw(m)
-				ids = append(ids, m.id)
-			}
-		}
-	}
-	for _, id := range ids {
-		if m := n.messages.Find(id); m != nil {
-			m.moves++
-			m.request.History.Moved(avoided(m))
-			n.place(m)
-		}
-	}
-}
-
-var errSilent = &lnd.Error{Stage: lnd.StageResponse, Err: errors.New("the path fell silent")}
-
-// evacuate takes off a doubtful path whatever can safely go another way.
-func (n *Node) evacuate(onPath func(*message) bool) {
-	n.moveWaiting(func(m *message) bool { return onPath(m) && n.canMove(m) })
-	for m := range n.messages.All() {
-		if m.state < sending || !m.repeatable || m.oneAttempt || m.answered || m.verdict != nil || !onPath(m) || !n.canMove(m) {
-			continue
-		}
-		if r := m.reply; r != nil && (r.rail != m.rail || r.hop != m.hop) { // it is coming another way
-			continue
-		}
-		m.moving = true
-		n.abortTransfers(m)
-		// If the attempt completes in spite of the abort, this still stands.
-		m.failure = lnd.Result{Status: lnd.Canceled, MayHaveArrived: true, Err: errSilent}
-		n.settle(m)
 	}
 }
 

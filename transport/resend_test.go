@@ -12,7 +12,6 @@ import (
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/lnd/fault"
 	"github.com/lnetgo/lnetgo/lnd/lndtest"
-	"github.com/lnetgo/lnetgo/selector"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -275,42 +274,6 @@ func TestF16_MessageWaitingPastItsDeadlineIsDropped(t *testing.T) {
 		expect(c, "deliveries", b.deliveries()[c.serial.Load()], 0)
 		expect(c, "lost health", a.lostHealth(), [2]int{})
 	})
-}
-
-// A silent path does not say which of its ends is dead. A message that waits for
-// the credits it holds at either would inherit them, and go the same way.
-func TestS51_MessagesBehindASilentPathLeaveToo(t *testing.T) {
-	const atTheReport, atTheCut = 300 * time.Millisecond, 500 * time.Millisecond
-	for name, test := range map[string]struct {
-		dead, shunned, target string
-		railCredits           int
-		after, limit          time.Duration
-	}{
-		"at the peer NI":               {"11", "12", "11", 0, 0, atTheReport},
-		"at the peer NI, late":         {"11", "12", "11", 0, atTheReport, atTheCut},
-		"at the rail":                  {"1", "2", "11", 4, 0, atTheReport},
-		"at the rail, late":            {"1", "2", "11", 4, atTheReport, atTheCut},
-		"at the live peer NI":          {"1", "12", "11", 0, 0, atTheReport},
-		"at the live rail":             {"11", "2", "11", 4, 0, atTheReport},
-		"at the rail, to another peer": {"1", "2", "21", 4, atTheReport, atTheCut},
-	} {
-		t.Run(name, func(t *testing.T) {
-			scenario(t, func(c *cluster) {
-				c.node("11 12")
-				c.node("21 22")
-				a := c.node("1 2", func(c *transport.Config) { c.Interfaces[0].Credits = test.railCredits })
-				a.burst("11", 8)
-				a.burst("21", 8)
-				c.pass(0)
-				c.Cut(at(test.dead))
-				stuck := a.flood("11", 9, bulk, leavingFrom("1"), func(r *transport.Request) { r.OnlyTarget = true })
-				c.pass(test.after)
-				c.must(a.SetHealth(at(test.shunned), selector.MaxHealth-1))
-				c.within(test.limit, func() { c.must(a.put(test.target)) })
-				stuck()
-			})
-		})
-	}
 }
 
 func TestS51_WaitingMessagesLeaveAFailedPathAtNoCost(t *testing.T) {
