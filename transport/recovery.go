@@ -148,10 +148,10 @@ func (n *Node) charge(path selector.Path, kind selector.Failure, incident uint64
 	// That looks at every message, so once a tick must do for a run of failures.
 	if min(hop.gate.Balance(), r.gate.Balance()) < 0 && n.clock.now >= hop.relocateAt {
 		hop.relocateAt = n.clock.now + tickInterval
+		n.moveWaiting(func(m *message) bool { return m.rail == r && m.hop == hop && n.canMove(m) })
 		if n.sel.Suspect(r.cell, hop.cell) {
 			n.clearQueues(r, hop)
 		}
-		n.moveWaiting(func(m *message) bool { return m.rail == r && m.hop == hop && n.canMove(m) })
 	}
 }
 
@@ -202,13 +202,16 @@ func (n *Node) pathSilent(r *rail, hop *remote) {
 	w.silent, w.cutAt = true, n.clock.now+n.config.FailoverDelay
 	w.probeAt = max(w.probeAt, w.cutAt+tickInterval)
 	w.deadAt = cmp.Or(w.deadAt, n.clock.now+routerPatience)
-	if !n.sel.Suspect(r.cell, hop.cell) {
+	news := !n.sel.Suspect(r.cell, hop.cell)
+	if news {
 		n.sel.SetSuspect(r.cell, hop.cell, true)
 		n.notify(Change{Kind: PathSilent, NID: hop.id.NID, Local: r.spec.NID})
-		n.clearQueues(r, hop)
 	}
 	n.unpinFirstPings(pathKey{r, hop})
 	n.evacuate(pathKey{r, hop}.carries)
+	if news {
+		n.clearQueues(r, hop)
+	}
 	n.abandonDiscovery(r, hop)
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/selector"
 )
 
 // moveWaiting selects again for the messages that wait for credits on a path
@@ -18,19 +19,33 @@ func (n *Node) moveWaiting(stranded func(*message) bool) {
 	})
 }
 
+// leaveRoute selects again for the requests that wait to take a route that is down.
+// Responses, and requests that name their gateway, do not depend on the route.
+func (n *Node) leaveRoute(route *selector.Route) {
+	n.relocate(func(m *message) bool {
+		return m.path.Route == route && m.role == roleRequest && m.request.Via == nil && n.canMove(m)
+	}, func(m *message) {
+		m.moves++
+		n.place(m)
+	})
+}
+
 // clearQueues moves what waits for the credits of a suspect path's ends. It would
 // get them as that path's messages fail, and follow those to an end that may be dead.
-// That is a guess, so only a flawless detour will do, and the message keeps no record.
+// That is a guess, so it is made only for direct requests, whose whole detour can be
+// seen to be flawless, and they keep no record of it. The path's own waiters must
+// have left already, or a credit returned here would send one of them.
 func (n *Node) clearQueues(r *rail, hop *remote) {
+	const railSilence = 3 * tickInterval
 	// Many peers can fall silent together, and each would shuffle the others' messages.
-	otherPeersToo := r.gate.Balance() < 0 && n.clock.now >= r.clearAt
+	otherPeersToo := r.gate.Balance() < 0 && n.clock.now-r.heardAt > railSilence && n.clock.now >= r.clearAt
 	if otherPeersToo {
 		r.clearAt = n.clock.now + tickInterval
 	}
 	suspect := n.sel.PathTo(r.cell, hop.cell)
 	n.relocate(func(m *message) bool {
 		behind := m.hop == hop || m.rail == r && (otherPeersToo || m.hop.cell.Peer() == hop.cell.Peer())
-		return behind && n.sel.HasDetour(&m.request, suspect) && n.canMove(m)
+		return behind && m.role == roleRequest && m.path.Next == m.path.Dst && n.sel.HasDetour(&m.request, suspect) && n.canMove(m)
 	}, func(m *message) {
 		id, history := m.id, m.request.History
 		m.request.History.Moved(suspect)

@@ -3,11 +3,14 @@ package transport_test
 import (
 	"errors"
 	"slices"
+	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	"github.com/lnetgo/lnetgo/selector"
 	"github.com/lnetgo/lnetgo/transport"
+	"github.com/lnetgo/lnetgo/wire"
 )
 
 func onlyTarget(r *transport.Request) { r.OnlyTarget = true }
@@ -96,6 +99,109 @@ func TestNoDetourLeadsToAnNIKnownToBeDead(t *testing.T) {
 				c.pass(0)
 				c.must(errors.Join(a.flood(test.target, 6, test.wishes...)()...))
 				stuck()
+			})
+		})
+	}
+}
+
+// Clearing a rail's queue returns peer credits, which must not start a message
+// that still waits on the silent path.
+func TestSilentPathsOwnWaitersLeaveFirst(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		c.node("11 12")
+		c.node("21")
+		a := c.node("2 1", firstRailHas(2))
+		a.burst("11", 8)
+		a.burst("11", 1, onlyTarget, leavingFrom("1"))
+		a.burst("21", 2)
+		c.pass(0)
+		c.Pause(at("21"))
+		railHolders := a.flood("21", 3, bulk, leavingFrom("2"))
+		c.Cut(at("1"))
+		lost := a.flood("11", 1, onlyTarget, leavingFrom("1"))
+		c.pass(0)
+		peerHolders := a.flood("11", 16, leavingFrom("2"))
+		waiters := a.flood("11", 4, onlyTarget)
+		c.pass(400 * time.Millisecond)
+		c.Resume(at("21"))
+		c.must(errors.Join(slices.Concat(waiters(), peerHolders(), railHolders())...))
+		lost()
+	})
+}
+
+func TestDeadPeerTakesNoOtherOffItsChosenRail(t *testing.T) {
+	for name, test := range map[string]struct {
+		target    string
+		wishes    []wish
+		holdsRail bool // the dead peer's messages have all its credits
+	}{
+		"by policy":         {"21", nil, false},
+		"by route priority": {"41@tcp2", nil, true},
+		"by Via":            {"41@tcp2", []wish{func(r *transport.Request) { r.Via = at("31") }}, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			scenario(t, func(c *cluster) {
+				c.node("11")
+				c.node("21 22@tcp1")
+				c.node("31 31@tcp2", asRouter)
+				c.node("32@tcp1 32@tcp2", asRouter)
+				c.node("41@tcp2", routed("tcp", "31@tcp2"), routed("tcp1", "32@tcp2"))
+				a := c.node("1 2@tcp1", firstRailHas(4), routed("tcp2", "31 32@tcp1"), func(c *transport.Config) {
+					c.Routes[1].Priority = 9
+					c.Policies = []transport.Policy{{Src: wire.MustParsePattern("tcp")}}
+				})
+				a.burst("11", 2)
+				a.burst(test.target, 8)
+				c.pass(time.Second)
+				c.Cut(at("11"))
+				c.SetDelay(at("1"), 5*time.Millisecond)
+				lost := a.flood("11", 1, givenUpAfter(2*time.Second))
+				if test.holdsRail {
+					defer a.flood("11", 8, bulk, givenUpAfter(2*time.Second))()
+				}
+				paths := c.attempts(func() { c.must(errors.Join(a.flood(test.target, 300, append(test.wishes, bulk)...)()...)) })
+				expect(c, "the spare is used", slices.ContainsFunc(paths, func(p string) bool { return strings.HasPrefix(p, "2@") }), false)
+				lost()
+			})
+		})
+	}
+}
+
+// The client drops what comes through another gateway than its own.
+func TestRepliesKeepToTheirGateway(t *testing.T) {
+	for name, upset := range map[string]func(c *cluster, server, gateway *member){
+		"another peer dies": func(c *cluster, server, _ *member) {
+			c.Cut(at("11"))
+			server.flood("11", 8, bulk, givenUpAfter(time.Second))()
+		},
+		"its route goes down": func(c *cluster, server, gateway *member) {
+			c.must(server.SetHealth(at("31"), 900)) // only then does the full ranking run, and name a route
+			c.pass(20 * time.Millisecond)
+			c.must(gateway.SetForwarding(false))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			scenario(t, func(c *cluster) {
+				c.node("11")
+				gateway := c.node("31 31@tcp2", asRouter)
+				c.node("32@tcp1 32@tcp2", asRouter)
+				server := c.node("1 2@tcp1", firstRailHas(4), routed("tcp2", "31 32@tcp1"))
+				client := c.node("41@tcp2", routed("tcp", "31@tcp2"), func(c *transport.Config) { c.DropAsymmetric = true })
+				client.burst("1", 4)
+				server.burst("11", 2)
+				c.pass(time.Second)
+				c.SetDelay(at("1"), 20*time.Millisecond)
+				var gets sync.WaitGroup
+				failures := make([]error, 40)
+				for i := range failures {
+					gets.Go(func() {
+						_, failures[i] = client.Get(c.t.Context(), client.request("1", func(r *transport.Request) { r.Ack, r.Data = false, make([]byte, 300<<10) }))
+					})
+				}
+				c.pass(0)
+				upset(c, server, gateway)
+				gets.Wait()
+				c.must(errors.Join(failures...))
 			})
 		})
 	}

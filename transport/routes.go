@@ -202,7 +202,7 @@ func (n *Node) judgeRoutes(g *gateway, info *wire.PingInfo, unreachable error) {
 			route.SetAlive(alive)
 			n.notify(Change{Kind: kind, NID: g.nid, Net: spec.Net})
 			if !alive {
-				n.moveWaiting(func(m *message) bool { return m.path.Route == route && n.canMove(m) })
+				n.leaveRoute(route)
 			}
 		}
 	}
