@@ -28,12 +28,17 @@ func TestSteadyTrafficAllocatesNothing(t *testing.T) {
 	const depth, messages = 16, 400
 	onRealTime(t, func(t *testing.T, open func() (server, client *transport.Node)) {
 		server, client := open()
-		// Each message takes a buffer of its own, which its handler posts again.
+		// Each message takes a buffer of its own, which its handler posts again. That
+		// can be long after the client has its answer.
+		posted := make(chan struct{}, messages)
 		var repost func(*transport.Event)
 		post := func(memory *[]byte) {
-			_, _ = server.Attach(transport.Buffer{
+			_, err := server.Attach(transport.Buffer{
 				Portal: testPortal, Data: *memory, Threshold: 1, Options: transport.OpPut | transport.OpGet, Handler: repost, Tag: memory,
-			}) // it fails only at Close
+			})
+			if err == nil { // it fails only at Close
+				posted <- struct{}{}
+			}
 		}
 		repost = func(e *transport.Event) { post(e.Tag.(*[]byte)) }
 		for range messages {
@@ -56,6 +61,7 @@ func TestSteadyTrafficAllocatesNothing(t *testing.T) {
 						}
 						err := op.Err
 						if err == nil && i < messages {
+							<-posted
 							err = start(op)
 						}
 						if err != nil {
