@@ -27,7 +27,7 @@ peer:
     peer ni: [{nid: 198.51.100.1@o2ib1}]
   - {primary nid: 192.0.2.3@tcp, Multi-Rail: false}
 routing: {enable: 1}
-buffers: {tiny: 1024, small: 4096, large: 256}
+buffers: {tiny: 1024, small: 4096, large: 320}
 global: {retry_count: 3, transaction_timeout: 40, discovery: 0, drop_asym_route: 1}
 udsp:
   - {src: o2ib1, priority: 2}

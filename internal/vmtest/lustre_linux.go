@@ -63,9 +63,13 @@ func lustreDir(t testing.TB) string {
 // {"lnet": "accept=all lnet_retry_count=0"}.
 type ModuleOptions map[string]string
 
-// Bulk must ask for zero-copy ACKs, as it does on real hardware. A kernel that
-// recognises its hypervisor would override this; plain QEMU is not one.
-var defaultOptions = ModuleOptions{"ksocklnd": "zc_min_payload=16384"}
+var defaultOptions = ModuleOptions{
+	// Bulk must ask for zero-copy ACKs, as it does on real hardware. A kernel that
+	// recognises its hypervisor would override this; plain QEMU is not one.
+	"ksocklnd": "zc_min_payload=16384",
+	// A router's default of 1 GiB does not always fit in a guest.
+	"lnet": "large_router_buffers=256",
+}
 
 // A Kernel is a guest that runs kernel LNet, with lnetctl, lctl and lst on its PATH.
 type Kernel struct {

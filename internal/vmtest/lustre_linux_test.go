@@ -1,9 +1,11 @@
 package vmtest_test
 
 import (
+	"strconv"
 	"strings"
 	"testing"
 
+	"github.com/lnetgo/lnetgo/internal/nstest"
 	"github.com/lnetgo/lnetgo/internal/vmtest"
 )
 
@@ -31,6 +33,21 @@ func TestKernelsPingEachOther(t *testing.T) {
 		}
 		kernels[from].CheckLog(t)
 	}
+}
+
+func TestRouterLeavesHalfTheMemory(t *testing.T) {
+	vmtest.EachRelease(t, func(t *testing.T, r vmtest.Release) {
+		lab := nstest.New(t)
+		guest := vmtest.Boot(t, lab, "router")
+		guest.Plug(t, lab.Switch(t), "10.0.0.1/24")
+		k := guest.LoadLNet(t, r, nil)
+		k.AddNet(t, "tcp", "eth0")
+		k.Forward(t)
+		out := k.Sh(t, `awk '/^MemTotal/ { all = $2 } /^MemAvailable/ { printf "%d", 100 * $2 / all }' /proc/meminfo`)
+		if percent, err := strconv.Atoi(out); err != nil || percent < 50 {
+			t.Errorf("%s%% of the memory is available, want at least 50%%", out)
+		}
+	})
 }
 
 func TestFileSystem(t *testing.T) {
