@@ -148,7 +148,7 @@ func (n *Node) charge(path selector.Path, kind selector.Failure, incident uint64
 	// That looks at every message, so once a tick must do for a run of failures.
 	if min(hop.gate.Balance(), r.gate.Balance()) < 0 && n.clock.now >= hop.relocateAt {
 		hop.relocateAt = n.clock.now + tickInterval
-		n.moveWaiting(func(m *message) bool { return m.rail == r && m.hop == hop && n.canMove(m) })
+		n.leavePath(pathKey{r, hop}.carries)
 		if n.sel.Suspect(r.cell, hop.cell) {
 			n.clearQueues(r, hop)
 		}

@@ -19,6 +19,11 @@ func (n *Node) moveWaiting(stranded func(*message) bool) {
 	})
 }
 
+// leavePath moves those of a doubtful path's waiters that have another.
+func (n *Node) leavePath(onPath func(*message) bool) {
+	n.moveWaiting(func(m *message) bool { return onPath(m) && n.canMove(m) })
+}
+
 // leaveRoute selects again for the requests that wait to take a route that is down.
 // Responses, and requests that name their gateway, do not depend on the route.
 func (n *Node) leaveRoute(route *selector.Route) {
@@ -79,7 +84,7 @@ var errSilent = &lnd.Error{Stage: lnd.StageResponse, Err: errors.New("the path f
 
 // evacuate takes off a doubtful path whatever can safely go another way.
 func (n *Node) evacuate(onPath func(*message) bool) {
-	n.moveWaiting(func(m *message) bool { return onPath(m) && n.canMove(m) })
+	n.leavePath(onPath)
 	for m := range n.messages.All() {
 		if m.state < sending || !m.repeatable || m.oneAttempt || m.answered || m.verdict != nil || !onPath(m) || !n.canMove(m) {
 			continue
