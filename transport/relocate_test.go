@@ -19,6 +19,17 @@ func firstRailHas(credits int) tweak {
 	return func(c *transport.Config) { c.Interfaces[0].Credits = credits }
 }
 
+// senderToTwoPeers is a node with rails 1 and 2 that has already talked to its
+// peers, 11 12 and 21 22.
+func (c *cluster) senderToTwoPeers(firstRailCredits int) *member {
+	c.node("11 12")
+	c.node("21 22")
+	a := c.node("1 2", firstRailHas(firstRailCredits))
+	a.burst("11", 8)
+	a.burst("21", 8)
+	return a
+}
+
 // A silent path does not say which of its ends is dead. A message that waits for
 // the credits it holds at either would inherit them, and go the same way.
 func TestS51_MessagesBehindASilentPathLeaveToo(t *testing.T) {
@@ -38,11 +49,7 @@ func TestS51_MessagesBehindASilentPathLeaveToo(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			scenario(t, func(c *cluster) {
-				c.node("11 12")
-				c.node("21 22")
-				a := c.node("1 2", firstRailHas(test.railCredits))
-				a.burst("11", 8)
-				a.burst("21", 8)
+				a := c.senderToTwoPeers(test.railCredits)
 				c.pass(0)
 				c.Cut(at(test.dead))
 				stuck := a.flood("11", 9, bulk, leavingFrom("1"), onlyTarget)
@@ -58,11 +65,7 @@ func TestS51_MessagesBehindASilentPathLeaveToo(t *testing.T) {
 // H5 spares a rail that has just received something, so its health shows nothing.
 func TestOtherPeersMessagesLeaveARailThatDiesUnderTraffic(t *testing.T) {
 	scenario(t, func(c *cluster) {
-		c.node("11 12")
-		c.node("21 22")
-		a := c.node("1 2", firstRailHas(4))
-		a.burst("11", 8)
-		a.burst("21", 8)
+		a := c.senderToTwoPeers(4)
 		c.SetDelay(at("1"), 5*time.Millisecond)
 		stuck := a.flood("11", 40, bulk, onlyTarget, leavingFrom("1"), givenUpAfter(3*time.Second))
 		c.pass(22 * time.Millisecond)
@@ -84,11 +87,7 @@ func TestNoDetourLeadsToAnNIKnownToBeDead(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			scenario(t, func(c *cluster) {
-				c.node("11 12")
-				c.node("21 22")
-				a := c.node("1 2", firstRailHas(test.railCredits))
-				a.burst("11", 8)
-				a.burst("21", 8)
+				a := c.senderToTwoPeers(test.railCredits)
 				c.pass(0)
 				c.Cut(at(test.longDead))
 				c.must(a.SetHealth(at(test.longDead), 900))
