@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,6 +32,8 @@ type refusal struct {
 	// stranger keeps our incarnation and limits from a peer that has no business
 	// here, as a kernel does if it has no such NID.
 	stranger bool
+	// depth is the queue depth to offer, if it is less than the setting's.
+	depth int
 }
 
 func (n *ni) listen() {
@@ -59,13 +62,13 @@ func (n *ni) listen() {
 func (n *ni) checkRequest(m *o2ibwire.Msg, data []byte, from netip.AddrPort) *refusal {
 	count := &n.counters
 	fatal := func(counter *atomic.Uint64, format string, args ...any) *refusal {
-		return &refusal{o2ibwire.RejectFatal, counter, fmt.Errorf(format, args...), true}
+		return &refusal{why: o2ibwire.RejectFatal, counter: counter, err: fmt.Errorf(format, args...), stranger: true}
 	}
 	err := m.Decode(data)
 	src, asked := m.Src.NID, m.Params
 	switch {
 	case errors.Is(err, o2ibwire.ErrVersion), err == nil && m.Version != o2ibwire.Version:
-		return &refusal{o2ibwire.RejectIncompatible, &count.refusedBadRequest, fmt.Errorf("it speaks version %#x", m.Version), true}
+		return &refusal{why: o2ibwire.RejectIncompatible, counter: &count.refusedBadRequest, err: fmt.Errorf("it speaks version %#x", m.Version), stranger: true}
 	case err != nil:
 		return fatal(&count.refusedBadRequest, "%w", err)
 	case m.Type != o2ibwire.ConnReq:
@@ -82,11 +85,14 @@ func (n *ni) checkRequest(m *o2ibwire.Msg, data []byte, from netip.AddrPort) *re
 		return fatal(&count.refusedBadRequest, "%s asks for a queue depth of %d and messages of %d bytes", src, asked.QueueDepth, asked.MaxMsgSize)
 	case n.driver.RequirePrivilegedPort && from.Port() >= firstOpenPort:
 		// The only FATAL that bears our incarnation, so that a dial can name the cause.
-		return &refusal{o2ibwire.RejectFatal, &count.refusedPort, errors.New("its source port is not privileged"), false}
+		return &refusal{why: o2ibwire.RejectFatal, counter: &count.refusedPort, err: errors.New("its source port is not privileged")}
 	case m.Dst.Stamp != 0 && m.Dst.Stamp != n.local.Stamp:
-		return &refusal{o2ibwire.RejectStale, nil, fmt.Errorf("%s asks for an earlier incarnation", src), false}
+		return &refusal{why: o2ibwire.RejectStale, err: fmt.Errorf("%s asks for an earlier incarnation", src)}
 	case asked.MaxFrags > o2ibwire.MaxFragments:
-		return &refusal{o2ibwire.RejectFragments, &count.refusedBadRequest, fmt.Errorf("%s asks for %d fragments", src, asked.MaxFrags), false}
+		return &refusal{why: o2ibwire.RejectFragments, counter: &count.refusedBadRequest, err: fmt.Errorf("%s asks for %d fragments", src, asked.MaxFrags)}
+	case int(asked.QueueDepth) > n.grantDepth:
+		return &refusal{why: o2ibwire.RejectQueueDepth, counter: &count.refusedDepth, err: fmt.Errorf(
+			"%s asks for a queue depth of %d, and QueueDepth (peer_credits, at most %d) is %d", src, asked.QueueDepth, mostDepth, n.grantDepth)}
 	}
 	return nil
 }
@@ -94,7 +100,7 @@ func (n *ni) checkRequest(m *o2ibwire.Msg, data []byte, from netip.AddrPort) *re
 func (n *ni) reject(id verbs.Conn, r *refusal) {
 	reject := o2ibwire.Reject{Why: r.why, Params: o2ibwire.ConnParams{MaxMsgSize: o2ibwire.MaxMsgSize}}
 	if !r.stranger {
-		reject.Incarnation, reject.Params = n.local.Stamp, connParams(n.grantDepth)
+		reject.Incarnation, reject.Params = n.local.Stamp, connParams(cmp.Or(r.depth, n.grantDepth))
 	}
 	if r.counter != nil {
 		r.counter.Add(1)
@@ -107,7 +113,7 @@ func (n *ni) reject(id verbs.Conn, r *refusal) {
 func (n *ni) admit(id verbs.Conn, request *o2ibwire.Msg) *refusal {
 	from := id.RemoteAddr().Addr()
 	full := func(counter *atomic.Uint64, setting string, limit int) *refusal {
-		return &refusal{o2ibwire.RejectNoResources, counter, fmt.Errorf("%w: %s is %d", lnd.ErrLimit, setting, limit), false}
+		return &refusal{why: o2ibwire.RejectNoResources, counter: counter, err: fmt.Errorf("%w: %s is %d", lnd.ErrLimit, setting, limit)}
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -151,21 +157,41 @@ func (n *ni) endHandshake(h *handshake) {
 	n.handshakes = slices.DeleteFunc(n.handshakes, func(other *handshake) bool { return other == h })
 }
 
-// accept answers with a CONNACK. A peer that asks for too deep a queue is given
-// less, which saves it a second attempt.
+// accept answers with a CONNACK, which must repeat the depth that was asked for.
+// A kernel allocates for that depth and frees by the CONNACK's, so a lower one
+// can crash it when the connection closes.
 func (n *ni) accept(ctx context.Context, c *conn, request *o2ibwire.Msg) error {
-	ack := o2ibwire.Msg{Type: o2ibwire.ConnAck, Src: n.local, Dst: request.Src, Params: connParams(min(int(request.Params.QueueDepth), n.grantDepth))}
+	depth := int(request.Params.QueueDepth)
+	ack := o2ibwire.Msg{Type: o2ibwire.ConnAck, Src: n.local, Dst: request.Src, Params: connParams(depth)}
 	ack.Params.MaxFrags = request.Params.MaxFrags
 	data := make([]byte, o2ibwire.ConnMsgSize)
 	if _, err := ack.Encode(data); err != nil {
 		return err
 	}
-	if err := c.prepare(ctx, int(ack.Params.QueueDepth)); err != nil {
-		n.reject(c.id, &refusal{o2ibwire.RejectNoResources, &n.counters.refusedMemory, hostError(lnd.StageHandshake, err), false})
+	if err := c.prepare(ctx, depth); err != nil {
+		r := &refusal{why: o2ibwire.RejectNoResources, counter: &n.counters.refusedMemory, err: hostError(lnd.StageHandshake, err)}
+		if r.depth = c.depthThatFits(ctx, depth); r.depth > 0 {
+			r.why = o2ibwire.RejectQueueDepth
+			r.err = fmt.Errorf("%s asks for a queue depth of %d, and %d fits: %w", request.Src.NID, depth, r.depth, r.err)
+		}
+		n.reject(c.id, r)
 		return err
 	}
-	c.establish(request.Src, int(ack.Params.QueueDepth))
+	c.establish(request.Src, depth)
 	return c.id.Accept(ctx, verbs.Params{Data: data, RNRRetries: endlessRNR})
+}
+
+// depthThatFits halves a depth that could not be prepared until one can. It
+// returns 0 if even a kernel's default is too much.
+func (c *conn) depthThatFits(ctx context.Context, depth int) int {
+	for depth > kernelDepth && c.qp == nil && ctx.Err() == nil {
+		c.freeQueues()
+		c.cq, c.buffers = nil, nil
+		if depth = max(depth/2, kernelDepth); c.prepare(ctx, depth) == nil {
+			return depth
+		}
+	}
+	return 0
 }
 
 // admitDial counts a connection that we open, if there is room.

@@ -63,15 +63,51 @@ func TestBadConnReq(t *testing.T) {
 }
 
 func TestConnAck(t *testing.T) {
-	for _, test := range []struct{ setting, asked, granted int }{{0, 8, 8}, {0, 16, 16}, {0, 128, 32}, {8, 128, 8}, {255, 4000, 255}, {0, 2, 2}} {
+	for _, test := range []struct{ setting, asked int }{{0, 8}, {0, 16}, {0, 80}, {0, 128}, {0, 255}, {64, 48}, {64, 64}, {0, 2}} {
 		subtest(t, fmt.Sprint(test), func(r *rig) {
 			a, b := r.openWith(&Driver{QueueDepth: test.setting}, nidA), r.script(nidB)
 			m := b.connReq(nidA)
 			m.Params.QueueDepth, m.Params.MaxFrags, m.Dst.Stamp, m.BigEndian = uint16(test.asked), 256, a.ni.local.Stamp, true
 			_, ack, _ := b.ask(nidA, b.encode(m))
-			equal(r, "the parameters", ack.Params, o2ibwire.ConnParams{QueueDepth: uint16(test.granted), MaxFrags: 256, MaxMsgSize: 4096})
+			equal(r, "the parameters", ack.Params, o2ibwire.ConnParams{QueueDepth: uint16(test.asked), MaxFrags: 256, MaxMsgSize: 4096})
 			equal(r, "the destination", ack.Dst, b.local)
 			equal(r, "the source", ack.Src, a.ni.local)
+		})
+	}
+}
+
+func TestForbiddenDepthIsRejectedWithOneThatIsGranted(t *testing.T) {
+	for name, test := range map[string]struct {
+		driver         *Driver
+		memlock        int
+		asked, offered int
+		counter        string
+	}{
+		"Setting":            {&Driver{QueueDepth: 8}, 0, 128, 8, "refused_queue_depth_total"},
+		"Protocol":           {&Driver{}, 0, 4000, 255, "refused_queue_depth_total"},
+		"MaxRegisteredBytes": {&Driver{MaxRegisteredBytes: 2 << 20}, 0, 100, 25, "refused_memory_total"},
+		"Memlock":            {&Driver{}, interfaceCost + connectionCost, 100, 8, "refused_memory_total"},
+	} {
+		subtest(t, name, func(r *rig) {
+			if test.memlock > 0 {
+				r.host(nidA).SetMemlock(test.memlock)
+			}
+			a, b := r.openWith(test.driver, nidA), r.script(nidB)
+			m := b.connReq(nidA)
+			m.Params.QueueDepth = uint16(test.asked)
+			_, ack, reject := b.ask(nidA, b.encode(m))
+			if reject == nil {
+				r.Fatalf("a request for depth %d got a CONNACK with %d", test.asked, ack.Params.QueueDepth)
+			}
+			equal(r, "the reason", reject.Why, o2ibwire.RejectQueueDepth)
+			equal(r, "the depth offered", int(reject.Params.QueueDepth), test.offered)
+			equal(r, test.counter, a.counter(test.counter), 1)
+
+			m.Params.QueueDepth, m.Dst.Stamp = reject.Params.QueueDepth, reject.Incarnation
+			if _, ack, reject = b.ask(nidA, b.encode(m)); reject != nil {
+				r.Fatalf("the depth offered was rejected: %+v", reject)
+			}
+			equal(r, "the depth granted", int(ack.Params.QueueDepth), test.offered)
 		})
 	}
 }

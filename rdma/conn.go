@@ -124,13 +124,17 @@ func (c *conn) establish(remote o2ibwire.Endpoint, depth int) {
 // close releases a connection that holds no message.
 func (c *conn) close() {
 	_ = c.id.Close()
+	c.freeQueues()
+	c.ni.discharge(c)
+}
+
+func (c *conn) freeQueues() {
 	if c.cq != nil {
 		_ = c.cq.Close()
 	}
 	if c.buffers != nil {
 		c.buffers.Free()
 	}
-	c.ni.discharge(c)
 }
 
 // Wake makes the connection's goroutine look for work.

@@ -10,6 +10,7 @@ type counters struct {
 
 	refusedConns, refusedPerAddress, refusedHandshakes, refusedMemory atomic.Uint64
 	refusedNotAllowed, refusedAddress, refusedPort, refusedBadRequest atomic.Uint64
+	refusedDepth                                                      atomic.Uint64
 
 	protocolErrors, timeouts  atomic.Uint64
 	bouncedBytes, bounceWaits atomic.Uint64
@@ -38,6 +39,7 @@ func (n *ni) Counters() map[string]uint64 {
 		"refused_not_allowed_total":           c.refusedNotAllowed.Load(),
 		"refused_address_mismatch_total":      c.refusedAddress.Load(),
 		"refused_unprivileged_total":          c.refusedPort.Load(),
+		"refused_queue_depth_total":           c.refusedDepth.Load(),
 		"refused_bad_request_total":           c.refusedBadRequest.Load(),
 
 		"protocol_errors_total": c.protocolErrors.Load(),

@@ -33,8 +33,8 @@ const DefaultQueueDepth = kernelDepth
 const (
 	// kernelDepth is the most that a kernel with default settings accepts.
 	kernelDepth = 8
-	// generousDepth is what a peer may have if QueueDepth is not set.
-	generousDepth = 32
+	// mostDepth is the most credits that one message can return.
+	mostDepth = math.MaxUint8
 	// leastDepth is the least that works: at 1 a kernel sends NOOPs for ever.
 	leastDepth = 2
 )
@@ -46,9 +46,9 @@ type Driver struct {
 	// DefaultPort.
 	Port int
 	// QueueDepth is how many messages each end of a connection may have under
-	// way, from 8 to 255: the kernel's peer_credits. The lower of the two ends'
-	// values is used. Zero asks for 8, since a default kernel logs an error for
-	// more, and grants a peer that asks for more up to 32.
+	// way, from 8 to 255: the kernel's peer_credits. A peer that asks for more is
+	// rejected with this value, and dials again. Zero asks for 8, since a default
+	// kernel logs an error for more, and grants what a peer asks for, up to 255.
 	QueueDepth int
 	// ConnsPerPeer is how many connections a dial opens. Messages take them in
 	// turn, and each has its own goroutine and interrupt vector. Zero means 1.
@@ -112,7 +112,7 @@ func (d *Driver) settings(c lnd.Config) (settings, error) {
 		value, least, most int64
 	}{
 		{"Port", int64(d.Port), 1, math.MaxUint16},
-		{"QueueDepth", int64(d.QueueDepth), kernelDepth, math.MaxUint8},
+		{"QueueDepth", int64(d.QueueDepth), kernelDepth, mostDepth},
 		{"ConnsPerPeer", int64(d.ConnsPerPeer), 1, 64},
 		{"TOS", int64(d.TOS), 0, math.MaxUint8},
 		{"MaxConns", int64(d.MaxConns), 1, math.MaxInt32},
@@ -127,7 +127,7 @@ func (d *Driver) settings(c lnd.Config) (settings, error) {
 	return settings{
 		port:               uint16(cmp.Or(d.Port, DefaultPort)),
 		askDepth:           cmp.Or(d.QueueDepth, kernelDepth),
-		grantDepth:         cmp.Or(d.QueueDepth, generousDepth),
+		grantDepth:         cmp.Or(d.QueueDepth, mostDepth),
 		connsPerPeer:       cmp.Or(d.ConnsPerPeer, 1),
 		maxSpinners:        max(1, runtime.GOMAXPROCS(0)/2),
 		timeout:            cmp.Or(max(c.Timeout, 0), lnd.DefaultTimeout),

@@ -34,7 +34,7 @@ func TestRDMA(t *testing.T) {
 		u.doctor(t, from+to).want(t, 0, "", `^ok RDMA: rxe0 port 1 is active`, `^ok handshake: .*queue depth 8`, `^ok large: 3976 B`)
 	})
 	t.Run("QueueDepth", func(t *testing.T) {
-		u.doctor(t, withQueueDepth(t, g, "32")+from+to).want(t, 0, "warn queue-depth", `only 8 for our 32`)
+		u.doctor(t, withQueueDepth(t, g, "32")+from+to).want(t, 0, "warn queue-depth", `rejects a queue depth of 32.*accepts 8`)
 	})
 	t.Run("WrongNet", func(t *testing.T) {
 		u.serve(t, "--nid 10.0.0.3@o2ib2")
