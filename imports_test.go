@@ -13,7 +13,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 )
 
 const module = "github.com/lnetgo/lnetgo/"
@@ -30,6 +30,7 @@ var mayImport = map[string][]string{
 	"bench":             {"wire", "lnd", "selector", "transport", "internal"},
 	"capture":           {"wire", "internal"},
 	"config":            {"wire", "lnd", "selector", "transport", "tcp", "rdma", "internal"},
+	"internal":          {"wire", "lnd"},
 	"internal/sockwire": {"wire"},
 	"internal/o2ibwire": {"wire"},
 
@@ -98,7 +99,7 @@ func (g graph) reach(pkg string) []string {
 func TestImportTable(t *testing.T) {
 	g := readGraph(t)
 	for pkg := range g {
-		if within(pkg, "cmd", "examples") {
+		if within(pkg, "cmd", "examples", "test") {
 			continue
 		}
 		dir := pkg
@@ -106,9 +107,7 @@ func TestImportTable(t *testing.T) {
 			dir = path.Dir(dir)
 		}
 		if dir == "." {
-			if !within(pkg, "internal") {
-				t.Errorf("%s has no row in the table", pkg)
-			}
+			t.Errorf("%s has no row in the table", pkg)
 			continue
 		}
 		for _, imported := range g.reach(pkg) {
@@ -120,7 +119,7 @@ func TestImportTable(t *testing.T) {
 }
 
 func TestRestrictedImports(t *testing.T) {
-	testBed := []string{"internal/testenv", "internal/testproc", "internal/nstest", "internal/vmtest"}
+	const testBed = "internal/testbed"
 	for pkg, imports := range readGraph(t) {
 		for _, imported := range imports {
 			var why string
@@ -133,7 +132,7 @@ func TestRestrictedImports(t *testing.T) {
 				why = "examples use the public API alone"
 			case within(pkg, "transport/internal") && imported == "transport":
 				why = "the node's parts do not know the node"
-			case within(imported, testBed...) && !within(pkg, testBed...) && !strings.Contains("/"+pkg, "/internal/"):
+			case within(imported, testBed) && !within(pkg, testBed) && !strings.Contains("/"+pkg, "/internal/"):
 				why = "that is for tests"
 			default:
 				continue

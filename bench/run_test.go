@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/bench/selftest"
-	"github.com/lnetgo/lnetgo/internal/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/lnd/lndtest"
 	"github.com/lnetgo/lnetgo/transport"

@@ -19,7 +19,7 @@ import (
 	"github.com/google/gopacket/layers"
 	"github.com/google/gopacket/pcapgo"
 
-	"github.com/lnetgo/lnetgo/internal/capturetest"
+	"github.com/lnetgo/lnetgo/internal/testbed/capturetest"
 	"github.com/lnetgo/lnetgo/wire"
 )
 

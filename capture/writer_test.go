@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/lnetgo/lnetgo/internal/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/wire"
 )
 

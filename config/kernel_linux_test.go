@@ -4,8 +4,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/nstest"
-	"github.com/lnetgo/lnetgo/internal/vmtest"
+	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 )
 
 const kernelImport = `net:

@@ -4,15 +4,15 @@ import (
 	"testing"
 	"time"
 
-	"github.com/lnetgo/lnetgo/internal/nstest"
-	"github.com/lnetgo/lnetgo/internal/vmtest"
+	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
 // TestKernelPeer checks what a node never shows a kernel by default, or hides.
-// The node's own tests against kernels are in internal/interop.
+// The node's own tests against kernels are in test/interop.
 func TestKernelPeer(t *testing.T) {
 	vmtest.EachRelease(t, func(t *testing.T, release vmtest.Release) {
 		if vmtest.Name() != "" {

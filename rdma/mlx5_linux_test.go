@@ -12,7 +12,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/testproc"
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/lnd/lndtest"
 	"github.com/lnetgo/lnetgo/rdma/internal/mlx5/mlx5test"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"

@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/lnetgo/lnetgo/internal/testproc"
-	"github.com/lnetgo/lnetgo/internal/vmtest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
+	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/lnd/lndtest"
 	"github.com/lnetgo/lnetgo/rdma/internal/host"

@@ -10,8 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/lnetgo/lnetgo/internal/capturetest"
 	"github.com/lnetgo/lnetgo/internal/sockwire"
+	"github.com/lnetgo/lnetgo/internal/testbed/capturetest"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/wire"

@@ -4,8 +4,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/lnetgo/lnetgo/internal/nstest"
-	"github.com/lnetgo/lnetgo/internal/vmtest"
+	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/wire"

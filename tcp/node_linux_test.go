@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/lnetgo/lnetgo/internal/testproc"
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/wire"

@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/nstest"
 	"github.com/lnetgo/lnetgo/internal/sockwire"
+	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/wire"

@@ -9,9 +9,9 @@ import (
 	"testing"
 
 	"github.com/lnetgo/lnetgo/bench"
-	"github.com/lnetgo/lnetgo/internal/nstest"
-	"github.com/lnetgo/lnetgo/internal/testenv"
-	"github.com/lnetgo/lnetgo/internal/vmtest"
+	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 )
 
 // kernelLab is two guests on one switch, on tcp and o2ib:

@@ -17,7 +17,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lnetgo/lnetgo/bench"
-	"github.com/lnetgo/lnetgo/internal/fleet"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/fleet"
 	"github.com/lnetgo/lnetgo/internal/units"
 	"github.com/lnetgo/lnetgo/wire"
 )

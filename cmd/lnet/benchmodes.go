@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lnetgo/lnetgo/bench"
-	"github.com/lnetgo/lnetgo/internal/fleet"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/fleet"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"

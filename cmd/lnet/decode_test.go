@@ -16,8 +16,8 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/capture"
-	"github.com/lnetgo/lnetgo/internal/capturetest"
-	"github.com/lnetgo/lnetgo/internal/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/capturetest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/internal/units"
 	"github.com/lnetgo/lnetgo/wire"
 )

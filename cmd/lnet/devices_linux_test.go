@@ -5,9 +5,9 @@ import (
 	"regexp"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/testenv"
-	"github.com/lnetgo/lnetgo/internal/testproc"
-	"github.com/lnetgo/lnetgo/internal/vmtest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
+	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 )
 
 func TestDevicesOnSoftRoCE(t *testing.T) {

@@ -12,8 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/doctor"
 	"github.com/lnetgo/lnetgo/config"
-	"github.com/lnetgo/lnetgo/internal/doctor"
 	"github.com/lnetgo/lnetgo/internal/units"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"

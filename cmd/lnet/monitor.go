@@ -13,9 +13,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/cobra"
 
-	"github.com/lnetgo/lnetgo/internal/control"
-	"github.com/lnetgo/lnetgo/internal/metrics"
-	"github.com/lnetgo/lnetgo/internal/rails"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/control"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/metrics"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/internal/ratelog"
 	"github.com/lnetgo/lnetgo/lnd/fault"
 	"github.com/lnetgo/lnetgo/transport"

@@ -4,7 +4,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
 )
 
 // ping waits long enough for an overloaded machine.

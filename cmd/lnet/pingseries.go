@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/lnetgo/lnetgo/internal/doctor"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/doctor"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"

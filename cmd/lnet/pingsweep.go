@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/lnetgo/lnetgo/internal/rails"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/wire"
 )
 

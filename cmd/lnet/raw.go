@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/xfer"
 	"github.com/lnetgo/lnetgo/internal/units"
-	"github.com/lnetgo/lnetgo/internal/xfer"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/lnetgo/lnetgo/internal/xfer"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/xfer"
 )
 
 type recvCommand struct {

@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/lnetgo/lnetgo/internal/testenv"
-	"github.com/lnetgo/lnetgo/internal/testproc"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 )
 
 func TestIdleServeIsSmallAndStill(t *testing.T) {

@@ -12,9 +12,9 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/control"
-	"github.com/lnetgo/lnetgo/internal/testenv"
-	"github.com/lnetgo/lnetgo/internal/testproc"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/control"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 )
 
 // A site runs shell lines with the built lnet, in a directory of its own. It needs

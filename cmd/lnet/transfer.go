@@ -9,8 +9,8 @@ import (
 	"github.com/schollz/progressbar/v3"
 	"github.com/spf13/cobra"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/xfer"
 	"github.com/lnetgo/lnetgo/internal/units"
-	"github.com/lnetgo/lnetgo/internal/xfer"
 	"github.com/lnetgo/lnetgo/wire"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/lnetgo/lnetgo/internal/xfer"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/xfer"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/lnd/fault"
 	"github.com/lnetgo/lnetgo/wire"

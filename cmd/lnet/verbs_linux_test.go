@@ -5,8 +5,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/testenv"
-	"github.com/lnetgo/lnetgo/internal/testproc"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 )
 
 func TestVerbsChangeANodeAndExportRestoresIt(t *testing.T) {

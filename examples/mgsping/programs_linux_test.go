@@ -4,8 +4,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/nstest"
-	"github.com/lnetgo/lnetgo/internal/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 )
 
 // The three example programs together, on two hosts and LNet's own port.

@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/lnetgo/lnetgo/examples/ptlrpc"
-	"github.com/lnetgo/lnetgo/internal/capturetest"
 	"github.com/lnetgo/lnetgo/internal/sockwire"
+	"github.com/lnetgo/lnetgo/internal/testbed/capturetest"
 	"github.com/lnetgo/lnetgo/wire"
 )
 

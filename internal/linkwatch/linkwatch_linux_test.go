@@ -9,7 +9,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/lnetgo/lnetgo/internal/linkwatch"
-	"github.com/lnetgo/lnetgo/internal/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
 	"github.com/lnetgo/lnetgo/lnd"
 )
 

@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/capturetest"
+	"github.com/lnetgo/lnetgo/internal/testbed/capturetest"
 	"github.com/lnetgo/lnetgo/wire"
 )
 

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 )
 
 // A backend in a module of its own passes the suite, and fails it when broken.

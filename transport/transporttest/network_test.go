@@ -12,7 +12,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/lnetgo/lnetgo/internal/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/transport/transporttest"
 	"github.com/lnetgo/lnetgo/wire"

@@ -8,9 +8,9 @@ import (
 	"testing"
 
 	"github.com/lnetgo/lnetgo/examples/mockserver/mock"
-	"github.com/lnetgo/lnetgo/internal/nstest"
-	"github.com/lnetgo/lnetgo/internal/testenv"
-	"github.com/lnetgo/lnetgo/internal/testproc"
+	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"

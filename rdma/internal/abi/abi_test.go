@@ -13,7 +13,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 )
 
 // The kernel's headers and the libraries' cannot share a file.

@@ -16,9 +16,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/lnetgo/lnetgo/internal/testenv"
-	"github.com/lnetgo/lnetgo/internal/testproc"
-	"github.com/lnetgo/lnetgo/internal/vmtest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
+	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 	"github.com/lnetgo/lnetgo/rdma/internal/abi"
 	"github.com/lnetgo/lnetgo/rdma/internal/host"
 	"github.com/lnetgo/lnetgo/rdma/internal/kernel"

@@ -11,8 +11,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/testenv"
-	"github.com/lnetgo/lnetgo/internal/testproc"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/rdma/internal/selfcheck"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )

@@ -15,7 +15,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/rdma/internal/mlx5/mlx5test"
 	"github.com/lnetgo/lnetgo/rdma/internal/uverbs"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"

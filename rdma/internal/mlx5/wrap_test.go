@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/testenv"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/rdma/internal/mlx5/mlx5test"
 	"github.com/lnetgo/lnetgo/rdma/internal/selfcheck"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"

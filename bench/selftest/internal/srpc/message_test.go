@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/capturetest"
+	"github.com/lnetgo/lnetgo/internal/testbed/capturetest"
 	"github.com/lnetgo/lnetgo/wire"
 )
 

@@ -1,0 +1,191 @@
+package doctor
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
+	"github.com/lnetgo/lnetgo/config"
+	"github.com/lnetgo/lnetgo/internal/o2ibwire"
+	"github.com/lnetgo/lnetgo/internal/units"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+func describeNIs(nis []wire.PingNI) string {
+	nids := make([]wire.NID, len(nis))
+	for i, ni := range nis {
+		nids[i] = ni.NID
+	}
+	return joinNIDs(nids)
+}
+
+// checkDiscovery reads the ping info as a kernel's discovery would. It leaves out
+// the push, which would change the peer's record of this host.
+func (e *exam) checkDiscovery(c *contact) {
+	start, info := time.Now(), &c.info
+	var traits []string
+	for _, t := range []struct {
+		feature wire.Features
+		with    string
+		without string
+	}{
+		{wire.FeatureMultiRail, "Multi-Rail", "not Multi-Rail"},
+		{wire.FeatureDiscovery, "discovery on", "discovery off"},
+		{wire.FeatureRoutingDisabled, "not a router", "a router"},
+	} {
+		if info.Features&t.feature != 0 {
+			traits = append(traits, t.with)
+		} else {
+			traits = append(traits, t.without)
+		}
+	}
+	outcome := Passed
+	for _, ni := range info.NIs {
+		if !e.mayContact(ni.NID) {
+			outcome = Warned
+			e.find(Warned, certain(BadNIDList, "remove that NI there, with `lnetctl net del`",
+				"the peer lists %s, which does not lead to it from here; peers will send a share of their messages there", ni.NID))
+		}
+	}
+	e.step("discovery", outcome, time.Since(start), "%s; it lists %s", strings.Join(traits, ", "), describeNIs(info.NIs))
+}
+
+// mayContact is false for a listed address that cannot be a remote peer's own,
+// such as that of a container bridge which this host has too.
+func (e *exam) mayContact(nid wire.NID) bool {
+	ours := func(nid wire.NID) bool {
+		return nid.Addr().IsLoopback() || attachments(e.host, func(a attachment) bool { return a.Addr() == nid.Addr() }) != nil
+	}
+	return !nid.Addr().IsValid() || ours(e.Target.NID) || nid.Addr().IsGlobalUnicast() && !ours(nid) || nid == e.Target.NID
+}
+
+// checkRails pings each NID that the peer lists from each local NI that leads to
+// it, as Multi-Rail would. It returns the paths that work.
+func (e *exam) checkRails(first *contact) []path {
+	var paths []path
+	seen := map[wire.NID]bool{}
+	for _, ni := range first.info.NIs {
+		if seen[ni.NID] || !e.mayContact(ni.NID) {
+			continue
+		}
+		seen[ni.NID] = true
+		ways, why := e.pathsTo(ni.NID, first)
+		switch {
+		case len(ways) == 0:
+			e.step("rail", Skipped, 0, "%s: %s", ni.NID, why)
+		case ni.Status == wire.StatusDown && ni.NID != e.Target.NID:
+			e.step("rail", Failed, 0, "%s: the peer reports it down", ni.NID)
+			e.find(Failed, certain(DeadRail, "check that link there; `lnetctl net show -v` names its interface", "the peer's rail %s is down", ni.NID))
+		default:
+			paths = append(paths, ways...)
+		}
+	}
+	working := []path{first.path}
+	if len(paths) == 0 || !e.hasTime("rail") {
+		return working
+	}
+	ctx, cancel := e.share(railShare)
+	defer cancel()
+	for _, c := range inParallel(paths, func(p path) *contact { return p.ping(ctx, 0) }) {
+		way := fmt.Sprintf("%s to %s", c.id.NID, c.target.NID)
+		switch {
+		case c.err != nil:
+			stage, what, _ := split(c.err)
+			e.step("rail", Failed, c.took(), "%s: %s: %s", way, stage, what)
+			f := e.explain(c)
+			e.find(Failed, certain(DeadRail, f.Cure+"; until then, take the NI out of LNet, or a share of all messages will stall",
+				"the rail from %s is dead: %s", way, f.Hedged()))
+		case !slices.ContainsFunc(c.info.NIs, func(ni wire.PingNI) bool { return ni.NID == first.info.NIs[0].NID }):
+			e.step("rail", Failed, c.took(), "%s: another node answers, with %s", way, describeNIs(c.info.NIs))
+			e.find(Failed, certain(BadNIDList, "give one of the two another address", "the peer lists %s, but another node answers there", c.target.NID))
+		default:
+			e.step("rail", Passed, c.took(), "%s", way)
+			if c.path != first.path && !c.routed() {
+				working = append(working, c.path)
+			}
+		}
+	}
+	return working
+}
+
+// pathsTo returns the ways to one of the peer's NIDs, or why there is none.
+func (e *exam) pathsTo(nid wire.NID, first *contact) (paths []path, why string) {
+	to := wire.ProcessID{NID: nid, PID: e.Target.PID}
+	if first.routed() && nid.Net() == e.Target.NID.Net() {
+		return []path{{first.probe, first.hop, to}}, ""
+	}
+	if !first.routed() && first.hop.NID.Net() != nid.Net() && nid.Net() == e.Target.NID.Net() {
+		return nil, "it is on the far side of the gateway"
+	}
+	why = fmt.Sprintf("this host has no working NI on %s", nid.Net())
+	probes := e.probesOn(nid.Net())
+	if len(e.NIs) == 0 {
+		probes, why = e.probeByRouting(nid)
+	}
+	for _, p := range probes {
+		if p.id.NID.Addr().Is4() == nid.Addr().Is4() {
+			paths = append(paths, directPath(p, to))
+		}
+	}
+	return paths, why
+}
+
+// probeByRouting takes this host to be on the target's network, and on any other
+// whose subnet it shares. A default route says nothing of LNet's networks.
+func (e *exam) probeByRouting(nid wire.NID) (probes []*probe, why string) {
+	onLink := attachments(e.host, func(a attachment) bool { return a.Contains(nid.Addr()) }) != nil
+	if e.driverFor(nid.Net()) == nil || !onLink && nid.Net() != e.Target.NID.Net() {
+		return nil, "this host is not on its subnet; --nid names an NI to try it from"
+	}
+	addr, err := rails.SourceAddr(nid.Addr())
+	if err != nil { // on the target's network a kernel would send there all the same
+		return e.probesOn(nid.Net()), "no IP route leads there"
+	}
+	source := wire.NIDFromAddr(nid.Net(), addr)
+	if i := slices.IndexFunc(e.probes, func(p *probe) bool { return p.id.NID == source }); i >= 0 {
+		return e.probes[i : i+1], ""
+	}
+	p, trouble := e.openInterface(config.NI{Net: nid.Net(), NID: source})
+	if trouble != nil {
+		return nil, trouble.Cause
+	}
+	return []*probe{p}, ""
+}
+
+// fillerSize fills packets of any MTU. Over RDMA anything larger would move only
+// into a buffer that the peer has posted for it.
+func fillerSize(hop wire.NID) int {
+	if isRDMA(hop) {
+		return o2ibwire.MaxImmediate
+	}
+	return 64 << 10
+}
+
+// checkLarge sends a large message with a ping behind it, whose answer proves that
+// both arrived. A router would not keep their order, so it goes only one hop.
+func (e *exam) checkLarge(paths []path) {
+	if !e.hasTime("large") {
+		return
+	}
+	ctx, cancel := e.share(lastShare)
+	defer cancel()
+	for _, c := range inParallel(paths, func(p path) *contact { return directPath(p.probe, p.hop).ping(ctx, fillerSize(p.hop.NID)) }) {
+		hop, mtu := c.hop.NID, mtuOf(c.device)
+		way := fmt.Sprintf("%s from %s to %s", units.Size(int64(fillerSize(hop))), c.id.NID, hop)
+		if c.err == nil {
+			e.step("large", Passed, c.took(), "%s", way)
+			continue
+		}
+		_, what, _ := split(c.err)
+		e.step("large", Failed, c.took(), "%s: %s", way, what)
+		headers := 28 // of IP and ICMP
+		if hop.Addr().Is6() {
+			headers = 48
+		}
+		e.find(Failed, likely(MTUMismatch,
+			fmt.Sprintf("set one MTU on both hosts and every switch port between them; `ping -M do -s %d %s` must pass", mtu-headers, hop.Addr()),
+			"an MTU mismatch: small messages reach %s and large ones stall, so the path carries less than the %d bytes of %s", hop, mtu, c.device))
+	}
+}

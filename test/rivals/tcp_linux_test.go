@@ -1,0 +1,60 @@
+package rivals
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
+)
+
+// BenchmarkTCP runs between two namespaces on a veth pair. No side is pinned.
+func BenchmarkTCP(b *testing.B) {
+	lnet := testenv.Build(b, "./cmd/lnet")
+	for _, tool := range []string{"iperf3", "ucx_perftest", "sockperf"} {
+		testenv.NeedTool(b, tool)
+	}
+	client, server := nstest.Pair(b)
+
+	ours := func(m measure, both, work string) func(*testing.B) float64 {
+		return func(b *testing.B) float64 {
+			defer serve(b, server.Launcher, "listening", lnet+" serve --nid 10.0.0.2@tcp "+both)()
+			return lnetBench(b, client.Launcher, lnet, m, "10.0.0.2@tcp --time 3s "+both+" "+work)
+		}
+	}
+	iperf3 := func(b *testing.B) float64 {
+		defer serve(b, server.Launcher, "listening", "iperf3 -s")()
+		out := client.Sh(b, "iperf3 -c 10.0.0.2 -l 1M -t 3 -f K")
+		return 1024 * figure(b, out, `([\d.]+) KBytes/sec +receiver`)
+	}
+	// The columns of its final line, after the count, are three latencies in
+	// microseconds (the first is the median), two bandwidths and two message rates.
+	ucx := func(test string, size, count, column int, scale float64) func(*testing.B) float64 {
+		return func(b *testing.B) float64 {
+			const tool = "env UCX_TLS=tcp UCX_NET_DEVICES=eth0 ucx_perftest"
+			defer serve(b, server.Launcher, "Waiting for connection", tool)()
+			out := client.Sh(b, fmt.Sprintf("%s 10.0.0.2 -t %s -s %d -n %d -w %d -f", tool, test, size, count, count/10))
+			return scale * figure(b, out, fmt.Sprintf(`^(?:Final:)? +%d%s +([\d.]+)`, count, strings.Repeat(` +[\d.]+`, column-1)))
+		}
+	}
+	const medianLatency, overallRate = 1, 7
+	sockperf := func(b *testing.B) float64 {
+		defer serve(b, server.Launcher, "block on socket", "sockperf server --tcp -i 10.0.0.2")()
+		return figure(b, client.Sh(b, "sockperf pp --tcp --full-rtt -i 10.0.0.2 -m 64 -t 3"), `percentile 50.000 = +([\d.]+)`)
+	}
+	const crowd = "--port 9988 --limit connections-per-address=8192"
+
+	for _, c := range []contest{
+		{"put-1M", "iperf3", bandwidth, 1, ours(bandwidth, "", "--size 1M --depth 8"), iperf3},
+		{"get-1M", "iperf3", bandwidth, 1, ours(bandwidth, "", "--op get --size 1M --depth 8"), iperf3},
+		{"put-1M-busy-poll", "UCX tag_bw", bandwidth, 0.95, ours(bandwidth, "--busy-poll", "--size 1M --depth 8"), ucx("tag_bw", 1<<20, 8000, overallRate, 1<<20)},
+		{"put-4K", "UCX tag_bw", rate, 2.5, ours(rate, "", "--size 4K --depth 256"), ucx("tag_bw", 4096, 400000, overallRate, 1)},
+		{"put-64B", "UCX tag_bw", rate, 5, ours(rate, "", "--size 64 --depth 256"), ucx("tag_bw", 64, 500000, overallRate, 1)},
+		{"round-trip", "sockperf", roundTrip, 1.15, ours(roundTrip, "", "--size 64 --depth 1"), sockperf},
+		{"round-trip-busy-poll", "2 x UCX tag_lat", roundTrip, 1.1, ours(roundTrip, "--busy-poll", "--size 64 --depth 1"), ucx("tag_lat", 64, 200000, medianLatency, 2)},
+		{"1000-clients", "100 clients", rate, 0.8, ours(rate, crowd, "--size 64 --depth 8 --workers 1000"), ours(rate, crowd, "--size 64 --depth 8 --workers 100")},
+	} {
+		c.run(b)
+	}
+}
