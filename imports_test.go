@@ -39,7 +39,7 @@ var mayImport = map[string][]string{
 }
 
 // mayUseUnsafe lists the directories whose packages may import unsafe.
-var mayUseUnsafe = []string{"rdma/internal", "tcp/internal"}
+var mayUseUnsafe = []string{"internal/mem", "rdma/internal", "tcp/internal"}
 
 // within reports whether pkg is one of the directories, or beneath one.
 func within(pkg string, dirs ...string) bool {

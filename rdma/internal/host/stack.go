@@ -12,9 +12,9 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/lnetgo/lnetgo/internal/mem"
 	"github.com/lnetgo/lnetgo/rdma/internal/abi"
 	"github.com/lnetgo/lnetgo/rdma/internal/kernel"
-	"github.com/lnetgo/lnetgo/rdma/internal/mem"
 	"github.com/lnetgo/lnetgo/rdma/internal/rdmacm"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )

@@ -10,9 +10,9 @@ import (
 	"os"
 	"sync"
 
+	"github.com/lnetgo/lnetgo/internal/mem"
 	"github.com/lnetgo/lnetgo/rdma/internal/abi"
 	"github.com/lnetgo/lnetgo/rdma/internal/kernel"
-	"github.com/lnetgo/lnetgo/rdma/internal/mem"
 	"github.com/lnetgo/lnetgo/rdma/internal/provider"
 	"github.com/lnetgo/lnetgo/rdma/internal/uverbs"
 )

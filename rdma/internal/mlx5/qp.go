@@ -10,8 +10,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/lnetgo/lnetgo/internal/mem"
 	"github.com/lnetgo/lnetgo/rdma/internal/abi"
-	"github.com/lnetgo/lnetgo/rdma/internal/mem"
 	"github.com/lnetgo/lnetgo/rdma/internal/provider"
 	"github.com/lnetgo/lnetgo/rdma/internal/uverbs"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"

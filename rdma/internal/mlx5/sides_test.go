@@ -5,8 +5,8 @@ package mlx5_test
 import (
 	"testing"
 
+	"github.com/lnetgo/lnetgo/internal/mem"
 	"github.com/lnetgo/lnetgo/rdma/internal/abi"
-	"github.com/lnetgo/lnetgo/rdma/internal/mem"
 	"github.com/lnetgo/lnetgo/rdma/internal/mlx5"
 	"github.com/lnetgo/lnetgo/rdma/internal/mlx5/mlx5test"
 	"github.com/lnetgo/lnetgo/rdma/internal/provider"
