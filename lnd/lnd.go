@@ -26,6 +26,7 @@ package lnd
 import (
 	"context"
 	"log/slog"
+	"net/netip"
 	"time"
 
 	"github.com/lnetgo/lnetgo/wire"
@@ -163,6 +164,12 @@ type Rx interface {
 	// gives the header's for a message from that hop itself, and
 	// wire.LustrePID for a forwarded one.
 	From() wire.ProcessID
+
+	// RemoteAddr returns the IP address at the other end of the connection. A peer
+	// can claim any NID and PID but not this, so limits are shared out by it. It
+	// differs from From's address behind NAT, or when the peer dials from a second
+	// address. It is the zero Addr on a network without IP addresses.
+	RemoteAddr() netip.Addr
 
 	// Direct reports a GET that carries its sink and is answered with Reply. No
 	// REPLY message is sent for it.

@@ -2,6 +2,7 @@ package rdma
 
 import (
 	"fmt"
+	"net/netip"
 
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
@@ -21,6 +22,8 @@ func (t *transfer) From() wire.ProcessID {
 	}
 	return from
 }
+
+func (t *transfer) RemoteAddr() netip.Addr { return t.conn.id.RemoteAddr().Addr() }
 
 func (t *transfer) Direct() bool { return t.request == o2ibwire.GetReq }
 

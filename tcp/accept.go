@@ -168,7 +168,7 @@ func (n *ni) join(h *handshake, peer wire.ProcessID, hello *sockwire.Hello) (ref
 	}
 	delete(n.backoffs, peer)
 	h.socket.SetTOS(n.addr, n.driver.TOS)
-	c := newConn(s, h.socket, hello)
+	c := newConn(s, h.socket, h.from.Addr(), hello)
 	c.accepted = true
 	h.socket.OnRelease = func() { n.driver.accepted.leave(h.from.Addr()) }
 	c.lead = n.answer(hello.Version, peer, c.kind, s.incarnation(), notRefused)

@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"net/netip"
 	"sync"
 	"time"
 
@@ -17,6 +18,7 @@ type conn struct {
 	socket   *sock.Socket
 	kind     sockwire.ConnType // as this end sees it
 	accepted bool              // and not dialled
+	remote   netip.Addr
 	// alias is our NID as a listener that did not believe our HELLO sees it.
 	alias wire.NID
 
@@ -28,11 +30,11 @@ type conn struct {
 }
 
 // newConn is for a handshake in which the peer said hello.
-func newConn(s *session, socket *sock.Socket, hello *sockwire.Hello) *conn {
+func newConn(s *session, socket *sock.Socket, remote netip.Addr, hello *sockwire.Hello) *conn {
 	socket.Tune()
 	_ = socket.SetDeadline(time.Time{}) // a failed socket shows at the first read
 	c := &conn{
-		session: s, socket: socket, kind: hello.Type.Invert(),
+		session: s, socket: socket, remote: remote, kind: hello.Type.Invert(),
 		inFormat: hello.Format(), outFormat: sockwire.Format{Version: hello.Version},
 	}
 	c.trySend = func(uintptr) bool { return c.sendOnce() }

@@ -263,7 +263,7 @@ func (d *dialer) adopt(socket *sock.Socket, answer *sockwire.Hello) lnd.Result {
 	if s.ended {
 		return unwanted()
 	}
-	c := newConn(s, socket, answer)
+	c := newConn(s, socket, d.remote.Addr(), answer)
 	if !d.believed && answer.Dst != d.n.config.NID {
 		c.alias = answer.Dst
 	}

@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"net/netip"
 	"sync/atomic"
 
 	"github.com/lnetgo/lnetgo/internal/sockwire"
@@ -32,9 +33,10 @@ type rx struct {
 	failure  lnd.Result // why it was abandoned
 }
 
-func (r *rx) Header() *wire.Header { return &r.frame.Header }
-func (r *rx) From() wire.ProcessID { return r.conn.session.peer }
-func (r *rx) Direct() bool         { return false }
+func (r *rx) Header() *wire.Header   { return &r.frame.Header }
+func (r *rx) From() wire.ProcessID   { return r.conn.session.peer }
+func (r *rx) RemoteAddr() netip.Addr { return r.conn.remote }
+func (r *rx) Direct() bool           { return false }
 
 func (r *rx) Accept(id uint64, dst lnd.Buffer) {
 	c := r.conn

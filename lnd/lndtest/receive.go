@@ -1,6 +1,7 @@
 package lndtest
 
 import (
+	"net/netip"
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
@@ -111,9 +112,10 @@ func (c *conn) completeGet(answer *message) {
 	c.ni.sent(tx, r)
 }
 
-func (m *message) Header() *wire.Header { return &m.header }
-func (m *message) From() wire.ProcessID { return m.conn.peer }
-func (m *message) Direct() bool         { return m.kind == directGet }
+func (m *message) Header() *wire.Header   { return &m.header }
+func (m *message) From() wire.ProcessID   { return m.conn.peer }
+func (m *message) RemoteAddr() netip.Addr { return m.conn.peer.NID.Addr() }
+func (m *message) Direct() bool           { return m.kind == directGet }
 
 // beginAnswer takes the lock, and returns the message's connection.
 func (m *message) beginAnswer() *conn {

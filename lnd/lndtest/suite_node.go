@@ -198,8 +198,13 @@ func (n *node) callback(name string, record func() (late bool)) {
 
 func (n *node) Arrived(rx lnd.Rx) {
 	r := &receive{rx: rx, header: *rx.Header(), from: rx.From(), direct: rx.Direct()}
+	addr := rx.RemoteAddr()
 	var answer func(*receive)
 	n.callback("Arrived", func() bool {
+		// The suite's nodes connect from their NIDs' addresses, and forward for others.
+		if addr != r.from.NID.Addr() {
+			n.broken("RemoteAddr returns the other end of the connection", "%v got %v for a message by way of %v", n.id, addr, r.from)
+		}
 		key := r.header.Handle.Object
 		if n.receives[key] != nil {
 			n.broken("a backend does not resend", "%v got message %d twice", n.id, key)

@@ -2,6 +2,7 @@
 package loopback
 
 import (
+	"net/netip"
 	"slices"
 	"sync"
 
@@ -83,9 +84,10 @@ type arrival struct {
 	tx     *lnd.Tx // nil once aborted
 }
 
-func (a *arrival) Header() *wire.Header { return &a.header }
-func (a *arrival) Direct() bool         { return false }
-func (a *arrival) Reply(*lnd.Tx)        { panic("loopback: Reply to a GET that is not direct") }
+func (a *arrival) Header() *wire.Header   { return &a.header }
+func (a *arrival) Direct() bool           { return false }
+func (a *arrival) RemoteAddr() netip.Addr { return netip.Addr{} }
+func (a *arrival) Reply(*lnd.Tx)          { panic("loopback: Reply to a GET that is not direct") }
 
 func (a *arrival) From() wire.ProcessID {
 	return wire.ProcessID{NID: a.header.Src, PID: a.header.SrcPID}

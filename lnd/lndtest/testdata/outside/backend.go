@@ -6,6 +6,7 @@ package outside
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"sync"
 
 	"github.com/lnetgo/lnetgo/lnd"
@@ -138,11 +139,12 @@ type message struct {
 	payload []byte
 }
 
-func (m *message) Header() *wire.Header { return &m.header }
-func (m *message) From() wire.ProcessID { return m.from }
-func (m *message) Direct() bool         { return false }
-func (m *message) Reply(*lnd.Tx)        { panic("no GET is direct") }
-func (m *message) Drop()                {}
+func (m *message) Header() *wire.Header   { return &m.header }
+func (m *message) From() wire.ProcessID   { return m.from }
+func (m *message) RemoteAddr() netip.Addr { return m.from.NID.Addr() }
+func (m *message) Direct() bool           { return false }
+func (m *message) Reply(*lnd.Tx)          { panic("no GET is direct") }
+func (m *message) Drop()                  {}
 
 func (m *message) Accept(id uint64, dst lnd.Buffer) {
 	dst.CopyFrom(m.payload)
