@@ -1,31 +1,14 @@
 package tcp
 
 import (
-	"io/fs"
 	"math/bits"
 	"net/netip"
-	"os"
 	"slices"
-	"strconv"
-	"strings"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/tcp/internal/sock"
 	"github.com/lnetgo/lnetgo/wire"
 )
-
-// readNumber returns the number in a sysfs file, or -1.
-func readNumber(path string) int {
-	text, _ := os.ReadFile(path)
-	n, err := strconv.Atoi(strings.TrimSpace(string(text)))
-	if err != nil {
-		return -1
-	}
-	return n
-}
-
-func deviceNumber(device, file string) int {
-	return readNumber("/sys/class/net/" + device + "/" + file)
-}
 
 // connsForSpeed follows the kernel above 10 Gbit/s. Up to there one stream
 // fills the link.
@@ -46,26 +29,23 @@ func (d *Driver) ownedElsewhere(nid wire.NID) bool {
 	if listener == sock.ExactListener {
 		return true
 	}
-	if owned, known := kernelOwns(os.DirFS("/sys"), nid, d.port()); known {
+	if owned, known := kernelOwns(hostnet.ReadKernelLNet(hostnet.Sysfs), nid, d.port()); known {
 		return owned
 	}
 	return listener == sock.WildcardListener
 }
 
-// kernelOwns asks sysfs, since a kernel may listen on every address and own few, or
-// own some and not listen. Its list is readable by root alone. Without the list, one
-// that does not listen is taken to own every NID, as a wrong no could evict a mount.
-func kernelOwns(sys fs.FS, nid wire.NID, port uint16) (owned, known bool) {
-	parameter := func(name string) string {
-		text, _ := fs.ReadFile(sys, "module/lnet/parameters/"+name)
-		return strings.TrimSpace(string(text))
-	}
-	if parameter("accept_port") != strconv.Itoa(int(port)) {
+// kernelOwns goes by the kernel's list of NIDs, because a kernel may listen on every
+// address and own few, or own some and not listen. Only root can read that list.
+// Without it, a kernel that does not listen counts as owning every NID, because a
+// wrong "no" could evict a mount.
+func kernelOwns(k hostnet.KernelLNet, nid wire.NID, port uint16) (owned, known bool) {
+	switch {
+	case k.Port != int(port):
 		return false, false
+	case k.NIDsKnown:
+		return slices.Contains(k.NIDs, nid), true
 	}
-	if list, err := fs.ReadFile(sys, "kernel/debug/lnet/nis"); err == nil {
-		return slices.Contains(strings.Fields(string(list)), nid.String()), true
-	}
-	hidden := parameter("accept") == "none"
+	hidden := k.Accept == "none"
 	return hidden, hidden
 }

@@ -2,30 +2,24 @@ package tcp
 
 import (
 	"testing"
-	"testing/fstest"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
 func TestKernelOwns(t *testing.T) {
+	ours, other := wire.MustParseNID("192.0.2.1@tcp"), wire.MustParseNID("192.0.2.11@tcp")
 	for _, c := range []struct {
-		port, accept, list string
-		owned, known       bool
+		kernel       hostnet.KernelLNet
+		owned, known bool
 	}{
-		{"988", "secure", "", false, false},
-		{"988", "none", "", true, true},
-		{"988", "none", "0@lo up\n192.0.2.1@tcp up\n", true, true},
-		{"988", "none", "0@lo up\n192.0.2.11@tcp up\n", false, true},
-		{"6988", "none", "", false, false},
+		{hostnet.KernelLNet{Port: 988, Accept: "secure"}, false, false},
+		{hostnet.KernelLNet{Port: 988, Accept: "none"}, true, true},
+		{hostnet.KernelLNet{Port: 988, Accept: "none", NIDs: []wire.NID{ours}, NIDsKnown: true}, true, true},
+		{hostnet.KernelLNet{Port: 988, Accept: "none", NIDs: []wire.NID{other}, NIDsKnown: true}, false, true},
+		{hostnet.KernelLNet{Port: 6988, Accept: "none"}, false, false},
 	} {
-		sys := fstest.MapFS{
-			"module/lnet/parameters/accept_port": {Data: []byte(c.port + "\n")},
-			"module/lnet/parameters/accept":      {Data: []byte(c.accept + "\n")},
-		}
-		if c.list != "" {
-			sys["kernel/debug/lnet/nis"] = &fstest.MapFile{Data: []byte(c.list)}
-		}
-		if owned, known := kernelOwns(sys, wire.MustParseNID("192.0.2.1@tcp"), DefaultPort); owned != c.owned || known != c.known {
+		if owned, known := kernelOwns(c.kernel, ours, DefaultPort); owned != c.owned || known != c.known {
 			t.Errorf("%+v gave owned %v, known %v", c, owned, known)
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/internal/linkwatch"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/wire"
@@ -65,11 +66,11 @@ func (n *ni) start() error {
 		return &lnd.Error{Stage: lnd.StageOpen, Err: err}
 	}
 	n.info = lnd.Info{
-		Device: link.Name, NUMANode: deviceNumber(link.Name, "device/numa_node"),
+		Device: link.Name, NUMANode: hostnet.NUMANode(link.Name),
 		Credits: niCredits, PeerCredits: peerCredits, Down: !link.Up,
 	}
 	if n.connsPerPeer = d.ConnsPerPeer; n.connsPerPeer == 0 {
-		n.connsPerPeer = connsForSpeed(deviceNumber(link.Name, "speed"))
+		n.connsPerPeer = connsForSpeed(hostnet.Speed(link.Name))
 	}
 	n.info.Shared = d.ownedElsewhere(n.config.NID)
 	switch {

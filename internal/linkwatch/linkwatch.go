@@ -7,11 +7,12 @@ package linkwatch
 
 import (
 	"fmt"
-	"io"
 	"net/netip"
+	"os"
 	"sync"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/lnd"
 )
 
@@ -23,28 +24,8 @@ type Interface struct {
 	Name  string
 	Index int
 	Up    bool
-}
-
-// holder is one address of an interface.
-type holder struct {
-	Interface
-	prefix   netip.Prefix
-	loopback bool
-}
-
-// find prefers an interface that is up, should several hold addr. A loopback
-// interface answers for all of an IPv4 prefix, as with 127.0.0.2.
-func find(holders []holder, addr netip.Addr) (found Interface, ok bool) {
-	for _, h := range holders {
-		exact := h.prefix.Addr() == addr
-		if exact && h.Up {
-			return h.Interface, true
-		}
-		if exact || !ok && h.loopback && addr.Is4() && h.prefix.Contains(addr) {
-			found, ok = h.Interface, true
-		}
-	}
-	return found, ok
+	// Subnet is the one in which it has the watched address.
+	Subnet netip.Prefix
 }
 
 // A Watcher serves any number of Links with one socket and one goroutine, which
@@ -52,7 +33,7 @@ func find(holders []holder, addr netip.Addr) (found Interface, ok bool) {
 type Watcher struct {
 	mu     sync.Mutex
 	links  map[*Link]struct{}
-	events io.ReadCloser // nil on a system that reports nothing
+	events *os.File      // nil on a system that reports nothing
 	done   chan struct{} // closed when the goroutine that reads events has ended
 }
 
@@ -96,15 +77,17 @@ func (w *Watcher) add(l *Link) error {
 			go w.run(events, w.done)
 		}
 	}
-	holders, err := listHolders()
+	list, err := hostnet.Interfaces()
 	if err != nil {
-		return fmt.Errorf("listing network interfaces: %w", err)
+		return err
 	}
-	var ok bool
-	if l.Interface, ok = find(holders, l.addr); !ok {
+	holder, subnet, ok := list.Holding(l.addr)
+	if !ok {
 		return fmt.Errorf("%w: none on this host has the address %s", lnd.ErrNoInterface, l.addr)
 	}
-	l.up = l.Up
+	// Where no change is reported, a link that was called down would stay so.
+	l.up = holder.Up || w.events == nil
+	l.Interface = Interface{Name: holder.Name, Index: holder.Index, Up: l.up, Subnet: subnet}
 	w.links[l] = struct{}{}
 	return nil
 }
@@ -119,7 +102,7 @@ func (l *Link) Close() {
 	w := l.watcher
 	w.mu.Lock()
 	delete(w.links, l)
-	var events io.Closer
+	var events *os.File
 	done := w.done
 	if len(w.links) == 0 {
 		events = w.events
@@ -134,9 +117,9 @@ func (l *Link) Close() {
 
 // run takes each event only as the sign to look again. That way an overrun of
 // the socket loses nothing.
-func (w *Watcher) run(events io.Reader, done chan struct{}) {
+func (w *Watcher) run(events *os.File, done chan struct{}) {
 	defer close(done)
-	for awaitEvent(events) {
+	for awaitEvents(events) {
 		changes, err := w.refresh(done)
 		for ; err != nil; changes, err = w.refresh(done) {
 			time.Sleep(retryDelay)
@@ -157,13 +140,13 @@ func (w *Watcher) refresh(done chan struct{}) (map[*Link]bool, error) {
 	if w.done != done {
 		return nil, nil // this goroutine's last Link has closed
 	}
-	holders, err := listHolders()
+	list, err := hostnet.Interfaces()
 	if err != nil {
 		return nil, err
 	}
 	changes := map[*Link]bool{}
 	for l := range w.links {
-		if now, _ := find(holders, l.addr); now.Up != l.up {
+		if now, _, _ := list.Holding(l.addr); now.Up != l.up {
 			l.up = now.Up
 			changes[l] = now.Up
 		}
