@@ -38,6 +38,9 @@ var mayImport = map[string][]string{
 	"transport/transporttest": {"wire", "lnd", "selector", "transport", "capture", "internal"},
 }
 
+// anyMayImport lies beneath every other package.
+const anyMayImport = "internal/escape"
+
 // mayUseUnsafe lists the directories whose packages may import unsafe.
 var mayUseUnsafe = []string{"internal/mem", "rdma/internal", "tcp/internal"}
 
@@ -111,7 +114,7 @@ func TestImportTable(t *testing.T) {
 			continue
 		}
 		for _, imported := range g.reach(pkg) {
-			if !within(imported, dir) && !within(imported, mayImport[dir]...) {
+			if !within(imported, dir) && !within(imported, mayImport[dir]...) && imported != anyMayImport {
 				t.Errorf("%s may not depend on %s", pkg, imported)
 			}
 		}

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -85,7 +86,7 @@ func (b *builder) setGlobal(line int, k key, text string) {
 func (b *builder) spend(line, count int, what string) bool {
 	if count > 1 {
 		if b.expanded += count; b.expanded > MaxExpansion {
-			b.failf(line, "with %s, the file's ranges expand past the limit of %d; narrow them", quote(what), MaxExpansion)
+			b.failf(line, "with %s, the file's ranges expand past the limit of %d; narrow them", escape.Quote(what), MaxExpansion)
 		}
 	}
 	return !b.failed()

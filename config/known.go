@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -118,20 +119,11 @@ func (k key) parse(text string) (int, error) {
 	case text == "":
 		return 0, fmt.Errorf("%s has no value", k.name)
 	case err == nil && base == 10 && text[0] == '0' && v > 7:
-		return 0, fmt.Errorf("%s is %s, which could be octal or decimal; leave out the leading zero", k.name, quote(text))
+		return 0, fmt.Errorf("%s is %s, which could be octal or decimal; leave out the leading zero", k.name, escape.Quote(text))
 	case err == nil && int64(k.min) <= v && v <= int64(k.max):
 		return int(v), nil
 	case k.max == 1:
-		return 0, fmt.Errorf("%s is %s; write 0 or 1, or false or true", k.name, quote(text))
+		return 0, fmt.Errorf("%s is %s; write 0 or 1, or false or true", k.name, escape.Quote(text))
 	}
-	return 0, fmt.Errorf("%s is %s; write a whole number from %d to %d", k.name, quote(text), k.min, k.max)
-}
-
-// quote makes text from a file safe and short enough for a one-line message.
-func quote(s string) string {
-	const limit = 60
-	if len(s) > limit {
-		return strconv.Quote(s[:limit]) + "..."
-	}
-	return strconv.Quote(s)
+	return 0, fmt.Errorf("%s is %s; write a whole number from %d to %d", k.name, escape.Quote(text), k.min, k.max)
 }

@@ -1,15 +1,15 @@
 package config
 
 import (
-	"bytes"
-	"encoding/binary"
 	"errors"
 	"io"
 	"io/fs"
 	"os"
 	"strings"
 	"unicode"
-	"unicode/utf16"
+
+	encoding "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // Load reads a configuration file, of either kind, as it applies to host. Any
@@ -67,22 +67,11 @@ var editorHabits = strings.NewReplacer(
 	"\u00a0", " ", "\u202f", " ",
 )
 
+// decodeText reads UTF-8, or UTF-16 after its byte order mark. Other encodings can
+// differ from UTF-8 only in comments.
 func decodeText(data []byte) string {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(data, []byte("\xff\xfe")):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(data, []byte("\xfe\xff")):
-		order = binary.BigEndian
-	default:
-		// Other encodings can differ from UTF-8 only in comments.
-		return editorHabits.Replace(strings.ToValidUTF8(string(data), "?"))
-	}
-	units := make([]uint16, len(data)/2)
-	for i := range units {
-		units[i] = order.Uint16(data[2*i:])
-	}
-	return editorHabits.Replace(string(utf16.Decode(units)))
+	text, _, _ := transform.Bytes(encoding.BOMOverride(encoding.UTF8.NewDecoder()), data) // it replaces what is invalid
+	return editorHabits.Replace(string(text))
 }
 
 // splitLines cuts text into lines without trailing space, and checks that it

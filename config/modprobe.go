@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -49,7 +50,7 @@ func (b *builder) readModprobe(lines []string) {
 			id := [2]string{o.module, o.name}
 			if at, repeated := index[id]; repeated {
 				if old := options[at]; old.value() != o.value() {
-					b.warnf(o.line, "%s replaces its value on line %d; repeats do not add up", quote(o.name), old.line)
+					b.warnf(o.line, "%s replaces its value on line %d; repeats do not add up", escape.Quote(o.name), old.line)
 				}
 				options[at] = o
 			} else {
@@ -73,7 +74,7 @@ func (b *builder) parseModprobeLine(line int, text string) (options []option) {
 	case len(head) == 0:
 		return nil
 	case !isModprobeCommand(head[0]):
-		b.failf(line, `%s is not a modprobe command; start the line with "options lnet", or end the line before it with a backslash`, quote(head[0]))
+		b.failf(line, `%s is not a modprobe command; start the line with "options lnet", or end the line before it with a backslash`, escape.Quote(head[0]))
 		return nil
 	case head[0] != "options":
 		return nil
@@ -88,14 +89,14 @@ func (b *builder) parseModprobeLine(line int, text string) (options []option) {
 		b.ignore(line, "the ko2iblnd-opa profile", "it applies only to Omni-Path adapters")
 		return nil
 	default:
-		b.ignore(line, "module "+quote(head[1]), "only the options of lnet, ksocklnd and ko2iblnd are read")
+		b.ignore(line, "module "+escape.Quote(head[1]), "only the options of lnet, ksocklnd and ko2iblnd are read")
 		return nil
 	}
 	words := b.splitWords(line, text)
 	for _, word := range words[min(2, len(words)):] {
 		name, raw, ok := strings.Cut(word.raw, "=")
 		if name = strings.ReplaceAll(name, joinMark, ""); !ok || name == "" {
-			b.failf(word.line, "%s is not NAME=VALUE; put no spaces around =, and quotes around a value that has spaces", quote(word.value()))
+			b.failf(word.line, "%s is not NAME=VALUE; put no spaces around =, and quotes around a value that has spaces", escape.Quote(word.value()))
 		}
 		options = append(options, option{module, strings.ReplaceAll(strings.ToLower(name), "-", "_"), raw, word.line})
 	}
@@ -220,18 +221,18 @@ func (b *builder) applyLNetOption(o option) {
 	case o.name == "forwarding" && (word == "enabled" || word == "disabled"):
 		b.setGlobal(o.line, routingKey, strconv.FormatBool(word == "enabled"))
 	case o.name == "forwarding" && word != "":
-		b.failf(o.line, "forwarding is %s; write enabled or disabled", quote(word))
+		b.failf(o.line, "forwarding is %s; write enabled or disabled", escape.Quote(word))
 	case o.name == "accept" && (word == "secure" || word == "all"):
 		b.Options["lnet.accept"] = word
 	case o.name == "accept" && word == "none":
 		b.ignore(o.line, "accept=none", "the program, not the file, decides whether its node listens")
 	case o.name == "accept":
-		b.failf(o.line, "accept is %s; write secure, all or none", quote(word))
+		b.failf(o.line, "accept is %s; write secure, all or none", escape.Quote(word))
 	default:
 		b.ignoreOption(o)
 	}
 }
 
 func (b *builder) ignoreOption(o option) {
-	b.ignore(o.line, "the "+o.module+" option "+quote(o.name), "it has no counterpart here")
+	b.ignore(o.line, "the "+o.module+" option "+escape.Quote(o.name), "it has no counterpart here")
 }

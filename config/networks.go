@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -48,7 +49,7 @@ func (b *builder) parseNetworks(line int, text string) (nis []NI) {
 	for _, entry := range splitOutside(text, ",") {
 		m := networkSyntax.FindStringSubmatch(entry)
 		if m == nil || entry == "" {
-			b.failf(line, "%s is not a list of networks; write one as in \"tcp(eth0),o2ib1(ib0,ib1)\", with its quotes", quote(text))
+			b.failf(line, "%s is not a list of networks; write one as in \"tcp(eth0),o2ib1(ib0,ib1)\", with its quotes", escape.Quote(text))
 			return nil
 		}
 		net := b.net(line, m[1])
@@ -68,7 +69,7 @@ func (b *builder) parseInterfaces(line int, text string) (names []string) {
 	for _, entry := range splitOutside(text, ",") {
 		m := interfaceSyntax.FindStringSubmatch(entry)
 		if m == nil {
-			b.failf(line, "%s is not the name of an interface; write one such as eth0, with commas between several", quote(entry))
+			b.failf(line, "%s is not the name of an interface; write one such as eth0, with commas between several", escape.Quote(entry))
 			return nil
 		}
 		b.noteCPTs(line, m[2])
@@ -108,7 +109,7 @@ func (b *builder) addressRange(line int, text string) wire.Pattern {
 	pattern, err := wire.ParsePattern(text + "@tcp")
 	if err != nil {
 		_, cause, _ := strings.Cut(err.Error(), `": `)
-		b.failf(line, "%s is not a range of addresses: %s", quote(text), cause)
+		b.failf(line, "%s is not a range of addresses: %s", escape.Quote(text), cause)
 	}
 	return pattern
 }
@@ -118,7 +119,7 @@ func (b *builder) addressRange(line int, text string) wire.Pattern {
 func (b *builder) readIP2Nets(o option) {
 	for line, fields := range o.rules() {
 		if len(fields) < 2 {
-			b.failf(line, "the ip2nets rule %s has no addresses; write one as in \"tcp(eth0) 192.0.2.*\"", quote(fields[0]))
+			b.failf(line, "the ip2nets rule %s has no addresses; write one as in \"tcp(eth0) 192.0.2.*\"", escape.Quote(fields[0]))
 		}
 		nis := b.parseNetworks(line, fields[0])
 		var ranges []wire.Pattern
@@ -157,7 +158,7 @@ func (b *builder) readRoutes(o option) {
 			route.Hops, gatewayTexts = b.hops(line, fields[1]), fields[2:]
 		}
 		if len(gatewayTexts) == 0 {
-			b.failf(line, "the route %s has no gateway; write one as in \"o2ib1 192.0.2.1@tcp\"", quote(strings.Join(fields, " ")))
+			b.failf(line, "the route %s has no gateway; write one as in \"o2ib1 192.0.2.1@tcp\"", escape.Quote(strings.Join(fields, " ")))
 		}
 		var gateways []wire.NID
 		for i, text := range gatewayTexts {
@@ -166,7 +167,7 @@ func (b *builder) readRoutes(o option) {
 				text, priority = text[:colon], uint32(b.value(line, priorityKey, text[colon+1:]))
 			}
 			if i > 0 && priority != route.Priority {
-				b.warnf(line, "the gateways to %s differ in priority, but the last one's covers the whole rule; give each a rule of its own", quote(fields[0]))
+				b.warnf(line, "the gateways to %s differ in priority, but the last one's covers the whole rule; give each a rule of its own", escape.Quote(fields[0]))
 			}
 			route.Priority = priority
 			for _, nid := range b.expandBrackets(line, text) {
@@ -206,7 +207,7 @@ func (b *builder) hops(line int, text string) int {
 func (b *builder) expandBrackets(line int, text string) []string {
 	const longest = 4096 // the kernel's limit on a whole rule
 	if len(text) > longest {
-		b.failf(line, "%s is longer than %d characters", quote(text), longest)
+		b.failf(line, "%s is longer than %d characters", escape.Quote(text), longest)
 	}
 	var choices [][]string
 	count := 1
@@ -218,7 +219,7 @@ func (b *builder) expandBrackets(line int, text string) []string {
 		var list string
 		var closed bool
 		if list, rest, closed = strings.Cut(after, "]"); !closed {
-			b.failf(line, "%s lacks its closing ]", quote(text))
+			b.failf(line, "%s lacks its closing ]", escape.Quote(text))
 		}
 		items := b.listItems(line, list)
 		choices, count = append(choices, items), min(count*len(items), MaxExpansion+1)
@@ -249,7 +250,7 @@ func (b *builder) listItems(line int, list string) (items []string) {
 		// A range of numbers is written as a range of numeric NIDs is.
 		numbers, err := wire.ParseNIDList("[" + item + "]@gni")
 		if err != nil {
-			b.failf(line, "%s is not a range; write one as in [1-9] or [1-9/2], the lower number first", quote(item))
+			b.failf(line, "%s is not a range; write one as in [1-9] or [1-9/2], the lower number first", escape.Quote(item))
 		}
 		nids, err := numbers.Expand(MaxExpansion - len(items))
 		if err != nil {

@@ -8,6 +8,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -56,9 +57,9 @@ func (b *builder) readSection(section field) {
 			b.readSetting(section.name, f)
 		}
 	case "statistics", "ping", "discover", "manage":
-		b.ignore(section.line, "the section "+quote(section.name), "it is a report, not a setting")
+		b.ignore(section.line, "the section "+escape.Quote(section.name), "it is a report, not a setting")
 	default:
-		b.failf(section.line, "%s is not a section of lnetctl YAML; write net, ip2nets, route, peer, udsp, global, routing, buffers or numa, or indent this line", quote(section.name))
+		b.failf(section.line, "%s is not a section of lnetctl YAML; write net, ip2nets, route, peer, udsp, global, routing, buffers or numa, or indent this line", escape.Quote(section.name))
 	}
 }
 

@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/lnetgo/lnetgo/internal/escape"
 )
 
 // field is one key of a YAML mapping. Files are walked as trees of nodes, not
@@ -90,7 +92,7 @@ func (b *builder) failSyntax(lines []string, err error) {
 	if strings.Contains(cause, "alphabetic or numeric") || strings.Contains(cause, "unknown anchor") {
 		cure = "put quotes around a value that starts with *"
 	}
-	b.failf(line, "not valid YAML (%s); %s", strings.Trim(quote(cause), `"`), cure)
+	b.failf(line, "not valid YAML (%s); %s", strings.Trim(escape.Quote(cause), `"`), cure)
 }
 
 func failsWith(lines []string, cause string) bool {
@@ -161,7 +163,7 @@ func (b *builder) fields(f field) (fields []field) {
 	var merged []field
 	for _, item := range f.items() {
 		if item.node.Kind != yaml.MappingNode {
-			b.failf(item.line, "%s should hold lines of the form \"key: value\", indented below it", quote(f.name))
+			b.failf(item.line, "%s should hold lines of the form \"key: value\", indented below it", escape.Quote(f.name))
 			return nil
 		}
 		for pair := range slices.Chunk(item.node.Content, 2) {
@@ -186,7 +188,7 @@ func (b *builder) fields(f field) (fields []field) {
 // text returns the single value of f.
 func (b *builder) text(f field) string {
 	if f.node.Kind != yaml.ScalarNode {
-		b.failf(f.line, "%s should have a single value; check the indentation below it, and put quotes around a value that starts with [", quote(f.name))
+		b.failf(f.line, "%s should have a single value; check the indentation below it, and put quotes around a value that starts with [", escape.Quote(f.name))
 	}
 	if f.isEmpty() {
 		return ""
@@ -204,7 +206,7 @@ func (b *builder) numbered(f field) (values []field) {
 		}
 		for _, value := range b.fields(item) {
 			if _, err := strconv.Atoi(value.name); err != nil {
-				b.failf(value.line, "%s cannot stand among the numbered %s; check its indentation", quote(value.name), f.name)
+				b.failf(value.line, "%s cannot stand among the numbered %s; check its indentation", escape.Quote(value.name), f.name)
 			}
 			values = append(values, value)
 		}
@@ -236,9 +238,9 @@ func (b *builder) entries(section field, known ...string) (entries []entry) {
 
 func (b *builder) unknownKey(f field, section string) {
 	if isSection(f.name) {
-		b.failf(f.line, "the section %s is indented into %s; move it to the start of its line", quote(f.name), quote(section))
+		b.failf(f.line, "the section %s is indented into %s; move it to the start of its line", escape.Quote(f.name), escape.Quote(section))
 	}
-	b.ignore(f.line, quote(f.name), "lnetctl has no such key in "+quote(section)+"; check its spelling and indentation")
+	b.ignore(f.line, escape.Quote(f.name), "lnetctl has no such key in "+escape.Quote(section)+"; check its spelling and indentation")
 }
 
 // all returns each field of that name.
@@ -255,7 +257,7 @@ func (b *builder) optional(e entry, name string) (field, bool) {
 	}
 	for _, f := range all[1:] {
 		if b.text(f) != b.text(all[0]) {
-			b.failf(f.line, "%s already has a value on line %d; start a new entry of %s with a dash", quote(name), all[0].line, quote(e.kind))
+			b.failf(f.line, "%s already has a value on line %d; start a new entry of %s with a dash", escape.Quote(name), all[0].line, escape.Quote(e.kind))
 		}
 	}
 	return all[0], true
@@ -266,7 +268,7 @@ func (b *builder) required(e entry, name string) (int, string) {
 	f, _ := b.optional(e, name)
 	text := b.text(f)
 	if text == "" {
-		b.failf(f.line, "this entry of %s has no %s", quote(e.kind), quote(name))
+		b.failf(f.line, "this entry of %s has no %s", escape.Quote(e.kind), escape.Quote(name))
 	}
 	return f.line, text
 }

@@ -4,10 +4,11 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"unicode"
-	"unicode/utf8"
 
+	"github.com/spf13/cobra"
 	"golang.org/x/term"
+
+	"github.com/lnetgo/lnetgo/internal/escape"
 )
 
 func isTerminal(w io.Writer) bool {
@@ -19,27 +20,12 @@ func isTerminal(w io.Writer) bool {
 // would obey them.
 func safeOutput(w io.Writer) io.Writer {
 	if isTerminal(w) {
-		return escaper{w}
+		return escape.Writer(w)
 	}
 	return w
 }
 
-// escaper writes what is not printable text as \xNN.
-type escaper struct{ w io.Writer }
-
-func (e escaper) Write(b []byte) (int, error) {
-	var text []byte
-	for rest := b; len(rest) > 0; {
-		r, size := utf8.DecodeRune(rest)
-		if r == '\n' || r == '\t' || r != utf8.RuneError && unicode.IsPrint(r) {
-			text = append(text, rest[:size]...)
-		} else {
-			text, size = fmt.Appendf(text, `\x%02x`, rest[0]), 1
-		}
-		rest = rest[size:]
-	}
-	if _, err := e.w.Write(text); err != nil {
-		return 0, err
-	}
-	return len(b), nil
+// warner returns the function that prints a warning of cmd's.
+func warner(cmd *cobra.Command) func(string) {
+	return func(text string) { fmt.Fprintf(cmd.ErrOrStderr(), "warning: %s\n", escape.Line(text)) }
 }

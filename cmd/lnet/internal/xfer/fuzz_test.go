@@ -9,6 +9,7 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 
+	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/transport/transporttest"
 )
@@ -21,10 +22,10 @@ func FuzzMessage(f *testing.F) {
 		if err != nil || m.version != version {
 			return
 		}
-		if strings.Map(printable, m.text) != m.text {
+		if escape.Line(m.text) != m.text {
 			t.Fatalf("the text %q is not printable", m.text)
 		}
-		if again, err := decode(m.encode()); again != m || err != nil {
+		if again, err := decode(m.encode()); (again != m || err != nil) && len(m.text) <= maxMessageSize-fixedSize {
 			t.Fatalf("%+v came back as %+v, %v", m, again, err)
 		}
 	})

@@ -22,8 +22,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"strings"
-	"unicode"
+
+	"github.com/lnetgo/lnetgo/internal/escape"
 )
 
 const (
@@ -95,13 +95,6 @@ func decode(b []byte) (message, error) {
 		return message{}, fmt.Errorf("unknown kind %d", m.kind)
 	}
 	m.chunks, m.bytes, m.digest = field(1), int64(field(2)), field(3)
-	m.text = strings.Map(printable, string(b[fixedSize:min(len(b), maxMessageSize)]))
+	m.text = escape.Line(string(b[fixedSize:min(len(b), maxMessageSize)]))
 	return m, nil
-}
-
-func printable(r rune) rune {
-	if r == unicode.ReplacementChar || !unicode.IsPrint(r) {
-		return '?'
-	}
-	return r
 }

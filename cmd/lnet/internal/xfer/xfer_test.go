@@ -292,7 +292,7 @@ func TestFails(t *testing.T) {
 	scenario(t, "a failed commit", func(r *rig) {
 		r.sink.commitErr = errors.New("quota\x1b[2J")
 		r.begin(strings.NewReader("data"))
-		r.wantFailure("ended the transfer: quota?[2J", "quota")
+		r.wantFailure(`ended the transfer: quota\x1b[2J`, "quota")
 	})
 	scenario(t, "an unreadable source", func(r *rig) {
 		r.begin(io.MultiReader(strings.NewReader("data"), iotest.ErrReader(errors.New("bad sector"))))
