@@ -78,7 +78,7 @@ func (v *verb) run(cmd *cobra.Command, args []string) error {
 		doc = append(indented.Bytes(), '\n')
 	}
 	if v.output != "" {
-		return badFile(replaceFile(v.output, doc))
+		return badFile(replaceFile(v.output, doc, warner(cmd)))
 	}
 	_, err = cmd.OutOrStdout().Write(doc)
 	return err

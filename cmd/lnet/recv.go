@@ -39,7 +39,7 @@ func (r *recvCommand) run(cmd *cobra.Command) error {
 	output, summary := xfer.Stream(safeOutput(cmd.OutOrStdout())), cmd.ErrOrStderr()
 	if !isStandardOutput(r.output) {
 		var err error
-		if output, err = xfer.Create(r.output); err != nil {
+		if output, err = xfer.Create(r.output, warner(cmd)); err != nil {
 			return badFile(err)
 		}
 		summary = cmd.OutOrStdout()

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"io"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -54,13 +53,9 @@ func (s *sendCommand) run(cmd *cobra.Command, args []string) error {
 		}
 		defer input.Close()
 	}
-	source := xfer.Source{Reader: input, Size: -1}
-	if info, err := input.Stat(); err != nil {
+	source, err := xfer.FileSource(input)
+	if err != nil {
 		return badFile(err)
-	} else if info.IsDir() {
-		return usagef("%s is a directory; pipe it through tar", input.Name())
-	} else if at, _ := input.Seek(0, io.SeekCurrent); info.Mode().IsRegular() && info.Size() > at {
-		source.Size = info.Size() - at
 	}
 	if !cmd.Flags().Changed("timeout") {
 		source.ConnectTimeout = pingTimeout

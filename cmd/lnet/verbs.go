@@ -188,8 +188,8 @@ func newExportCommand() *cobra.Command {
 }
 
 // replaceFile leaves the old file as it was unless all of data is written.
-func replaceFile(path string, data []byte) error {
-	file, err := xfer.Create(path)
+func replaceFile(path string, data []byte, warn func(string)) error {
+	file, err := xfer.Create(path, warn)
 	if err != nil {
 		return err
 	}

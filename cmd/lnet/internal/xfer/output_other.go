@@ -11,3 +11,5 @@ import (
 func createNameless(string, fs.FileMode) *os.File { return nil }
 
 func giveName(*os.File, string) error { return errors.ErrUnsupported }
+
+func whyNotReplaceable(_, _ string) string { return "" }

@@ -19,7 +19,7 @@ func must(t *testing.T, err error) {
 
 func drafted(t *testing.T, path, text string) Output {
 	t.Helper()
-	output, err := Create(path)
+	output, err := Create(path, func(string) {})
 	must(t, err)
 	t.Cleanup(func() { output.Close() })
 	_, err = output.Write([]byte(text))
@@ -72,7 +72,7 @@ func TestOutputInPlace(t *testing.T) {
 
 	fifo := filepath.Join(t.TempDir(), "fifo")
 	must(t, syscall.Mkfifo(fifo, 0o600))
-	output, err := Create(fifo) // with no reader yet
+	output, err := Create(fifo, nil) // with no reader yet
 	must(t, err)
 	read := make(chan struct{})
 	go func() {
@@ -113,7 +113,7 @@ func TestOutputRefused(t *testing.T) {
 	for path, text := range map[string]string{
 		dir: "is a directory", dir + "/new/": "is a directory", dir + "/no/file": dir + "/no/file: no such file", "": "is a directory",
 	} {
-		_, err := Create(path)
+		_, err := Create(path, func(string) {})
 		wantError(t, err, text)
 	}
 }

@@ -24,16 +24,6 @@ const (
 	goneAfter = time.Second
 )
 
-// Source is what Send sends.
-type Source struct {
-	io.Reader
-	// Size is for the receiver's progress bar, and -1 if it is unknown.
-	Size int64
-	// ConnectTimeout bounds the first ping, and then the wait for an answer to
-	// the offer. Zero means Options.Timeout.
-	ConnectTimeout time.Duration
-}
-
 // outgoing is one buffer of the sender, and the chunk in it.
 type outgoing struct {
 	op      transport.Op
