@@ -19,9 +19,11 @@ type Tx struct {
 	// Probe marks a test of the path, such as a recovery ping. It dials at once in
 	// spite of any back-off, and takes a small message's way whatever its size.
 	Probe bool
-	// Lone hints that the node has nothing else under way, so that holding the
-	// message back for a batch would gain nothing.
+	// Lone hints that the node has nothing else under way to this peer, so that
+	// holding the message back for a batch would gain nothing.
 	Lone bool
+	// Owner is the sender's own record of the message. A backend ignores it.
+	Owner any
 
 	next *Tx
 }
