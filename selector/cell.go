@@ -136,7 +136,8 @@ type PeerNI struct {
 	heardBy   atomic.Uint64         // a localSet
 	everHeard atomic.Bool
 	failures  atomic.Pointer[failureCounts] // nil until the first
-	_         [16]byte                      // fills two cache lines, which makes the allocator align it
+	avoided   atomic.Pointer[[]*Route]      // see SetAvoided
+	_         [8]byte                       // fills two cache lines, which makes the allocator align it
 }
 
 // ID returns the address to send to. Its PID is wire.LustrePID unless the peer's

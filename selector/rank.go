@@ -26,7 +26,7 @@ const (
 	shiftSuspect       = 57
 	shiftStray         = 56 // a resend does not keep the end that S5 or S43 would have it keep
 	shiftUsed          = 54 // 2 bits: how many of source, peer NI and pair have been tried
-	shiftUnwanted      = 53 // a forwarded message leaves the NI it names
+	shiftUnwanted      = 53 // a forwarded message leaves the NI it names, or another takes a route that is not proven
 	shiftOtherGateway  = 52 // no policy prefers the gateway
 	shiftRoutePriority = 20 // 32 bits
 	shiftHops          = 12 // 8 bits

@@ -28,6 +28,7 @@ type RouteSpec struct {
 type Route struct {
 	spec    RouteSpec
 	dead    atomic.Bool
+	proven  atomic.Bool
 	gateway atomic.Pointer[PeerNI]
 	rules   atomic.Pointer[ruleSet] // the policies that prefer its gateway, or nil
 }
@@ -39,11 +40,40 @@ func (r *Route) Spec() RouteSpec { return r.spec }
 func (r *Route) Alive() bool { return !r.dead.Load() }
 
 // SetAlive records the outcome of checking the gateway.
-func (r *Route) SetAlive(alive bool) { r.dead.Store(!alive) }
+func (r *Route) SetAlive(alive bool) {
+	r.dead.Store(!alive)
+	if !alive {
+		r.proven.Store(false)
+	}
+}
+
+// Proven reports whether an answer has come through the route since it was added or
+// was last dead. This node's own messages prefer such routes.
+func (r *Route) Proven() bool { return r.proven.Load() }
+
+// SetProven records such an answer.
+func (r *Route) SetProven() {
+	if !r.proven.Load() {
+		r.proven.Store(true)
+	}
+}
 
 // Routes returns the routes in the order of their adding. The caller must not
 // change the slice.
 func (s *Selector) Routes() []*Route { return s.view.Load().routes }
+
+// RoutesTo returns the routes to one network. The caller must not change the slice.
+func (s *Selector) RoutesTo(net wire.Net) []*Route { return s.view.Load().routesTo[net] }
+
+// SetAvoided lists the routes that have failed to lead to ni. Messages to ni rank
+// them as suspect paths. The caller must not change the slice afterwards.
+func (ni *PeerNI) SetAvoided(routes []*Route) { ni.avoided.Store(&routes) }
+
+// Avoids reports whether SetAvoided has listed r.
+func (ni *PeerNI) Avoids(r *Route) bool {
+	routes := ni.avoided.Load()
+	return routes != nil && slices.Contains(*routes, r)
+}
 
 // AddRoute adds a route, and its gateway as a peer. If the gateway is or becomes
 // Multi-Rail, the route uses all its interfaces on local networks.
@@ -70,8 +100,6 @@ func (s *Selector) checkRouteSpec(v *view, spec RouteSpec) error {
 		return errors.New("not a valid network")
 	case spec.Net.Type() == wire.Lo || v.localsOn(spec.Net) != 0:
 		return errors.New("the network is local")
-	case spec.Gateway.IsLarge():
-		return errors.New("a gateway cannot have a large (IPv6) NID")
 	case s.Local(spec.Gateway) != nil:
 		return fmt.Errorf("the gateway %w", ErrOwnNID)
 	case v.localsOn(spec.Gateway.Net()) == 0:

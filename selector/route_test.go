@@ -57,7 +57,6 @@ func TestBadRouteIsRefusedWithTheReason(t *testing.T) {
 		"NID of this node": {Net: remote, Gateway: nid("1")},
 		"already exists":   {Net: remote, Gateway: nid("91"), Priority: 3},
 		"256 hops":         {Net: remote, Gateway: nid("92"), Hops: 256},
-		"large":            {Net: remote, Gateway: wire.MustParseNID("fd00::1@tcp")},
 	} {
 		if _, err := f.AddRoute(spec); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%v: %v, want %q", spec, err, want)

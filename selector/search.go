@@ -28,16 +28,18 @@ func (c *chooser) search(p *Path) error {
 	}
 
 	// S42: the destination's NIs are not ranked. Others than the named one serve
-	// only when that cannot be reached.
-	if !r.Dst.Removed() || c.exact {
-		if err = worse(err, c.searchRoutes(r.Dst, p)); err == nil {
-			return nil
-		}
-	}
-	for _, dst := range nis {
-		if dst != r.Dst || dst.Removed() {
-			if err = worse(err, c.searchRoutes(dst, p)); err == nil {
+	// only when that is down or cannot be reached.
+	for _, down := range [...]bool{false, true} {
+		if r.Dst.Down() == down && (!r.Dst.Removed() || c.exact) {
+			if err = worse(err, c.searchRoutes(r.Dst, p)); err == nil {
 				return nil
+			}
+		}
+		for _, dst := range nis {
+			if dst.Down() == down && (dst != r.Dst || dst.Removed()) {
+				if err = worse(err, c.searchRoutes(dst, p)); err == nil {
+					return nil
+				}
 			}
 		}
 	}
@@ -79,7 +81,7 @@ func (c *chooser) searchRoutes(dst *PeerNI, p *Path) error {
 	var best, locals ties
 	err := ErrNoRoute
 	for i, route := range routes {
-		if !route.Alive() {
+		if !route.Alive() || c.request.OnlyVia {
 			continue
 		}
 		nis, h := c.gateway(route, dst, &named)
@@ -99,10 +101,15 @@ func (c *chooser) searchRoutes(dst *PeerNI, p *Path) error {
 				h.route = route
 			}
 		}
+		h.base = bit(!c.request.Response && dst.Avoids(h.route)) << shiftSuspect
+		nis := named[:]
+		if peer := via.Peer(); c.request.OnlyVia && peer.multiRail {
+			nis = peer.nis
+		}
 		var own ties
-		if e := c.rankLocals(named[:], &h, &own); e != nil {
+		if e := c.rankLocals(nis, &h, &own); e != nil {
 			err = worse(err, e)
-		} else if (best.count == 0 || own.rank.path>>shiftUsed <= best.rank.path>>shiftUsed) && c.pickPair(named[:], &h, &own, p) {
+		} else if (best.count == 0 || own.rank.path>>shiftUsed <= best.rank.path>>shiftUsed) && c.pickPair(nis, &h, &own, p) {
 			c.note("the gateway was asked for")
 			p.Dst = dst
 			return nil
@@ -127,6 +134,7 @@ func (c *chooser) gateway(route *Route, dst *PeerNI, named *[1]*PeerNI) ([]*Peer
 	if rules := route.rules.Load(); rules == nil || !rules.meets(dst.resolved().rules) {
 		h.base |= 1 << shiftOtherGateway
 	}
+	h.base |= bit(dst.Avoids(route))<<shiftSuspect | bit(!route.Proven() && !c.request.Forward)<<shiftUnwanted
 	named[0] = route.gateway.Load()
 	if peer := named[0].Peer(); peer.multiRail {
 		return peer.nis, h

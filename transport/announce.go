@@ -86,7 +86,11 @@ func (n *Node) pushChange(known *acquaintance, to *selector.PeerNI) {
 	}
 	known.pushing, known.pushAgain = true, false
 	n.announced.pushing++
-	n.sendPush(Request{Target: to.ID(), Data: n.announced.info}, func(err error) {
+	push := Request{Target: to.ID(), Data: n.announced.info}
+	if from := known.routedFrom; from != nil && n.sel.Healthy(from.cell) {
+		push.Source = from.spec.NID
+	}
+	n.sendPush(push, func(err error) {
 		n.announced.pushing--
 		known.pushing = false
 		known.stale = known.stale || err != nil
@@ -98,7 +102,7 @@ func (n *Node) pushChange(known *acquaintance, to *selector.PeerNI) {
 
 func (n *Node) sendPush(r Request, then func(error)) {
 	r.Portal, r.MatchBits, r.Ack, r.Repeatable = wire.PingPortal, wire.PingMatchBits, true, true
-	n.sendOwn(r, wire.Put, purposeDiscovery, func(_ int, err error) {
+	n.sendOwn(r, wire.Put, purposeDiscovery, func(_ outcome, err error) {
 		if errors.Is(err, lnd.ErrTranslated) { // as on a shared NID, the node goes unannounced
 			err = nil
 		}
@@ -119,7 +123,7 @@ func (n *Node) reviewRails(now instant) instant {
 			n.watchRail(r)
 		}
 		r.deserted = false
-		if n.router.on {
+		if n.router.on && n.config.RouterCheckInterval != Off {
 			limit := max(n.netHeardAt(r.spec.NID.Net()), n.router.since) + n.config.routerSilence()
 			if r.deserted = now >= limit; !r.deserted {
 				next = min(next, limit)

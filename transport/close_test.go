@@ -37,6 +37,7 @@ func TestCallsOnAClosedNode(t *testing.T) {
 			"Attach": second(node.Attach(transport.Buffer{Portal: 1, Options: transport.OpPut})), "SetLazy": node.SetLazy(1, true),
 			"Alloc": second(node.Alloc(1)), "AddInterface": node.AddInterface(ctx, d.Interface("tcp")),
 			"RemoveInterface": node.RemoveInterface(ctx, node.ID().NID),
+			"ConfigurePeer":   node.ConfigurePeer(transport.StaticPeer{NIDs: []wire.NID{peer}}),
 			"AddPeer":         node.AddPeer(transport.StaticPeer{NIDs: []wire.NID{peer}}),
 			"AddRoute":        node.AddRoute(transport.Route{Net: wire.MustParseNet("o2ib"), Gateway: peer}),
 			"RemoveRoute":     node.RemoveRoute(wire.MustParseNet("o2ib"), peer), "RemovePeer": node.RemovePeer(peer),

@@ -16,6 +16,9 @@ import (
 // Off turns off a setting whose zero value means its default.
 const Off = -1
 
+// MaxInterfaces is the most local NIs that a node can have.
+const MaxInterfaces = selector.MaxLocals
+
 // Config describes a node. Every zero value works; the default stands in
 // brackets. With no interfaces, a node has only 0@lo.
 type Config struct {
@@ -60,7 +63,8 @@ type Config struct {
 	// Forward makes the node a router.
 	Forward       bool
 	RouterBuffers RouterBuffers
-	// RouterCheckInterval is the time between pings of a gateway [60 s].
+	// RouterCheckInterval is the time between pings of a gateway that works [60 s, or
+	// Off]. With Off, a router never announces a network down for being quiet.
 	RouterCheckInterval time.Duration
 	// RouterPingTimeout bounds such a ping [50 s].
 	RouterPingTimeout time.Duration
@@ -88,7 +92,8 @@ type Interface struct {
 	Credits, PeerCredits int
 }
 
-// StaticPeer is a peer whose NIDs discovery does not change.
+// StaticPeer lists the NIDs of a peer. Discovery does not change those of a peer in
+// Config.Peers, or of one given to ConfigurePeer.
 type StaticPeer struct {
 	// NIDs lists the primary first.
 	NIDs         []wire.NID
@@ -136,8 +141,15 @@ type Limits struct {
 	LazyTimeout  time.Duration
 }
 
+const defaultRouterCheckInterval = time.Minute
+
 // routerSilence is the longest that a node with a route may go without checking it.
-func (c *Config) routerSilence() time.Duration { return c.RouterCheckInterval + c.RouterPingTimeout }
+func (c *Config) routerSilence() time.Duration {
+	if c.RouterCheckInterval == Off {
+		return defaultRouterCheckInterval + c.RouterPingTimeout
+	}
+	return c.RouterCheckInterval + c.RouterPingTimeout
+}
 
 // maxCount keeps the sum of all limits within the tables' capacity.
 const maxCount = 1 << 21
@@ -159,7 +171,9 @@ func (c *Config) complete() error {
 	setting(&err, "TransactionTimeout", &c.TransactionTimeout, 180*time.Second, year)
 	setting(&err, "LNDTimeout", &c.LNDTimeout, lnd.DefaultTimeout, year)
 	setting(&err, "FailoverDelay", &c.FailoverDelay, 500*time.Millisecond, year)
-	setting(&err, "RouterCheckInterval", &c.RouterCheckInterval, time.Minute, year)
+	if c.RouterCheckInterval != Off {
+		setting(&err, "RouterCheckInterval", &c.RouterCheckInterval, defaultRouterCheckInterval, year)
+	}
 	setting(&err, "RouterPingTimeout", &c.RouterPingTimeout, 50*time.Second, year)
 	setting(&err, "RouterBuffers.Tiny", &b.Tiny, 4096, maxCount)
 	setting(&err, "RouterBuffers.Small", &b.Small, 4096, maxCount)

@@ -23,6 +23,10 @@ type acquaintance struct {
 	// NIDs for a node. It is told so once for each pair: see remote.shownFrom.
 	oneSource bool
 
+	// routedFrom is the source of a routed peer's discovery. A kernel ignores a routed
+	// push from a NID that it has no record of.
+	routedFrom *rail
+
 	pushing, pushAgain bool
 }
 
@@ -148,7 +152,11 @@ func (n *Node) runDiscovery(p *remote, from *rail, timeout time.Duration) {
 		// Until the peer proves to be one of ours, it must see a single NID.
 		if from == nil {
 			var path selector.Path
-			if err := n.sel.Select(&selector.Request{Dst: p.cell, Exact: true}, &path); err != nil {
+			err := n.sel.Select(&selector.Request{Dst: p.cell, Exact: true}, &path)
+			if errors.Is(err, ErrPreferredNI) && n.gatewayOf(p) != nil { // routed messages may leave from any NI
+				err = n.sel.Select(&selector.Request{Dst: p.cell, Exact: true, Unpinned: true}, &path)
+			}
+			if err != nil {
 				n.endDiscovery(p, PingResult{}, refusal(&ping, wire.Get, purposeDiscovery, n.noPath(p.cell, err)))
 				return
 			}
@@ -167,17 +175,22 @@ func (n *Node) runDiscovery(p *remote, from *rail, timeout time.Duration) {
 
 // introduceSelf is the second half of a discovery.
 func (n *Node) introduceSelf(p *remote, from *rail, timeout time.Duration, result PingResult) {
+	p.namesPeer = p.namesPeer || p.known == nil
 	known := n.learn(p, &result.PingInfo, result.Native)
 	push := Request{Target: p.id, Timeout: timeout}
+	if known.routedFrom = result.routedFrom; known.routedFrom != nil {
+		push.Source = known.routedFrom.spec.NID
+	}
 	switch {
 	case known.oneSource && from == nil: // it was one of ours, and is now a kernel
 		known.discovered = false
 		n.endDiscovery(p, result, nil)
 		return
+	case result.Features&wire.FeatureMultiRail == 0: // Lustre 2.10 takes no push, and sends no ping of its own
 	case known.oneSource && !from.info.Shared:
 		// This spares us the kernel's ping to PID 12345, which nobody would answer.
 		push.Source, push.OnlyTarget, push.Data = from.spec.NID, true, n.soleInfo(from)
-	case !known.oneSource && result.Features&wire.FeatureMultiRail != 0 && !n.config.DisableDiscovery:
+	case !known.oneSource && !n.config.DisableDiscovery:
 		push.Data, known.knowsUs = n.announced.info, true
 	}
 	done := func(err error) {

@@ -32,15 +32,7 @@ type puppet struct {
 }
 
 func infoOf(nids ...wire.NID) []byte {
-	info := wire.PingInfo{Features: wire.FeatureMultiRail | wire.FeatureDiscovery | wire.FeatureRoutingDisabled, PID: wire.LustrePID}
-	for _, nid := range nids {
-		info.NIs = append(info.NIs, wire.PingNI{NID: nid, Status: wire.StatusUp})
-	}
-	b, err := info.AppendBinary(nil)
-	if err != nil {
-		panic(err)
-	}
-	return b
+	return infoWith(wire.FeatureMultiRail|wire.FeatureDiscovery|wire.FeatureRoutingDisabled, nids...)
 }
 
 func (c *cluster) puppet(nid string, info []byte) *puppet {
@@ -73,7 +65,7 @@ func (p *puppet) Arrived(rx lnd.Rx) {
 		p.send(from, answer, nil)
 	case wire.Get:
 		answer.Type = wire.Reply
-		p.send(from, answer, p.info)
+		p.send(from, answer, p.info[:min(len(p.info), int(h.Length))])
 	}
 }
 
@@ -385,7 +377,7 @@ func TestMemoryOfAKnownPeerNI(t *testing.T) {
 			for ; len(peer.NIDs) < rails; i++ {
 				peer.NIDs = append(peer.NIDs, wire.NIDFromAddr(at("1").Net(), netip.AddrFrom4([4]byte{10, 1, byte(i >> 8), byte(i)})))
 			}
-			if err := node.AddPeer(peer); err != nil {
+			if err := node.ConfigurePeer(peer); err != nil {
 				t.Fatal(err)
 			}
 		}

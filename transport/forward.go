@@ -116,7 +116,8 @@ func (n *Node) forwardReceived(r *receipt, err error) {
 		n.finish(m, errorOf(m, lnd.StageTransfer, err))
 		return
 	}
-	m.request.Dst = dst.cell
+	// Only a Multi-Rail origin recognises an answer that comes from another of the destination's NIDs.
+	m.request.Dst, m.request.Exact = dst.cell, !r.origin.cell.Peer().MultiRail()
 	n.place(m)
 }
 

@@ -20,6 +20,9 @@ func (n *Node) learn(p *remote, info *wire.PingInfo, native bool) *acquaintance 
 		return known
 	}
 	spec, peer := n.specOf(p, info), p.cell.Peer()
+	if !peer.Static() {
+		spec.NIDs = n.withNames(spec)
+	}
 	if !peer.Static() && n.mayClaim(p, spec) && (spec.MultiRail != peer.MultiRail() || !slices.Equal(spec.NIDs, nidsOf(peer))) {
 		if _, err := n.setPeer(spec, known); err == nil {
 			n.notify(Change{Kind: PeerChanged, NID: spec.NIDs[0]})
@@ -53,18 +56,22 @@ func (n *Node) mayClaim(p *remote, spec selector.PeerSpec) bool {
 func (n *Node) specOf(p *remote, info *wire.PingInfo) selector.PeerSpec {
 	const multiRail = wire.FeatureMultiRail | wire.FeatureDiscovery
 	alone := selector.PeerSpec{NIDs: []wire.NID{p.id.NID}, PID: p.id.PID}
+	if peer := p.cell.Peer(); slices.ContainsFunc(peer.NIs(), n.wasAdded) { // the caller's list stands
+		alone.NIDs, alone.MultiRail = nidsOf(peer), peer.MultiRail() && info.Features&wire.FeatureMultiRail != 0
+	}
 	if info.Features&multiRail != multiRail || n.config.DisableDiscovery {
 		return alone
 	}
 	spec := selector.PeerSpec{PID: p.id.PID, MultiRail: !p.known.oneSource}
+	limit := n.config.Limits.PeerNIDs
 	for _, ni := range info.NIs {
-		if !slices.Contains(spec.NIDs, ni.NID) {
+		if len(spec.NIDs) <= limit && !slices.Contains(spec.NIDs, ni.NID) {
 			spec.NIDs = append(spec.NIDs, ni.NID)
 		}
 	}
-	if limit := n.config.Limits.PeerNIDs; len(spec.NIDs) > limit {
+	if len(spec.NIDs) > limit {
 		n.stats.Refused.PeerNIDs++
-		n.warn("ignored the NIDs that a peer listed: too many", "peer", p.id, "count", len(spec.NIDs), "limit", limit)
+		n.warn("ignored the NIDs that a peer listed: too many", "peer", p.id, "count", len(info.NIs), "limit", limit)
 		return alone
 	}
 	const averageNIDs = 8
@@ -80,27 +87,66 @@ func (n *Node) specOf(p *remote, info *wire.PingInfo) selector.PeerSpec {
 	return spec
 }
 
+func (n *Node) wasAdded(cell *selector.PeerNI) bool { return n.remoteOf(cell).added }
+
+// withNames returns spec's NIDs and those by which callers know the peer, listed or
+// not: its primary NID, which stays the first, and those that they first gave. A
+// list that starts with a NID new to us is that of another node.
+func (n *Node) withNames(spec selector.PeerSpec) []wire.NID {
+	first := n.sel.Lookup(wire.ProcessID{NID: spec.NIDs[0], PID: spec.PID})
+	if first == nil || len(spec.NIDs) == 1 && !spec.MultiRail {
+		return spec.NIDs
+	}
+	peer := first.Peer()
+	if peer.Static() || !peer.MultiRail() && len(peer.NIs()) == 1 {
+		return spec.NIDs
+	}
+	nids := []wire.NID{peer.Primary()}
+	for _, nid := range spec.NIDs {
+		if nid != nids[0] {
+			nids = append(nids, nid)
+		}
+	}
+	for _, cell := range peer.NIs() {
+		if n.remoteOf(cell).namesPeer && len(nids) < n.config.Limits.PeerNIDs && !slices.Contains(nids, cell.NID()) {
+			nids = append(nids, cell.NID())
+		}
+	}
+	return nids
+}
+
 // learnStatus takes in which of the peer's own NIs are up, and what that means for
-// the routes through it.
+// the routes through it. An NI that the peer does not list is down.
 func (n *Node) learnStatus(p *remote, info *wire.PingInfo) {
-	for _, listed := range info.NIs {
-		cell := n.sel.Lookup(wire.ProcessID{NID: listed.NID, PID: p.id.PID})
-		down := listed.Status == wire.StatusDown
-		if cell == nil || !p.Owns(listed.NID) || cell.Down() == down {
-			continue
+	entryOf := func(cell *selector.PeerNI) int {
+		return slices.IndexFunc(info.NIs, func(ni wire.PingNI) bool { return ni.NID == cell.NID() })
+	}
+	cells := p.cell.Peer().NIs()
+	if slices.ContainsFunc(cells, func(cell *selector.PeerNI) bool { return entryOf(cell) >= 0 }) {
+		for _, cell := range cells {
+			i := entryOf(cell)
+			n.remoteOf(cell).unlisted = i < 0
+			n.setPeerNIDown(cell, i < 0 || info.NIs[i].Status == wire.StatusDown)
 		}
-		cell.SetDown(down)
-		if !down {
-			n.notify(Change{Kind: PeerInterfaceUp, NID: listed.NID})
-			continue
-		}
-		n.notify(Change{Kind: PeerInterfaceDown, NID: listed.NID})
-		n.watchPeer(n.remoteOf(cell))
-		n.evacuate(func(m *message) bool { return m.path.Next == cell })
 	}
 	if g := n.gatewayOf(p); g != nil {
 		n.judgeRoutes(g, info, nil)
 	}
+}
+
+func (n *Node) setPeerNIDown(cell *selector.PeerNI, down bool) {
+	if cell.Removed() || cell.Down() == down {
+		return
+	}
+	cell.SetDown(down)
+	if !down {
+		n.notify(Change{Kind: PeerInterfaceUp, NID: cell.NID()})
+		n.watchAiling(cell.Peer())
+		return
+	}
+	n.notify(Change{Kind: PeerInterfaceDown, NID: cell.NID()})
+	n.watchPeer(n.remoteOf(cell))
+	n.evacuate(func(m *message) bool { return m.path.Next == cell })
 }
 
 func (n *Node) pushReceived(r *receipt, err error) {

@@ -2,6 +2,7 @@ package transport
 
 import (
 	"cmp"
+	"fmt"
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
@@ -60,10 +61,16 @@ type message struct {
 	reply    *receipt   // a REPLY that is being stored in data
 
 	op       *Op
-	then     func(length int, err error) // runs under the lock, in place of op.Done
-	source   *receipt                    // what a REPLY answers, or a forwarded message came in
-	debtor   *remote                     // whose share of Limits.Responses it uses
+	then     func(outcome, error) // runs under the lock, in place of op.Done
+	source   *receipt             // what a REPLY answers, or a forwarded message came in
+	debtor   *remote              // whose share of Limits.Responses it uses
 	directRx lnd.Rx
+}
+
+// outcome is what one of LNet's own requests learns when it ends.
+type outcome struct {
+	length     int
+	routedFrom *rail // the source of its last attempt, if that was routed
 }
 
 type role uint8
@@ -172,6 +179,9 @@ func (n *Node) describe(path *selector.Request, r *Request, target wire.ProcessI
 	}
 	if r.Via.IsValid() && r.Via != target.NID {
 		path.Via = n.sel.Lookup(wire.ProcessID{NID: r.Via, PID: wire.LustrePID})
+		if path.OnlyVia = r.onlyVia; r.onlyVia && path.Via == nil {
+			return fmt.Errorf("gateway %s: %w", r.Via, ErrNotFound)
+		}
 	}
 	return nil
 }
@@ -181,18 +191,18 @@ func (n *Node) isSelf(id wire.ProcessID) bool {
 }
 
 // sendOwn starts one of LNet's own requests. It always calls then, perhaps at once.
-func (n *Node) sendOwn(r Request, kind wire.MsgType, why purpose, then func(length int, err error)) {
+func (n *Node) sendOwn(r Request, kind wire.MsgType, why purpose, then func(outcome, error)) {
 	if n.phase != running {
-		then(0, ErrClosed)
+		then(outcome{}, ErrClosed)
 		return
 	}
 	m, err := n.newRequest(&r, kind, why, lnd.Bytes(r.Data))
 	if err != nil {
-		then(0, refusal(&r, kind, why, err))
+		then(outcome{}, refusal(&r, kind, why, err))
 		return
 	}
 	m.then = then
-	m.request.Probe, m.tx.Probe = why == purposeProbe, why == purposeProbe
+	m.request.Probe, m.tx.Probe = why == purposeProbe && !m.request.OnlyVia, why == purposeProbe
 	n.place(m)
 }
 
@@ -207,6 +217,10 @@ func (n *Node) finish(m *message, err *Error) {
 		n.stats.SuccessfulResends++
 	}
 	op, then, source := m.op, m.then, m.source
+	var routedFrom *rail
+	if m.path.Next != m.path.Dst {
+		routedFrom = m.rail
+	}
 	if rx := m.directRx; rx != nil && m.tx.ID == 0 { // never handed over
 		n.later(action{other: rx.Drop})
 	}
@@ -216,7 +230,7 @@ func (n *Node) finish(m *message, err *Error) {
 		op.Length, op.Err = length, failure
 		n.later(action{done: op})
 	case then != nil:
-		then(length, failure)
+		then(outcome{length, routedFrom}, failure)
 	case source != nil:
 		n.conclude(source, failure)
 	}

@@ -48,8 +48,11 @@ type Node struct {
 	announced announcement
 	watched   map[pathKey]*watch
 	gateways  map[wire.NID]*gateway
-	router    router
-	stats     Stats
+	// removedRoutes lists, by remote network, the gateways whose route to it was removed.
+	removedRoutes map[wire.Net][]wire.NID
+	linkLosses    int // counts the times that a local NI lost its link or was removed
+	router        router
+	stats         Stats
 }
 
 // phase only rises.
@@ -98,7 +101,7 @@ func New(ctx context.Context, c Config) (*Node, error) {
 	err := errors.Join(each(c.Interfaces, func(i Interface) error { return n.AddInterface(ctx, i) }))
 	if err == nil {
 		err = errors.Join(
-			each(c.Peers, n.AddPeer),
+			each(c.Peers, n.ConfigurePeer),
 			each(c.Policies, func(p Policy) error { return n.AddPolicy(p, -1) }))
 	}
 	if err == nil { // last, since a route is checked as soon as it is added

@@ -49,6 +49,8 @@ type Request struct {
 	Via wire.NID
 	// Near says where Data is, so that the nearest adapter is preferred.
 	Near NUMAHint
+
+	onlyVia bool // no other gateway than Via may be taken
 }
 
 // NUMAHint names a NUMA node. The zero value names none.

@@ -35,6 +35,11 @@ type remote struct {
 	failedEpoch     uint64
 	failedAgain     bool
 	pinnedByCaller  bool
+	namesPeer       bool // the peer was first known by this NID, and keeps it even if it removes the NI
+	added           bool // by AddPeer, so that it never expires
+	unlisted        bool // the peer's latest ping info lacks it
+
+	routes *routeTrials // nil until a routed request to it is answered or overdue
 
 	traffic  Traffic
 	failures failureCounts
@@ -114,8 +119,40 @@ func nidsOf(peer *selector.Peer) []wire.NID {
 	return nids
 }
 
-// AddPeer configures a peer, or replaces the NIDs of the one that has p's first.
+// AddPeer says that p's NIDs are one node, as the kernel's LNetAddPeer does with
+// those of a mount string. The peer is never forgotten and keeps these NIDs, and
+// discovery may add others. A peer that is known already keeps its primary NID.
 func (n *Node) AddPeer(p StaticPeer) error {
+	n.mu.Lock()
+	defer n.unlockAside()
+	if n.phase != running {
+		return ErrClosed
+	}
+	if len(p.NIDs) == 0 {
+		return invalid("a peer needs a NID")
+	}
+	spec := selector.PeerSpec{NIDs: p.NIDs, MultiRail: !p.NonMultiRail}
+	var known *acquaintance
+	for _, nid := range p.NIDs {
+		if other, err := n.findPeer(nid); err == nil && other.known != nil {
+			spec.NIDs = append(nidsOf(other.cell.Peer()), slices.DeleteFunc(slices.Clone(p.NIDs), other.Owns)...)
+			spec.MultiRail, known = other.cell.Peer().MultiRail(), other.known
+			break
+		}
+	}
+	if _, err := n.setPeer(spec, known); err != nil {
+		return invalid("%w", err)
+	}
+	for _, nid := range p.NIDs {
+		ni, _ := n.findPeer(nid)
+		ni.added, ni.namesPeer = true, true
+	}
+	return nil
+}
+
+// ConfigurePeer makes a static peer, as "lnetctl peer add" does, or replaces the
+// NIDs of the one that has p's first. Discovery does not change them.
+func (n *Node) ConfigurePeer(p StaticPeer) error {
 	n.mu.Lock()
 	defer n.unlockAside()
 	if n.phase != running {
@@ -202,9 +239,14 @@ func (n *Node) sweepPeers(now, expiry instant) {
 			m.hop.usedAt, n.remoteOf(m.request.Dst).usedAt = now, now
 		}
 	}
+	for a := range n.passive.attachments.All() { // a buffer needs to know all the NIDs of its sender
+		if cell := n.sel.Lookup(a.entry.From); cell != nil {
+			n.remoteOf(cell).usedAt = now
+		}
+	}
 	inUse := func(ni *selector.PeerNI) bool {
 		p := n.remoteOf(ni)
-		return now-p.usedAt < expiry || p.pinnedByCaller || n.gateways[p.id.NID] != nil
+		return now-p.usedAt < expiry || p.pinnedByCaller || p.added || n.gateways[p.id.NID] != nil
 	}
 	for peer := range n.sel.Peers() {
 		if !peer.Static() && !slices.ContainsFunc(peer.NIs(), inUse) {

@@ -3,6 +3,7 @@ package transport
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -37,12 +38,19 @@ type PingResult struct {
 	Native bool
 	// RoundTrip includes the dial, if there had to be one.
 	RoundTrip time.Duration
+
+	routedFrom *rail // the source of one of LNet's own pings, if that was routed
 }
 
-// PingRequest describes a ping in full. The fields are those of Request.
+// PingRequest describes a ping in full.
 type PingRequest struct {
-	Target   wire.ProcessID
-	Source   wire.NID
+	// Target and Source are those of Request.
+	Target wire.ProcessID
+	Source wire.NID
+	// Via is the only gateway that a routed ping may take, whatever the state of its route.
+	Via wire.NID
+	// NoResend gives up after one failed attempt. A routed ping without Via still
+	// leaves a gateway that proves not to lead to the target.
 	NoResend bool
 }
 
@@ -56,20 +64,39 @@ func (n *Node) Ping(ctx context.Context, nid wire.NID) (PingResult, error) {
 func (n *Node) PingWith(ctx context.Context, p PingRequest) (PingResult, error) {
 	r := pingRequest(p.Target)
 	r.Source, r.NoResend, r.OnlyTarget = p.Source, p.NoResend, true
-	start := time.Now()
-	length, err := n.await(ctx, r, wire.Get, purposePing)
-	roundTrip := time.Since(start)
-	result, err := readPing(&r, length, err)
-	if err == nil {
-		result.RoundTrip = roundTrip
+	r.Via, r.onlyVia = p.Via, p.Via.IsValid()
+	for {
+		start := time.Now()
+		length, err := n.await(ctx, r, wire.Get, purposePing)
+		roundTrip := time.Since(start)
+		result, err := readPing(&r, length, err)
+		if err == nil {
+			result.RoundTrip = roundTrip
+		}
+		if !enlargePing(&r, length, err) {
+			return result, err
+		}
 	}
-	return result, err
+}
+
+// firstPingSize holds the answer of a node with wire.MaxInterfaces IPv6 NIDs.
+const firstPingSize = 32 + 24*(wire.MaxInterfaces-1) + len(nativeTrailer)
+
+// enlargePing gives r the buffer that its cut-off answer asks for, and reports
+// whether to ping again. It does so once, so that a peer cannot keep us asking.
+func enlargePing(r *Request, length int, err error) bool {
+	short, ok := errors.AsType[*wire.ShortPingError](err)
+	if !ok || length != firstPingSize || len(r.Data) != firstPingSize {
+		return false
+	}
+	r.Data = make([]byte, short.Need+len(nativeTrailer))
+	return true
 }
 
 func pingRequest(target wire.ProcessID) Request {
 	return Request{
 		Target: target, Portal: wire.PingPortal, MatchBits: wire.PingMatchBits, Repeatable: true,
-		Data: make([]byte, wire.MaxPingInfoSize+len(nativeTrailer)),
+		Data: make([]byte, firstPingSize),
 	}
 }
 
@@ -88,7 +115,15 @@ func readPing(r *Request, length int, err error) (PingResult, error) {
 
 // sendPing starts one of LNet's own pings.
 func (n *Node) sendPing(r Request, why purpose, then func(PingResult, error)) {
-	n.sendOwn(r, wire.Get, why, func(length int, err error) { then(readPing(&r, length, err)) })
+	n.sendOwn(r, wire.Get, why, func(o outcome, err error) {
+		result, err := readPing(&r, o.length, err)
+		if enlargePing(&r, o.length, err) {
+			n.sendPing(r, why, then)
+			return
+		}
+		result.routedFrom = o.routedFrom
+		then(result, err)
+	})
 }
 
 // receiveOwn serves portal 0: pings and pushes.

@@ -190,6 +190,7 @@ func (n *Node) retire(nid wire.NID) (*rail, error) {
 		return nil, err
 	}
 	n.sel.RemoveLocal(r.cell)
+	n.linkLosses++
 	n.announce()
 	n.moveWaiting(func(m *message) bool { return m.rail == r })
 	return r, nil
@@ -246,6 +247,7 @@ func (r *rail) LinkChanged(up bool) {
 		n.notify(Change{Kind: InterfaceUp, NID: r.spec.NID})
 		n.probeRailNow(r)
 	} else {
+		n.linkLosses++
 		n.notify(Change{Kind: InterfaceDown, NID: r.spec.NID})
 		n.moveWaiting(func(m *message) bool { return m.rail == r })
 	}

@@ -88,11 +88,11 @@ func (n *Node) sort(a *arrival) verdict {
 	h := a.header
 	if a.rail != n.loop {
 		n.heard(a.rail, a.hop)
-		if a.origin != a.hop && n.config.DropAsymmetric && !n.isGatewayTo(a.hop, h.Src.Net()) {
-			return n.drop(a)
-		}
 		if h.Dst != a.rail.spec.NID {
 			return n.receiveForOther(a)
+		}
+		if a.origin != a.hop && n.config.DropAsymmetric && !n.isGatewayTo(a.hop, h.Src.Net()) {
+			return n.drop(a)
 		}
 	}
 	switch {
@@ -310,7 +310,7 @@ func (n *Node) newResponse(kind wire.MsgType, to wire.ProcessID, handle wire.Han
 
 // respond sends a response. It needs no selection unless its path is in doubt.
 func (n *Node) respond(m *message) {
-	sound := m.rail != nil && (m.directRx != nil || !m.rail.linkDown && m.hop.watches == 0)
+	sound := m.rail != nil && (m.directRx != nil || !m.rail.linkDown && m.hop.watches == 0 && !n.viaRemovedRoute(&m.request))
 	if !sound || n.phase >= stopping {
 		n.place(m)
 		return

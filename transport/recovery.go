@@ -87,7 +87,7 @@ func (n *Node) watchRail(r *rail) {
 			continue
 		}
 		for _, cell := range p.cell.Peer().NIs() {
-			if cell.NID().Net() == r.spec.NID.Net() && !cell.Removed() &&
+			if cell.NID().Net() == r.spec.NID.Net() && !cell.Removed() && !n.remoteOf(cell).unlisted &&
 				(witness == nil || p.heardAt > heardAt || p.heardAt == heardAt && cell.Health() > witness.Health()) {
 				witness, heardAt = cell, p.heardAt
 			}
@@ -322,6 +322,9 @@ func (n *Node) needsProbes(key pathKey, w *watch, now instant) bool {
 		return false
 	}
 	if n.isSelf(key.hop.id) { // the NID has since become ours, and a probe would take the loopback
+		return false
+	}
+	if p := key.hop; p.unlisted && p.known != nil && p.known.knowsUs { // the peer will push if the NID returns
 		return false
 	}
 	if local.Health() == selector.MaxHealth && cell.Health() == selector.MaxHealth && !cell.Down() && !n.sel.Suspect(local, cell) {

@@ -25,6 +25,9 @@ func (n *Node) settle(m *message) {
 			fmt.Errorf("%w: %d bytes came for an exact GET of %d", ErrBadReply, m.length, m.data.Len())))
 	case m.answered:
 		n.withdraw(m)
+		if m.path.Route != nil && m.role == roleRequest {
+			n.routedRequestEnded(m)
+		}
 		n.finish(m, nil)
 	case m.verdict != nil:
 		stage := m.stage()
@@ -199,6 +202,7 @@ func (n *Node) expireMessages(now instant) {
 			n.abortTransfers(m)
 		case now-m.seenAt >= m.timeout && m.role != roleForward:
 			n.timeOut(m)
+		case m.path.Route != nil && n.detourIfLost(m, now):
 		case m.state != awaitingAnswer || m.rail == n.loop:
 		case m.nudgeAt == 0:
 			m.nudgeAt = now + nudgeSoon - tickInterval

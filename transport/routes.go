@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/selector"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -17,8 +18,9 @@ type gateway struct {
 	checkAt   instant
 	checking  bool
 	reachable bool
-	nids      []wire.NID                // those that it last listed; nil until it has answered
-	trouble   map[*selector.Route]error // why each dead route is so
+	nids      []wire.NID                  // those that it last listed; nil until it has answered
+	trouble   map[*selector.Route]error   // why each dead route is so
+	proveAt   map[*selector.Route]instant // when a route that is not proven may next be probed
 }
 
 // recheckAfter bounds the wait before a gateway with a dead route is tried again.
@@ -41,7 +43,13 @@ func (n *Node) addRoutes(routes []Route) error {
 			n.gateways = make(map[wire.NID]*gateway)
 		}
 		if n.gateways[r.Gateway] == nil {
-			n.gateways[r.Gateway] = &gateway{nid: r.Gateway, reachable: true, trouble: make(map[*selector.Route]error)}
+			n.gateways[r.Gateway] = &gateway{
+				nid: r.Gateway, reachable: true,
+				trouble: make(map[*selector.Route]error), proveAt: make(map[*selector.Route]instant),
+			}
+		}
+		if removed := n.removedRoutes[r.Net]; len(removed) > 0 {
+			n.removedRoutes[r.Net] = slices.DeleteFunc(removed, func(nid wire.NID) bool { return nid == r.Gateway })
 		}
 		n.gateways[r.Gateway].checkAt = 0
 		n.wake()
@@ -64,10 +72,26 @@ func (n *Node) RemoveRoute(net wire.Net, gateway wire.NID) error {
 	}
 	n.sel.RemoveRoute(through[i])
 	delete(n.gateways[gateway].trouble, through[i])
+	delete(n.gateways[gateway].proveAt, through[i])
 	if len(through) == 1 {
 		delete(n.gateways, gateway)
 	}
+	if n.removedRoutes == nil {
+		n.removedRoutes = make(map[wire.Net][]wire.NID)
+	}
+	n.removedRoutes[net] = append(n.removedRoutes[net], gateway)
 	return nil
+}
+
+// viaRemovedRoute reports whether r prefers a gateway whose route has been removed,
+// so that a remaining route should be tried first. A peer that cannot be dialled is
+// the exception, since no other router may have a connection to it.
+func (n *Node) viaRemovedRoute(r *selector.Request) bool {
+	if r.Via == nil || len(n.removedRoutes) == 0 || r.OnlyVia || r.Dst.ID().PID.IsUser() {
+		return false
+	}
+	via, net := n.remoteOf(r.Via), r.Dst.NID().Net()
+	return slices.ContainsFunc(n.removedRoutes[net], via.Owns) && !n.isGatewayTo(via, net)
 }
 
 func (n *Node) routesThrough(gateway wire.NID) []*selector.Route {
@@ -99,7 +123,7 @@ func (n *Node) spareGateway(m *message) (parked bool) {
 	case g == nil:
 	case slices.Contains(g.nids, m.path.Dst.NID()):
 		m.path.Dst, m.path.Route = m.path.Next, nil
-	case g.nids == nil && m.purpose == purposePing && m.hop.discovery != nil:
+	case g.nids == nil && m.role == roleRequest && m.hop.discovery != nil:
 		n.park(m, m.hop)
 		return true
 	}
@@ -130,17 +154,24 @@ func (n *Node) checkGateways(now instant) instant {
 }
 
 func (n *Node) checkGateway(g *gateway) {
+	linkLosses := n.linkLosses
 	done := func(result PingResult, err error) {
 		g.checking = false
+		if err != nil && (n.linkLosses != linkLosses || isLocalFailure(err)) { // it says nothing of the gateway
+			g.checkAt = n.clock.now + probeTimeout
+			return
+		}
 		n.judgeRoutes(g, &result.PingInfo, err)
 		if err == nil {
 			n.greetOnEachNet(g)
 		}
-		wait := n.config.RouterCheckInterval
-		if len(g.trouble) > 0 {
-			wait = min(wait, recheckAfter)
+		g.checkAt = never
+		if n.config.RouterCheckInterval != Off {
+			g.checkAt = n.clock.now + n.config.RouterCheckInterval
 		}
-		g.checkAt = n.clock.now + wait
+		if len(g.trouble) > 0 {
+			g.checkAt = min(g.checkAt, n.clock.now+recheckAfter)
+		}
 	}
 	g.checking = true
 	p, err := n.remoteFor(wire.ProcessID{NID: g.nid, PID: wire.LustrePID})
@@ -149,6 +180,15 @@ func (n *Node) checkGateway(g *gateway) {
 		return
 	}
 	n.discover(p, nil, n.config.RouterPingTimeout, done)
+}
+
+// isLocalFailure reports whether a request failed for a reason that lies with this
+// node. A timeout in the backend's queue may have either cause.
+func isLocalFailure(err error) bool {
+	if failure, ok := errors.AsType[*Error](err); ok && failure.Status != lnd.OK {
+		return failure.Status != lnd.LocalTimeout && failureKind(failure.Status) == selector.LocalFailure
+	}
+	return errors.Is(err, ErrSourceDown) || errors.Is(err, ErrPreferredNI) || errors.Is(err, ErrNoHealthyInterface)
 }
 
 // greetOnEachNet pings a Multi-Rail gateway on every network that it shares with

@@ -66,6 +66,12 @@ func (n *Node) choosePath(m *message) error {
 	if m.needsIntro {
 		keepToOneSource(m)
 	}
+	if n.viaRemovedRoute(&m.request) {
+		free := m.request
+		if free.Via = nil; n.sel.Select(&free, &m.path) == nil {
+			m.request.Via = nil
+		}
+	}
 	if err := n.sel.Select(&m.request, &m.path); err != nil {
 		return n.noPath(m.request.Dst, err)
 	}

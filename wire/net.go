@@ -39,7 +39,7 @@ var netTypes = [256]struct {
 	name string
 	addr addrKind
 }{
-	TCP: {"tcp", addrIP}, O2IB: {"o2ib", addrIPv4}, Lo: {"lo", addrNumber},
+	TCP: {"tcp", addrIP}, O2IB: {"o2ib", addrIP}, Lo: {"lo", addrNumber},
 	GNI: {"gni", addrNumber}, GIP: {"gip", addrIPv4}, PTLF: {"ptlf", addrNumber},
 	KFI: {"kfi", addrNumber}, EFA: {"efa", addrIP}, BXI3F: {"bxi3f", addrNumber},
 }

@@ -67,7 +67,7 @@ func TestParseNIDErrors(t *testing.T) {
 		"oss1@tcp":               "not a host name",
 		"[fd00::1]@tcp":          "no brackets",
 		"fe80::1%eth0@tcp":       "no IPv6 zone",
-		"fd00::1@o2ib":           "IPv4 addresses only",
+		"fd00::1@gip":            "IPv4 addresses only",
 		"0@lo1":                  "no number",
 		"x@gni":                  "is a number",
 		"010@gni":                "octal",
@@ -195,5 +195,15 @@ func BenchmarkHash(b *testing.B) {
 	n := MustParseNID("10.0.0.1@tcp")
 	for b.Loop() {
 		n.Hash()
+	}
+}
+
+func TestIPv6NIDParsesBackOnEveryIPNetwork(t *testing.T) {
+	for _, net := range []NetType{TCP, O2IB, EFA, GIP} {
+		nid := NIDFromAddr(MakeNet(net, 1), netip.MustParseAddr("fd00::1"))
+		var back NID
+		if err := back.UnmarshalText([]byte(nid.String())); err != nil || back != nid {
+			t.Errorf("%v reads back as %v, %v", nid, back, err)
+		}
 	}
 }

@@ -161,6 +161,11 @@ func parsePrintedNID(s string) (NID, error) {
 			return NIDFromUint64(uint64(net)<<32 | addr), nil
 		}
 	}
+	if net, err := parseNet(netText); err == nil && net.Type().hasIP() {
+		if ip, err := netip.ParseAddr(addrText); err == nil && ip.Zone() == "" { // a peer may list IPv6 on any IP network
+			return NIDFromAddr(net, ip), nil
+		}
+	}
 	return ParseNID(s)
 }
 

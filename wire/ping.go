@@ -10,10 +10,14 @@ import (
 )
 
 const (
-	// MaxInterfaces is the most interfaces that ping info lists, 0@lo included.
+	// MaxInterfaces is the most interfaces, 0@lo included, that every Lustre release
+	// accepts of a peer.
 	MaxInterfaces = 200
+	// MaxPingEntries is the most interfaces that ping info lists: 0@lo, and the 4096
+	// that releases after 2.17 allow.
+	MaxPingEntries = 1 + 4096
 	// MaxPingInfoSize is the size of the largest ping info.
-	MaxPingInfoSize = pingHeaderSize + pingEntrySize + (MaxInterfaces-1)*(4+largeNIDSize)
+	MaxPingInfoSize = pingHeaderSize + pingEntrySize + (MaxPingEntries-1)*(4+largeNIDSize)
 
 	pingMagic      = 0x70696e67
 	pingHeaderSize = 16
@@ -103,8 +107,8 @@ func (e *ShortPingError) Error() string {
 // FeatureLargeAddr and FeaturePrimaryLarge as the NIDs require, and never
 // FeatureMetadata.
 func (p *PingInfo) AppendBinary(b []byte) ([]byte, error) {
-	if len(p.NIs) >= MaxInterfaces {
-		return b, fmt.Errorf("ping info holds at most %d interfaces besides 0@lo, not %d", MaxInterfaces-1, len(p.NIs))
+	if len(p.NIs) >= MaxPingEntries {
+		return b, fmt.Errorf("ping info holds at most %d interfaces besides 0@lo, not %d", MaxPingEntries-1, len(p.NIs))
 	}
 	features := p.Features&^(FeatureLargeAddr|FeaturePrimaryLarge|FeatureMetadata) | FeatureNIStatus
 	entries := 1
@@ -173,8 +177,8 @@ func ParsePingInfo(b []byte) (PingInfo, error) {
 	if p.Features&FeatureNIStatus == 0 {
 		return PingInfo{}, fmt.Errorf("bad ping info: features %#x lack interface status", uint32(p.Features))
 	}
-	if entries < 1 || entries > MaxInterfaces {
-		return PingInfo{}, fmt.Errorf("bad ping info: %d interfaces, not 1 to %d", entries, MaxInterfaces)
+	if entries < 1 || entries > MaxPingEntries {
+		return PingInfo{}, fmt.Errorf("bad ping info: %d interfaces, not 1 to %d", entries, MaxPingEntries)
 	}
 	largeStart := pingHeaderSize + int(entries)*pingEntrySize
 	size := largeStart
@@ -221,8 +225,8 @@ func (p *PingInfo) parseLargeEntries(b []byte, order binary.ByteOrder) error {
 			p.NIs = append(p.NIs, ni)
 		}
 	}
-	if len(p.NIs) >= MaxInterfaces {
-		return fmt.Errorf("bad ping info: %d interfaces, not 1 to %d", len(p.NIs)+1, MaxInterfaces)
+	if len(p.NIs) >= MaxPingEntries {
+		return fmt.Errorf("bad ping info: %d interfaces, not 1 to %d", len(p.NIs)+1, MaxPingEntries)
 	}
 	return nil
 }

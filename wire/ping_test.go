@@ -53,7 +53,7 @@ func TestBadPingInfo(t *testing.T) {
 		value  byte
 		words  string
 	}{
-		{0, 0, "magic"}, {4, 0x7c, "status"}, {12, 0, "0 interfaces"}, {12, 201, "201 interfaces"},
+		{0, 0, "magic"}, {4, 0x7c, "status"}, {12, 0, "0 interfaces"}, {13, 16, "interfaces, not 1 to 4097"},
 		{22, 2, "not 0@lo"}, {28, 47, "size of 47"}, {31, 1, "size of"}, {28, 70, "runs past"}, {52, 16, "runs past"},
 	} {
 		b := unhex(mixedPing)
@@ -65,11 +65,11 @@ func TestBadPingInfo(t *testing.T) {
 
 func TestPingInfoLimits(t *testing.T) {
 	var p PingInfo
-	for _, nid := range must(MustParseNIDList("fd00::/120@tcp").Expand(256))[:MaxInterfaces] {
+	for _, nid := range must(MustParseNIDList("fd00::/115@tcp").Expand(1 << 13))[:MaxPingEntries] {
 		p.NIs = append(p.NIs, PingNI{nid, StatusUp})
 	}
 	_, err := p.AppendBinary(nil)
-	wantError(t, "too many", err, "at most 199")
+	wantError(t, "too many", err, "at most 4096")
 	p.NIs = p.NIs[1:]
 	b := must(p.AppendBinary(nil))
 	if got, err := ParsePingInfo(b); err != nil || len(b) != MaxPingInfoSize || !slices.Equal(got.NIs, p.NIs) {

@@ -45,7 +45,7 @@ func TestRangeErrors(t *testing.T) {
 		"oss1@tcp":           "host name",
 		"10.0.0.0/33@tcp":    "1 to 32",
 		"fd00::[1-2]@tcp":    "no brackets",
-		"fd00::/64@o2ib":     "IPv4 addresses only",
+		"fd00::/64@gip":      "IPv4 addresses only",
 		"*@tpc":              "unknown network type",
 	} {
 		_, err := ParseNIDList(in)

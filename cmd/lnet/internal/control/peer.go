@@ -129,7 +129,7 @@ func (c *Controller) addPeer(_ context.Context, r *Request) error {
 			peer.NIDs = append(peer.NIDs, nid)
 		}
 	}
-	return c.Node.AddPeer(peer)
+	return c.Node.ConfigurePeer(peer)
 }
 
 // deletePeer takes NIDs from a peer. With none, or with the primary, the peer goes.
@@ -155,7 +155,7 @@ func (c *Controller) deletePeer(_ context.Context, r *Request) error {
 		return c.Node.RemovePeer(r.NID)
 	}
 	nids = slices.DeleteFunc(nids, func(nid wire.NID) bool { return slices.Contains(unwanted, nid) })
-	return c.Node.AddPeer(transport.StaticPeer{NIDs: nids, NonMultiRail: !peer.MultiRail})
+	return c.Node.ConfigurePeer(transport.StaticPeer{NIDs: nids, NonMultiRail: !peer.MultiRail})
 }
 
 func (c *Controller) setPeers(_ context.Context, r *Request) error {

@@ -53,7 +53,6 @@ type sender struct {
 	failed       []*outgoing // to be sent again at the next tick
 	pace         pace
 	patience     time.Duration
-	detour       detour
 	quiet, stuck silence
 	lastFailure  error // since the receiver was last heard
 }
@@ -236,9 +235,6 @@ func (s *sender) run(ctx context.Context, size int64) error {
 				return s.confirm(m.message)
 			}
 			s.window = max(s.window, m.chunks)
-			if s.detour.gateway = (wire.NID{}); m.back.Via != m.back.Target.NID {
-				s.detour.gateway = m.back.Via
-			}
 		case <-ticker.C:
 			if err := s.tick(); err != nil {
 				return err
@@ -249,7 +245,7 @@ func (s *sender) run(ctx context.Context, size int64) error {
 }
 
 func (s *sender) start(c *outgoing) {
-	c.started, c.op.Timeout, c.op.Via = time.Now(), s.patience, s.detour.via()
+	c.started, c.op.Timeout = time.Now(), s.patience
 	if err := s.node.StartPut(&c.op); err != nil {
 		s.lastFailure, s.failed = err, append(s.failed, c)
 	} else {
@@ -267,7 +263,6 @@ func (s *sender) landed(c *outgoing) {
 		return
 	}
 	took := time.Since(c.started)
-	s.detour.acknowledged(took)
 	s.pace.acknowledged(len(c.op.Data), took)
 	if took < slowAck {
 		s.patience = firstPatience(s.Options)
@@ -299,7 +294,6 @@ func (s *sender) tick() error {
 	case stuck && lately:
 		return fmt.Errorf("%s gets small messages but no data has reached it for %v; check that the MTU is the same all the way", nid, timeout)
 	}
-	s.recallLost()
 	again := s.failed
 	s.failed = nil
 	for _, c := range again {
@@ -307,24 +301,6 @@ func (s *sender) tick() error {
 	}
 	s.mail.post(s.to, s.status)
 	return nil
-}
-
-// recallLost ends the wait for overdue chunks, if one of several routers has just
-// shown that it leads to the receiver. Otherwise there is no better way for them.
-func (s *sender) recallLost() {
-	lost := false
-	for c := range s.flying {
-		lost = lost || s.detour.isLost(time.Since(c.started))
-	}
-	if !lost || time.Duration(s.quiet) > 2*tick || len(s.node.Routes()) < 2 {
-		return
-	}
-	for c := range s.flying {
-		if time.Since(c.started) > s.detour.usual { // it has probably gone the same way
-			s.node.Cancel(&c.op)
-		}
-	}
-	s.detour.begin()
 }
 
 func isGone(err error) bool {
