@@ -12,6 +12,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/bench"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/fleet"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -64,13 +65,13 @@ func (b *benchCommand) startWorkers(cmd *cobra.Command, targets []wire.NID) (nod
 	return b.startPlan(cmd.Context(), plan, slices.ContainsFunc(plan.Interfaces, isRDMA))
 }
 
-func (b *benchCommand) startPlan(ctx context.Context, plan *nodePlan, shared bool) (nodes []*transport.Node, err error) {
+func (b *benchCommand) startPlan(ctx context.Context, plan *plan.Plan, shared bool) (nodes []*transport.Node, err error) {
 	if shared && b.workers > 1 {
 		plan.TCP.ConnsPerPeer = cmp.Or(plan.TCP.ConnsPerPeer, b.workers)
 		plan.RDMA.ConnsPerPeer = cmp.Or(plan.RDMA.ConnsPerPeer, b.workers)
 	}
 	for len(nodes) < b.workers {
-		node, err := plan.start(ctx)
+		node, err := plan.Start(ctx)
 		if err != nil {
 			return nodes, err
 		}
@@ -84,8 +85,8 @@ func (b *benchCommand) startPlan(ctx context.Context, plan *nodePlan, shared boo
 
 // addRails asks the targets for their NIDs, and plans a local NI for each that
 // this host has a route to.
-func (b *benchCommand) addRails(ctx context.Context, plan *nodePlan, targets []wire.NID) error {
-	scout, err := plan.start(ctx)
+func (b *benchCommand) addRails(ctx context.Context, plan *plan.Plan, targets []wire.NID) error {
+	scout, err := plan.Start(ctx)
 	if err != nil {
 		return err
 	}
@@ -98,8 +99,8 @@ func (b *benchCommand) addRails(ctx context.Context, plan *nodePlan, targets []w
 			return err
 		}
 		for _, ni := range info.NIs {
-			if source, err := plan.sourceFor(ni.NID); err == nil {
-				if err := plan.addNIDs(source); err != nil {
+			if source, err := plan.SourceFor(ni.NID); err == nil {
+				if err := plan.AddNIDs(source); err != nil {
 					return err
 				}
 			}
@@ -110,7 +111,7 @@ func (b *benchCommand) addRails(ctx context.Context, plan *nodePlan, targets []w
 
 // runAlone loads a peer in this process, on the loopback and a free port.
 func (b *benchCommand) runAlone(cmd *cobra.Command) error {
-	if len(b.nids) > 0 || b.networks != "" || b.configFile != "" || b.listen {
+	if len(b.NIDs) > 0 || b.Networks != "" || b.ConfigFile != "" || b.listen {
 		return usagef("give the NID to load; without one, bench uses only the loopback")
 	}
 	self := wire.MustParseNID("127.0.0.1@tcp")
@@ -133,14 +134,14 @@ func (b *benchCommand) runAlone(cmd *cobra.Command) error {
 
 func (b *benchCommand) startLoopbackPeer(cmd *cobra.Command, self wire.NID) (*transport.Node, error) {
 	const tries = 5 // another process can take a free port before we do
-	chosen := b.port != 0
+	chosen := b.Port != 0
 	for try := 1; ; try++ {
 		if !chosen {
 			probe, err := net.Listen("tcp", "127.0.0.1:0")
 			if err != nil {
 				return nil, withStatus(exitHost, err)
 			}
-			b.port = probe.Addr().(*net.TCPAddr).Port
+			b.Port = probe.Addr().(*net.TCPAddr).Port
 			probe.Close()
 		}
 		plan, err := b.plan(cmd, self)
@@ -148,7 +149,7 @@ func (b *benchCommand) startLoopbackPeer(cmd *cobra.Command, self wire.NID) (*tr
 			return nil, err
 		}
 		plan.Listen = true
-		peer, err := plan.start(cmd.Context())
+		peer, err := plan.Start(cmd.Context())
 		if chosen || try == tries || !errors.Is(err, lnd.ErrInUse) {
 			return peer, err
 		}
@@ -189,8 +190,8 @@ func (b *benchCommand) runFleet(cmd *cobra.Command, job *fleet.Job) error {
 	if err != nil {
 		return err
 	}
-	job.Port = cmp.Or(b.port, job.Port)
-	b.port = job.Port
+	job.Port = cmp.Or(b.Port, job.Port)
+	b.Port = job.Port
 	nodes, err := b.startRank(cmd, job)
 	defer closeAll(nodes)
 	if err != nil {

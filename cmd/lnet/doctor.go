@@ -7,15 +7,13 @@ import (
 	"math"
 	"net/netip"
 	"os"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/doctor"
-	"github.com/lnetgo/lnetgo/config"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/internal/units"
-	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -72,22 +70,11 @@ func (d *doctorCommand) options(cmd *cobra.Command, args []string) (o doctor.Opt
 			return o, usagef("%s leads to no other node; without a NID, doctor checks this host", args[0])
 		}
 	}
-	settings, err := d.settings(cmd)
+	p, nis, err := plan.ForDiagnosis(d.nodeFlags.options(cmd))
 	if err != nil {
 		return o, err
 	}
-	o.NIs, o.NetNumbers, o.Timeout, o.Logger = settings.NIs, d.netNumbers, d.timeout, d.logger(cmd)
-	o.Routes = slices.Concat(d.routes, slices.DeleteFunc(settings.Routes, func(old transport.Route) bool {
-		return slices.ContainsFunc(d.routes, func(r transport.Route) bool { return r.Net == old.Net })
-	}))
-	// An interface that is missing is a finding, and no reason to stop here.
-	settings.Routes, settings.NIs = nil, slices.DeleteFunc(slices.Clone(o.NIs), func(ni config.NI) bool { return !ni.NID.IsValid() })
-	plan := &nodePlan{flags: d.nodeFlags}
-	if plan.Config, plan.Drivers, err = settings.NodeConfig(); err != nil {
-		return o, err
-	}
-	plan.applyFlags()
-	o.Drivers = plan.Drivers
+	o.NIs, o.Routes, o.Drivers, o.NetNumbers, o.Timeout, o.Logger = nis, p.Routes, p.Drivers, d.netNumbers, d.timeout, p.Logger
 	return o, nil
 }
 

@@ -10,66 +10,13 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/transport"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/exit"
 )
 
-// The exit statuses.
-const (
-	exitOK      = 0
-	exitFailure = 1 // a peer did not answer, or a transfer or check failed
-	exitUsage   = 2 // bad usage or a bad file
-	exitHost    = 3 // this host cannot do it
-)
+// These are the commands' short names for package exit.
+const exitOK, exitFailure, exitUsage, exitHost = exit.OK, exit.Failure, exit.Usage, exit.Host
 
-// exitError fixes the exit status of an error.
-type exitError struct {
-	status int
-	err    error // nil if the command has said all there is to say
-}
-
-func (e *exitError) Error() string {
-	if e.err == nil {
-		return ""
-	}
-	return e.err.Error()
-}
-
-func (e *exitError) Unwrap() error { return e.err }
-
-// withStatus makes err, unless it is nil, end the command with that status.
-func withStatus(status int, err error) error {
-	if err == nil {
-		return nil
-	}
-	return &exitError{status, err}
-}
-
-// usagef returns an error for bad usage or a bad file.
-func usagef(format string, args ...any) error {
-	return withStatus(exitUsage, fmt.Errorf(format, args...))
-}
-
-// quietly ends a command with that status, and prints nothing more.
-func quietly(status int) error { return &exitError{status: status} }
-
-func statusOf(err error) int {
-	if err == nil {
-		return exitOK
-	}
-	if marked, ok := errors.AsType[*exitError](err); ok {
-		return marked.status
-	}
-	for _, cause := range []error{lnd.ErrPrivilege, lnd.ErrNoInterface, lnd.ErrInUse, lnd.ErrMemoryLock, errors.ErrUnsupported, syscall.EMFILE, syscall.ENFILE} {
-		if errors.Is(err, cause) {
-			return exitHost
-		}
-	}
-	if errors.Is(err, transport.ErrInvalid) {
-		return exitUsage
-	}
-	return exitFailure
-}
+var withStatus, usagef, quietly, statusOf = exit.With, exit.Usagef, exit.Quietly, exit.Status
 
 // execute runs the command line, reports any error and returns the exit status.
 func execute(ctx context.Context, root *cobra.Command) int {

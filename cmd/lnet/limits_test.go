@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
@@ -31,7 +32,7 @@ func documentedLimits(t *testing.T) map[string][]string {
 	return rows
 }
 
-func servePlan(t *testing.T, args ...string) *nodePlan {
+func servePlan(t *testing.T, args ...string) *plan.Plan {
 	t.Helper()
 	cmd := new(cobra.Command)
 	flags := addNodeFlags(cmd, listener, pingTimeout, "")

@@ -15,6 +15,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/control"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/metrics"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/internal/ratelog"
 	"github.com/lnetgo/lnetgo/lnd/fault"
@@ -28,9 +29,9 @@ const leastWatchInterval = 10 * time.Millisecond
 // monitor is what serve offers its operator: the control socket, metrics and
 // the watch on peers.
 type monitor struct {
-	socket, address string
-	watch           wire.NIDList
-	interval        time.Duration
+	socket, address   string
+	watch             wire.NIDList
+	interval, timeout time.Duration
 
 	watched []wire.NID
 	faults  fault.Set
@@ -46,21 +47,21 @@ func (m *monitor) addFlags(cmd *cobra.Command) {
 }
 
 // prepare checks the flags, and puts the fault rules under each interface.
-func (m *monitor) prepare(plan *nodePlan) (err error) {
+func (m *monitor) prepare(p *plan.Plan) (err error) {
 	if m.watched, err = m.watch.Expand(metrics.MaxWatched); err != nil {
 		return usagef("--watch: %w", err)
 	} else if m.interval < leastWatchInterval {
 		return usagef("--watch-interval must be at least %v", leastWatchInterval)
 	}
-	for i, ni := range plan.Interfaces {
-		plan.Interfaces[i].Driver = m.faults.Wrap(ni.Driver)
+	for i, ni := range p.Interfaces {
+		p.Interfaces[i].Driver = m.faults.Wrap(ni.Driver)
 	}
 	return nil
 }
 
 // start runs each service until ctx ends, and adds it to running.
-func (m *monitor) start(ctx context.Context, cmd *cobra.Command, plan *nodePlan, node *transport.Node, running *sync.WaitGroup) error {
-	if err := m.startControl(ctx, plan, node, running); err != nil && m.socket != "" {
+func (m *monitor) start(ctx context.Context, cmd *cobra.Command, p *plan.Plan, node *transport.Node, running *sync.WaitGroup) error {
+	if err := m.startControl(ctx, p, node, running); err != nil && m.socket != "" {
 		return withStatus(exitHost, fmt.Errorf("--control: %w", err))
 	} else if err != nil { // the node itself is of use all the same
 		fmt.Fprintf(cmd.ErrOrStderr(), "warning: there is no control socket: %v; name one with --control\n", err)
@@ -73,7 +74,7 @@ func (m *monitor) start(ctx context.Context, cmd *cobra.Command, plan *nodePlan,
 				break
 			}
 		}
-		watcher := metrics.NewWatcher(node, m.interval, plan.flags.timeout, ratelog.New(plan.Logger))
+		watcher := metrics.NewWatcher(node, m.interval, m.timeout, ratelog.New(p.Logger))
 		running.Go(func() { watcher.Run(ctx, m.watched) })
 		sources = append(sources, watcher)
 	}
@@ -87,13 +88,13 @@ func (m *monitor) start(ctx context.Context, cmd *cobra.Command, plan *nodePlan,
 	fmt.Fprintf(cmd.ErrOrStderr(), "metrics at http://%s/metrics\n", listener.Addr())
 	running.Go(func() {
 		if err := metrics.Serve(ctx, listener, metrics.Handler(cmd.Root().Version, sources...)); err != nil {
-			plan.Logger.Error("metrics have stopped", "cause", err)
+			p.Logger.Error("metrics have stopped", "cause", err)
 		}
 	})
 	return nil
 }
 
-func (m *monitor) startControl(ctx context.Context, plan *nodePlan, node *transport.Node, running *sync.WaitGroup) (err error) {
+func (m *monitor) startControl(ctx context.Context, p *plan.Plan, node *transport.Node, running *sync.WaitGroup) (err error) {
 	path := m.socket
 	switch path {
 	case "none":
@@ -109,13 +110,13 @@ func (m *monitor) startControl(ctx context.Context, plan *nodePlan, node *transp
 	} else if err != nil {
 		return err
 	}
-	c := &control.Controller{Node: node, Drivers: plan.Drivers, Faults: &m.faults}
+	c := &control.Controller{Node: node, Drivers: p.Drivers, Faults: &m.faults}
 	c.NewInterface = func(nid wire.NID) (transport.Interface, error) {
-		ni, err := plan.newInterface(nid)
+		ni, err := p.NewInterface(nid)
 		ni.Driver = m.faults.Wrap(ni.Driver)
 		return ni, err
 	}
-	plan.Logger.Info("control socket", "path", path, "pid", os.Getpid())
+	p.Logger.Info("control socket", "path", path, "pid", os.Getpid())
 	running.Go(func() { c.Serve(ctx, listener) })
 	return nil
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"log/slog"
 	"strings"
 	"time"
 
@@ -9,21 +10,13 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/control"
-	"github.com/lnetgo/lnetgo/tcp"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// role is the identity that a command's node takes.
-type role bool
-
-const (
-	// oneShot has a PID of its own and no listener, so that it disturbs no other
-	// LNet on the host.
-	oneShot role = false
-	// listener holds PID 12345 and the port.
-	listener role = true
-)
+// The values of Options.Listen.
+const oneShot, listener = false, true
 
 // pingTimeout is the default bound on a ping.
 const pingTimeout = 5 * time.Second
@@ -32,47 +25,33 @@ const maxCredits = control.MaxCredits
 
 // nodeFlags are the flags of every command that runs a node.
 type nodeFlags struct {
-	role role
-
-	nids                 []wire.NID
-	networks, configFile string
-	routes               []transport.Route
-
-	port                 int
-	accept               tcp.AcceptPolicy
-	allow                wire.NIDList
-	allowNAT             bool
-	connsPerPeer         int
-	credits, peerCredits int
-	repin, busyPoll      bool
-	limits               []func(*nodePlan)
-
-	timeout       time.Duration
-	verbose, json bool
+	plan.Options
+	timeout time.Duration
+	json    bool
 }
 
 // addNodeFlags gives cmd the shared flags. The usage of --timeout says what it bounds.
-func addNodeFlags(cmd *cobra.Command, r role, timeout time.Duration, timeoutUsage string) *nodeFlags {
-	f := &nodeFlags{role: r, timeout: timeout}
+func addNodeFlags(cmd *cobra.Command, listen bool, timeout time.Duration, timeoutUsage string) *nodeFlags {
+	f := &nodeFlags{Options: plan.Options{Listen: listen}, timeout: timeout}
 	cmd.Flags().Var(timeoutFlag(&f.timeout), "timeout", timeoutUsage)
 	cmd.Flags().BoolVar(&f.json, "json", false, "print results as JSON")
-	cmd.Flags().BoolVarP(&f.verbose, "verbose", "v", false, "log what the node does to standard error")
+	cmd.Flags().BoolVarP(&f.Verbose, "verbose", "v", false, "log what the node does to standard error")
 
 	var fs pflag.FlagSet
-	fs.Var(listFlag(&f.nids, "NID", wire.ParseNID), "nid", "a local NID; repeat it for more rails")
-	fs.StringVar(&f.networks, "networks", "", "local NIs as Lustre's `LIST` names them: 'tcp(eth0),o2ib(ib0)'")
-	fs.StringVar(&f.configFile, "config", "", "take settings from an lnet.conf or modprobe `FILE`")
-	fs.Var(listFlag(&f.routes, "NET=GATEWAY", parseRoute), "route", "reach NET through a router; repeatable")
-	fs.Var(countFlag(&f.port, 1, 65535), "port", "the TCP port (988) and rdma_cm service (987), the same on both ends")
-	fs.Var(textFlag(&f.accept, "secure|all"), "accept", "which source ports may connect (secure; all on a port above 1023)")
-	fs.Var(nidListFlag(&f.allow), "allow", "the only NIDs that may connect, as a Lustre NID list; repeatable")
-	fs.BoolVar(&f.allowNAT, "allow-nat", false, "believe a peer whose NID is not the address it connects from")
-	fs.Var(countFlag(&f.connsPerPeer, 1, 127), "conns-per-peer", "bulk connections to each peer NI (by link speed)")
-	fs.Var(countFlag(&f.credits, 1, maxCredits), "credits", "unfinished sends on each NI (by backend)")
-	fs.Var(countFlag(&f.peerCredits, 1, maxCredits), "peer-credits", "unfinished sends to each peer NI (by backend)")
-	fs.BoolVar(&f.repin, "repin", false, "move an unhealthy preferred NI in place of failing the send")
-	fs.BoolVar(&f.busyPoll, "busy-poll", false, "spend a core for the lowest latency")
-	fs.Var(listFlag(&f.limits, "NAME=VALUE", parseLimit), "limit", "set a limit; 'lnet help limits' lists them")
+	fs.Var(listFlag(&f.NIDs, "NID", wire.ParseNID), "nid", "a local NID; repeat it for more rails")
+	fs.StringVar(&f.Networks, "networks", "", "local NIs as Lustre's `LIST` names them: 'tcp(eth0),o2ib(ib0)'")
+	fs.StringVar(&f.ConfigFile, "config", "", "take settings from an lnet.conf or modprobe `FILE`")
+	fs.Var(listFlag(&f.Routes, "NET=GATEWAY", parseRoute), "route", "reach NET through a router; repeatable")
+	fs.Var(countFlag(&f.Port, 1, 65535), "port", "the TCP port (988) and rdma_cm service (987), the same on both ends")
+	fs.Var(textFlag(&f.Accept, "secure|all"), "accept", "which source ports may connect (secure; all on a port above 1023)")
+	fs.Var(nidListFlag(&f.Allow), "allow", "the only NIDs that may connect, as a Lustre NID list; repeatable")
+	fs.BoolVar(&f.AllowNAT, "allow-nat", false, "believe a peer whose NID is not the address it connects from")
+	fs.Var(countFlag(&f.ConnsPerPeer, 1, 127), "conns-per-peer", "bulk connections to each peer NI (by link speed)")
+	fs.Var(countFlag(&f.Credits, 1, maxCredits), "credits", "unfinished sends on each NI (by backend)")
+	fs.Var(countFlag(&f.PeerCredits, 1, maxCredits), "peer-credits", "unfinished sends to each peer NI (by backend)")
+	fs.BoolVar(&f.Repin, "repin", false, "move an unhealthy preferred NI in place of failing the send")
+	fs.BoolVar(&f.BusyPoll, "busy-poll", false, "spend a core for the lowest latency")
+	fs.Var(listFlag(&f.Limits, "NAME=VALUE", parseLimit), "limit", "set a limit; 'lnet help limits' lists them")
 	fs.VisitAll(func(flag *pflag.Flag) {
 		flag.Annotations = map[string][]string{nodeFlagMark: nil}
 		cmd.Flags().AddFlag(flag)
@@ -92,3 +71,40 @@ func parseRoute(text string) (r transport.Route, err error) {
 	}
 	return r, err
 }
+
+// options returns what the flags say, with cmd's log and warnings.
+func (f *nodeFlags) options(cmd *cobra.Command) plan.Options {
+	o := f.Options
+	o.Logger, o.Warn = f.logger(cmd), warner(cmd)
+	return o
+}
+
+func (f *nodeFlags) plan(cmd *cobra.Command, targets ...wire.NID) (*plan.Plan, error) {
+	return plan.New(f.options(cmd), targets...)
+}
+
+// start runs the node that the flags describe, fit to reach the targets.
+func (f *nodeFlags) start(cmd *cobra.Command, targets ...wire.NID) (*transport.Node, error) {
+	p, err := f.plan(cmd, targets...)
+	if err != nil {
+		return nil, err
+	}
+	return p.Start(cmd.Context())
+}
+
+// logger is silent for a one-shot command, whose errors say what went wrong.
+func (f *nodeFlags) logger(cmd *cobra.Command) *slog.Logger {
+	level := slog.LevelWarn
+	if f.Verbose {
+		level = slog.LevelDebug
+	} else if !f.Listen {
+		return slog.New(slog.DiscardHandler)
+	}
+	options := &slog.HandlerOptions{Level: level}
+	if f.json {
+		return slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), options))
+	}
+	return slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), options))
+}
+
+func joinNIDs(nids []wire.NID) string { return plan.JoinNIDs(nids) }

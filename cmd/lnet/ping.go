@@ -1,18 +1,13 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"math"
-	"slices"
-	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
 
-	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
-	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/transport"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/ping"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -21,19 +16,12 @@ const maxTargets = 1 << 16
 
 type pingCommand struct {
 	*nodeFlags
-	count, parallel int
-	interval        time.Duration
-	allPaths, quiet bool
-
-	// oneTry gives up on a target whose first ping fails, as suits a sweep.
-	oneTry bool
-	plan   *nodePlan
-	node   *transport.Node
-	adding sync.Mutex // an NI to node
+	ping  ping.Options
+	quiet bool
 }
 
 func newPingCommand() *cobra.Command {
-	p := pingCommand{count: 3, parallel: 256, interval: 200 * time.Millisecond}
+	p := pingCommand{ping: ping.Options{Count: 3, Parallel: 256, Interval: 200 * time.Millisecond}}
 	cmd := &cobra.Command{
 		Use:   "ping NID...",
 		Short: "Ping LNet nodes, and time the round trip",
@@ -51,10 +39,10 @@ tries a NID that does not answer only once.`, maxTargets),
 	}
 	p.nodeFlags = addNodeFlags(cmd, oneShot, pingTimeout, "the bound on each ping")
 	fs := cmd.Flags()
-	fs.VarP(countFlag(&p.count, 0, math.MaxInt32), "count", "c", "pings to each NID; 0 is until interrupted")
-	fs.VarP(durationFlag(&p.interval), "interval", "i", "the time between pings to one NID")
-	fs.Var(countFlag(&p.parallel, 1, 4096), "parallel", "NIDs to ping at once")
-	fs.BoolVar(&p.allPaths, "all-paths", false, "try every local NI against every NI of the peer")
+	fs.VarP(countFlag(&p.ping.Count, 0, math.MaxInt32), "count", "c", "pings to each NID; 0 is until interrupted")
+	fs.VarP(durationFlag(&p.ping.Interval), "interval", "i", "the time between pings to one NID")
+	fs.Var(countFlag(&p.ping.Parallel, 1, 4096), "parallel", "NIDs to ping at once")
+	fs.BoolVar(&p.ping.AllPaths, "all-paths", false, "try every local NI against every NI of the peer")
 	fs.BoolVarP(&p.quiet, "quiet", "q", false, "print only the summary; of a sweep, only the NIDs that answered")
 	return cmd
 }
@@ -107,104 +95,14 @@ func (p *pingCommand) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	if atOnce := min(p.parallel, p.batchSize()); p.count == 0 && (p.allPaths || len(targets) > atOnce) {
-		return usagef("-c 0 never ends, so it cannot go with --all-paths or with more than the %d NIDs that are pinged at once", atOnce)
+	o := p.ping
+	o.Node, o.Timeout, o.OneTry = p.options(cmd), p.timeout, ranged && !cmd.Flags().Changed("count")
+	if len(targets) == 1 && !p.json && !p.quiet {
+		o.Progress = narrate(cmd, o.Count == 0)
 	}
-	p.oneTry = ranged && !cmd.Flags().Changed("count")
-	results := make([]*pingResult, len(targets))
-	for i, target := range targets {
-		results[i] = &pingResult{series: series{target: target}}
-	}
-	if len(results) == 1 && !p.json && !p.quiet && !p.allPaths {
-		results[0].progress = narrate(cmd, &results[0].series, p.count == 0)
-	}
-	if err := p.sweep(cmd, results); err != nil {
-		return err
-	}
-	return p.report(cmd, results)
-}
-
-// ping runs one series.
-func (p *pingCommand) ping(ctx context.Context, s *series) {
-	connected := false
-	for {
-		next := time.After(p.interval)
-		answer, err := rails.Ping(ctx, p.node, s.source, s.target, p.timeout)
-		if err == nil && !connected { // that one included the dial
-			s.connected(answer)
-			answer, err = rails.Ping(ctx, p.node, s.source, s.target, p.timeout)
-		}
-		if ctx.Err() != nil {
-			return
-		}
-		connected = err == nil
-		s.record(answer, err)
-		if s.sent == p.count || s.received == 0 && (p.oneTry || isFinal(err)) {
-			return
-		}
-		select {
-		case <-next:
-		case <-ctx.Done():
-			return
-		}
-	}
-}
-
-// isFinal reports a failure that another ping would only repeat.
-func isFinal(err error) bool {
-	return failureStatus(err) == lnd.Rejected || statusOf(err) != exitFailure
-}
-
-// pingAllPaths pings the target from each local NI, and then the other NIDs that
-// it lists.
-func (p *pingCommand) pingAllPaths(ctx context.Context, r *pingResult) {
-	try := func(nids ...wire.NID) {
-		var fresh []*series
-		for _, nid := range nids {
-			fresh = append(fresh, p.pathsTo(ctx, wire.ProcessID{NID: nid, PID: r.target.PID})...)
-		}
-		inParallel(ctx, p.parallel, fresh, func(s *series) {
-			if s.err == nil {
-				p.ping(ctx, s)
-			}
-		})
-		for _, s := range fresh {
-			r.merge(s)
-		}
-		r.paths = append(r.paths, fresh...)
-	}
-	try(r.target.NID)
-	try(slices.DeleteFunc(r.nids(), func(nid wire.NID) bool { return nid == r.target.NID })...)
-}
-
-// pathsTo returns a series for each local NI that leads to target or, if none
-// does, one without a source that says why.
-func (p *pingCommand) pathsTo(ctx context.Context, target wire.ProcessID) (paths []*series) {
-	why := fmt.Errorf("no local NI or route leads to %s", target.NID.Net())
-	if p.plan.chosen {
-		if err := p.addSourceFor(ctx, target.NID); err != nil {
-			why = err
-		}
-	}
-	for _, local := range rails.Sources(p.node, target.NID) {
-		paths = append(paths, &series{source: local, target: target})
-	}
-	if len(paths) == 0 {
-		return []*series{{target: target, err: why}}
-	}
-	return paths
-}
-
-func (p *pingCommand) addSourceFor(ctx context.Context, target wire.NID) error {
-	p.adding.Lock()
-	defer p.adding.Unlock()
-	source, err := p.plan.sourceFor(target)
-	if err != nil || !source.IsValid() || slices.Contains(p.node.NIDs(), source) {
-		return err
-	}
-	ni, err := p.plan.newInterface(source)
+	results, err := ping.Run(cmd.Context(), o, targets)
 	if err != nil {
 		return err
 	}
-	return p.node.AddInterface(ctx, ni)
+	return p.report(cmd, results)
 }

@@ -7,28 +7,28 @@ import (
 	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
 )
 
-// ping waits long enough for an overloaded machine.
-const ping = "lnet ping $P --timeout 2m -i 0 "
+// lnetPing waits long enough for an overloaded machine.
+const lnetPing = "lnet ping $P --timeout 2m -i 0 "
 
 func TestPing(t *testing.T) {
 	s := newSite(t)
 	server := s.listen("lnet serve $P --nid $A@tcp --nid $B@tcp1")
-	s.want(ping+"$A@tcp", exitOK, `^$A@tcp: connected in .*s to $A@tcp,$B@tcp1 \(Multi-Rail, lnetgo\)$`,
+	s.want(lnetPing+"$A@tcp", exitOK, `^$A@tcp: connected in .*s to $A@tcp,$B@tcp1 \(Multi-Rail, lnetgo\)$`,
 		`ping 3 answered in [\d.]+ .?s$`, `3 sent, 3 received, 0% loss; min .* p50 .* p99 .* max `, "!\x1b")
-	s.want(ping+"-q -c 2 $A", exitOK, `\A$A@tcp: 2 sent, 2 received.*\n\z`)
+	s.want(lnetPing+"-q -c 2 $A", exitOK, `\A$A@tcp: 2 sent, 2 received.*\n\z`)
 
 	const keys = "results nid ok primary_nid nids multi_rail sent received rtt_us error"
-	text := s.want(ping+"--json $B@tcp1", exitOK, `"primary_nid": "$A@tcp"`, `"ok": true`, `"multi_rail": true`, `"received": 3`)
+	text := s.want(lnetPing+"--json $B@tcp1", exitOK, `"primary_nid": "$A@tcp"`, `"ok": true`, `"multi_rail": true`, `"received": 3`)
 	s.wantKeys(text, keys+" min p50 p99 max")
-	s.wantKeys(s.want(ping+"--json $C@tcp", exitFailure, `"ok": false`, `"nids": \[\]`, `"error": "connect: .*refused`), keys)
+	s.wantKeys(s.want(lnetPing+"--json $C@tcp", exitFailure, `"ok": false`, `"nids": \[\]`, `"error": "connect: .*refused`), keys)
 
-	s.want(ping+"$C@tcp", exitFailure, `ping 1 failed \(connect\)`, "100% loss", `^lnet ping: $C@tcp: connect: .*refused`)
-	s.want(ping+"$A@tcp7", exitFailure, "1 sent", "handshake: ")
-	s.want(ping+"'$NET.[1-4]@tcp'", exitFailure, `^$A@tcp +3/3 `, `^$D@tcp +0/1 .*refused`, "3 of 4 NIDs did not answer")
-	s.want(ping+"-q '$NET.[1-4]@tcp'", exitFailure, "^$A@tcp", "!^$D@tcp")
-	s.want(ping+"-c 1 $A@tcp >/dev/full", exitFailure, "no space left")
-	s.want(ping+"--nid 192.0.2.77@tcp $A@tcp", exitHost, "none on this host has the address")
-	s.want(ping+"--networks 'tcp(absent0)' $A@tcp", exitHost, "absent0", "lnet devices")
+	s.want(lnetPing+"$C@tcp", exitFailure, `ping 1 failed \(connect\)`, "100% loss", `^lnet ping: $C@tcp: connect: .*refused`)
+	s.want(lnetPing+"$A@tcp7", exitFailure, "1 sent", "handshake: ")
+	s.want(lnetPing+"'$NET.[1-4]@tcp'", exitFailure, `^$A@tcp +3/3 `, `^$D@tcp +0/1 .*refused`, "3 of 4 NIDs did not answer")
+	s.want(lnetPing+"-q '$NET.[1-4]@tcp'", exitFailure, "^$A@tcp", "!^$D@tcp")
+	s.want(lnetPing+"-c 1 $A@tcp >/dev/full", exitFailure, "no space left")
+	s.want(lnetPing+"--nid 192.0.2.77@tcp $A@tcp", exitHost, "none on this host has the address")
+	s.want(lnetPing+"--networks 'tcp(absent0)' $A@tcp", exitHost, "absent0", "lnet devices")
 
 	endless := s.start("lnet ping $P -c 0 --timeout 2m $A@tcp")
 	endless.WaitFor(t, "ping 1 answered")
@@ -55,7 +55,7 @@ func TestPingThroughARouter(t *testing.T) {
 	s := newSite(t)
 	router := s.listen("lnet serve $P --nid $A@tcp,$B@tcp1 --forward")
 	s.listen("lnet serve $P --nid $C@tcp1")
-	const routed = ping + "--route tcp1=$A@tcp "
+	const routed = lnetPing + "--route tcp1=$A@tcp "
 	s.want(routed+"$C@tcp1", exitOK, "3 received")
 	s.want(routed+"$B@tcp1", exitOK, "router")
 	s.want(routed+"--all-paths $A@tcp", exitOK)
@@ -63,9 +63,9 @@ func TestPingThroughARouter(t *testing.T) {
 
 	s.write("lnet.conf", "route:\n  - net: tcp1\n    gateway: $A@tcp\n")
 	s.write("lustre.conf", "options lnet accept_port=$PORT networks=tcp(lo) routes=\"tcp1 $A@tcp\"\n")
-	s.want(ping+"--config lnet.conf $C@tcp1", exitOK)
+	s.want(lnetPing+"--config lnet.conf $C@tcp1", exitOK)
 	s.want("lnet ping --timeout 2m -c 1 --config lustre.conf $C@tcp1", exitOK)
-	s.want(ping+"--route tcp2=$C@tcp1 $D@tcp2", exitFailure, "not forwarding")
+	s.want(lnetPing+"--route tcp2=$C@tcp1 $D@tcp2", exitFailure, "not forwarding")
 	s.ends(stopped(router), exitOK, "!wrong interface")
 }
 
@@ -73,8 +73,8 @@ func TestOneShotDoesWithoutTheFilesOtherNetworks(t *testing.T) {
 	s := newSite(t)
 	s.listen("lnet serve $P --nid $A@tcp")
 	s.write("lustre.conf", `options lnet networks="o2ib(lo),tcp(lo)"`)
-	s.want(ping+"--config lustre.conf $A@tcp", exitOK, "^warning: going on without 127.0.0.1@o2ib: ")
-	s.want(ping+"--config lustre.conf $A@o2ib", exitHost)
+	s.want(lnetPing+"--config lustre.conf $A@tcp", exitOK, "^warning: going on without 127.0.0.1@o2ib: ")
+	s.want(lnetPing+"--config lustre.conf $A@o2ib", exitHost)
 	s.want("lnet serve $P --config lustre.conf", exitHost)
 }
 
@@ -84,7 +84,7 @@ func TestOneShotsDoNoHarm(t *testing.T) {
 	s.listen("lnet serve $P --nid $A@tcp --watch $B@tcp --watch-interval 50ms --timeout 2m")
 	const ofB = "lnet net show -v 2 --net tcp --node $B@tcp"
 	s.eventually(ofB, "connections: 3")
-	s.want("for i in $(seq 50); do "+ping+"-q -c 1 --nid $A@tcp $B@tcp & done | grep -c '1 received'", exitOK, "^50$")
+	s.want("for i in $(seq 50); do "+lnetPing+"-q -c 1 --nid $A@tcp $B@tcp & done | grep -c '1 received'", exitOK, "^50$")
 	s.eventually(ofB, "connections: 3")
 	s.want(ofB, exitOK, "peer_restarts_total: 0")
 	s.want("lnet net show -v 2 --net tcp --node $A@tcp", exitOK, "dialled_total: 3$")

@@ -12,24 +12,26 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/doctor"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/ping"
 	"github.com/lnetgo/lnetgo/internal/units"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
 // narrate prints each ping of a series as it ends.
-func narrate(cmd *cobra.Command, s *series, endless bool) func(time.Duration, bool, error) {
-	return func(roundTrip time.Duration, dialled bool, err error) {
-		w, name := cmd.OutOrStdout(), targetName(s.target)
+func narrate(cmd *cobra.Command, endless bool) ping.Progress {
+	return func(s *ping.Series, roundTrip time.Duration, dialled bool, err error) {
+		w, name := cmd.OutOrStdout(), targetName(s.Target)
 		switch {
-		case err != nil && (s.ok() || endless):
-			fmt.Fprintf(w, "%s: ping %d failed: %s\n", name, s.sent, reasonOf(err))
+		case err != nil && (s.OK() || endless):
+			fmt.Fprintf(w, "%s: ping %d failed: %s\n", name, s.Sent, reasonOf(err))
 		case err != nil: // if none is answered, the command's error gives the reason
-			fmt.Fprintf(w, "%s: ping %d failed%s\n", name, s.sent, atStage(err))
+			fmt.Fprintf(w, "%s: ping %d failed%s\n", name, s.Sent, atStage(err))
 		case dialled:
-			fmt.Fprintf(w, "%s: connected in %s to %s\n", name, units.Duration(roundTrip), s.describeNode())
+			fmt.Fprintf(w, "%s: connected in %s to %s\n", name, units.Duration(roundTrip), describeNode(s))
 		default:
-			fmt.Fprintf(w, "%s: ping %d answered in %s\n", name, s.sent, units.Duration(roundTrip))
+			fmt.Fprintf(w, "%s: ping %d answered in %s\n", name, s.Sent, units.Duration(roundTrip))
 		}
 	}
 }
@@ -49,22 +51,22 @@ func targetName(id wire.ProcessID) string {
 }
 
 // describeNode lists the NIDs and the traits of the node that answered.
-func (s *series) describeNode() string {
+func describeNode(s *ping.Series) string {
 	var nids, traits []string
-	for _, ni := range s.answer.NIs {
+	for _, ni := range s.Answer.NIs {
 		if ni.Status == wire.StatusUp {
 			nids = append(nids, ni.NID.String())
 		} else {
 			nids = append(nids, ni.NID.String()+"[down]")
 		}
 	}
-	if s.multiRail() {
+	if s.MultiRail() {
 		traits = append(traits, "Multi-Rail")
 	}
-	if s.answer.Features&wire.FeatureRoutingDisabled == 0 {
+	if s.Answer.Features&wire.FeatureRoutingDisabled == 0 {
 		traits = append(traits, "router")
 	}
-	if s.answer.Native {
+	if s.Answer.Native {
 		traits = append(traits, "lnetgo")
 	}
 	text := cmp.Or(strings.Join(nids, ","), wire.LoopbackNID().String())
@@ -75,42 +77,42 @@ func (s *series) describeNode() string {
 }
 
 // report prints the results, and returns the error that the command ends with.
-func (p *pingCommand) report(cmd *cobra.Command, results []*pingResult) error {
+func (p *pingCommand) report(cmd *cobra.Command, results []*ping.Result) error {
 	w := bufio.NewWriter(cmd.OutOrStdout())
 	switch {
 	case p.json:
 		_ = printJSON(w, pingDocument(results)) // Flush reports it
-	case p.allPaths:
+	case p.ping.AllPaths:
 		printPaths(w, results)
 	case len(results) > 1:
 		printSweep(w, results, p.quiet)
-	case results[0].sent > 0:
-		printSummary(w, &results[0].series)
+	case results[0].Sent > 0:
+		printSummary(w, &results[0].Series)
 	}
 	return errors.Join(pingVerdict(results), w.Flush())
 }
 
-func pingVerdict(results []*pingResult) error {
-	var silent []*series
+func pingVerdict(results []*ping.Result) error {
+	var silent []*ping.Series
 	status, paths, deadPaths, untried := exitFailure, 0, 0, 0
 	for _, r := range results {
-		if r.sent == 0 && r.err == nil && len(results) > 1 {
+		if r.Sent == 0 && r.Err == nil && len(results) > 1 {
 			untried++
-		} else if !r.ok() {
-			silent = append(silent, &r.series)
-			status = max(status, statusOf(r.err))
+		} else if !r.OK() {
+			silent = append(silent, &r.Series)
+			status = max(status, statusOf(r.Err))
 		}
-		for _, path := range r.paths {
-			if path.source.IsValid() {
-				if paths++; !path.ok() {
+		for _, path := range r.Paths {
+			if path.Local.IsValid() {
+				if paths++; !path.OK() {
 					deadPaths++
 				}
 			}
 		}
 	}
 	for _, s := range silent {
-		if len(silent) == 1 && untried == 0 || status != exitFailure && statusOf(s.err) == status {
-			return withStatus(status, fmt.Errorf("%s: %s", targetName(s.target), s.diagnosis()))
+		if len(silent) == 1 && untried == 0 || status != exitFailure && statusOf(s.Err) == status {
+			return withStatus(status, fmt.Errorf("%s: %s", targetName(s.Target), lossDiagnosis(s)))
 		}
 	}
 	switch {
@@ -124,11 +126,11 @@ func pingVerdict(results []*pingResult) error {
 	return nil
 }
 
-func printSummary(w io.Writer, s *series) {
-	fmt.Fprintf(w, "%s: %d sent, %d received, %.3g%% loss", targetName(s.target), s.sent, s.received, 100*float64(s.sent-s.received)/float64(s.sent))
-	if s.ok() {
-		fmt.Fprintf(w, "; min %s, p50 %s, p99 %s, max %s", units.Duration(s.fastest),
-			units.Duration(s.percentile(50)), units.Duration(s.percentile(99)), units.Duration(s.slowest))
+func printSummary(w io.Writer, s *ping.Series) {
+	fmt.Fprintf(w, "%s: %d sent, %d received, %.3g%% loss", targetName(s.Target), s.Sent, s.Received, 100*float64(s.Sent-s.Received)/float64(s.Sent))
+	if s.OK() {
+		fmt.Fprintf(w, "; min %s, p50 %s, p99 %s, max %s", units.Duration(s.Fastest),
+			units.Duration(s.Percentile(50)), units.Duration(s.Percentile(99)), units.Duration(s.Slowest))
 	}
 	fmt.Fprintln(w)
 }
@@ -139,36 +141,36 @@ func newTable(w io.Writer, heading string) *tabwriter.Writer {
 	return table
 }
 
-// cells returns the columns that both tables have.
-func (s *series) cells() string {
+// pingCells returns the columns that both tables have.
+func pingCells(s *ping.Series) string {
 	median, slowest := "-", "-"
-	if s.ok() {
-		median, slowest = units.Duration(s.percentile(50)), units.Duration(s.slowest)
+	if s.OK() {
+		median, slowest = units.Duration(s.Percentile(50)), units.Duration(s.Slowest)
 	}
-	return fmt.Sprintf("%s\t%d/%d\t%s\t%s", targetName(s.target), s.received, s.sent, median, slowest)
+	return fmt.Sprintf("%s\t%d/%d\t%s\t%s", targetName(s.Target), s.Received, s.Sent, median, slowest)
 }
 
-func printSweep(w io.Writer, results []*pingResult, quiet bool) {
+func printSweep(w io.Writer, results []*ping.Result, quiet bool) {
 	table := newTable(w, "NID\tANSWERED\tP50\tMAX\tRESULT")
 	defer table.Flush()
 	for _, r := range results {
-		if r.ok() {
-			fmt.Fprintf(table, "%s\t%s\n", r.cells(), r.describeNode())
-		} else if !quiet && r.err != nil {
-			fmt.Fprintf(table, "%s\t%s\n", r.cells(), r.reason())
+		if r.OK() {
+			fmt.Fprintf(table, "%s\t%s\n", pingCells(&r.Series), describeNode(&r.Series))
+		} else if !quiet && r.Err != nil {
+			fmt.Fprintf(table, "%s\t%s\n", pingCells(&r.Series), lossReason(&r.Series))
 		}
 	}
 }
 
-func printPaths(w io.Writer, results []*pingResult) {
+func printPaths(w io.Writer, results []*ping.Result) {
 	table := newTable(w, "FROM\tTO\tANSWERED\tP50\tMAX\tRESULT")
 	defer table.Flush()
 	for _, r := range results {
-		for _, path := range r.paths {
-			if path.source.IsValid() {
-				fmt.Fprintf(table, "%s\t%s\t%s\n", path.source, path.cells(), cmp.Or(path.reason(), "ok"))
+		for _, path := range r.Paths {
+			if path.Local.IsValid() {
+				fmt.Fprintf(table, "%s\t%s\t%s\n", path.Local, pingCells(path), cmp.Or(lossReason(path), "ok"))
 			} else {
-				fmt.Fprintf(table, "-\t%s\tnot tried: %s\n", path.cells(), path.reason())
+				fmt.Fprintf(table, "-\t%s\tnot tried: %s\n", pingCells(path), lossReason(path))
 			}
 		}
 	}
@@ -190,10 +192,10 @@ type rttJSON struct {
 	Max float64 `json:"max"`
 }
 
-func (s *series) toJSON() seriesJSON {
-	j := seriesJSON{NID: targetName(s.target), OK: s.ok(), Sent: s.sent, Received: s.received, Error: s.reason()}
-	if us := units.Microseconds; s.ok() {
-		j.RTT = &rttJSON{us(s.fastest), us(s.percentile(50)), us(s.percentile(99)), us(s.slowest)}
+func seriesToJSON(s *ping.Series) seriesJSON {
+	j := seriesJSON{NID: targetName(s.Target), OK: s.OK(), Sent: s.Sent, Received: s.Received, Error: lossReason(s)}
+	if us := units.Microseconds; s.OK() {
+		j.RTT = &rttJSON{us(s.Fastest), us(s.Percentile(50)), us(s.Percentile(99)), us(s.Slowest)}
 	}
 	return j
 }
@@ -211,17 +213,39 @@ type pingJSON struct {
 	Paths     []pathJSON `json:"paths,omitempty"`
 }
 
-func pingDocument(results []*pingResult) map[string][]pingJSON {
+func pingDocument(results []*ping.Result) map[string][]pingJSON {
 	list := make([]pingJSON, len(results))
 	for i, r := range results {
-		j := pingJSON{seriesJSON: r.toJSON(), NIDs: r.nids(), MultiRail: r.multiRail()}
+		j := pingJSON{seriesJSON: seriesToJSON(&r.Series), NIDs: r.NIDs(), MultiRail: r.MultiRail()}
 		if len(j.NIDs) > 0 {
 			j.Primary = j.NIDs[0]
 		}
-		for _, path := range r.paths {
-			j.Paths = append(j.Paths, pathJSON{path.source, path.toJSON()})
+		for _, path := range r.Paths {
+			j.Paths = append(j.Paths, pathJSON{path.Local, seriesToJSON(path)})
 		}
 		list[i] = j
 	}
 	return map[string][]pingJSON{"results": list}
+}
+
+// lossReason says in one line why pings were lost, or is empty if none was.
+func lossReason(s *ping.Series) string {
+	switch {
+	case s.Err != nil:
+		return reasonOf(s.Err)
+	case s.Sent == 0:
+		return "interrupted"
+	}
+	return ""
+}
+
+// reasonOf returns an error's stage, cause and cure, without its target.
+func reasonOf(err error) string { return doctor.Explain(err, wire.NID{}) }
+
+// lossDiagnosis is lossReason with this host's evidence, which is too slow for a sweep.
+func lossDiagnosis(s *ping.Series) string {
+	if s.Err == nil {
+		return lossReason(s)
+	}
+	return doctor.Explain(s.Err, s.Local)
 }

@@ -55,10 +55,11 @@ func (s *serveCommand) run(cmd *cobra.Command) error {
 	if s.forward && !slices.ContainsFunc(plan.Interfaces, onOtherNet) {
 		fmt.Fprintln(cmd.ErrOrStderr(), "warning: a router needs two networks; name them with --networks, or add one with 'lnet net add'")
 	}
+	s.monitor.timeout = s.timeout
 	if err := s.monitor.prepare(plan); err != nil {
 		return err
 	}
-	node, err := plan.start(cmd.Context())
+	node, err := plan.Start(cmd.Context())
 	if err != nil {
 		return err
 	}

@@ -19,7 +19,7 @@ import (
 func TestIdleServeIsSmallAndStill(t *testing.T) {
 	s := newSite(t)
 	pid := s.listen("echo $$; exec lnet serve $P --nid $A@tcp").WaitFor(t, `^\d+$`)[0]
-	s.want(ping+"$A@tcp", exitOK)
+	s.want(lnetPing+"$A@tcp", exitOK)
 	sum := func(line, key string) (total int) {
 		for _, match := range regexp.MustCompile(`(?m)^`+key+`:\s+(\d+)`).FindAllStringSubmatch(s.want(line, exitOK), -1) {
 			n, _ := strconv.Atoi(match[1])
@@ -60,18 +60,18 @@ func TestServeOutlastsAWantOfDescriptors(t *testing.T) {
 		conn.Close()
 	}
 	s.ends(show, exitOK, "statistics:")
-	s.want(ping+"$A@tcp", exitOK)
+	s.want(lnetPing+"$A@tcp", exitOK)
 
 	// Which limit is too low depends on what the Go runtime itself has open.
-	s.want("for n in 6 7 8 9 10 11 12; do (ulimit -n $n; "+ping+"-q -c 1 $A@tcp; echo status $?) 2>&1 | tail -2; done", exitOK,
+	s.want("for n in 6 7 8 9 10 11 12; do (ulimit -n $n; "+lnetPing+"-q -c 1 $A@tcp; echo status $?) 2>&1 | tail -2; done", exitOK,
 		"too many open files.*ulimit -n.*\nstatus 3", "!status 1")
 }
 
 func TestServeOutlivesItsLog(t *testing.T) {
 	s := newSite(t)
 	s.listen("lnet serve $P -v --nid $A@tcp 2>&1 | (grep -m 1 listening >line; exec <&-; cat line)")
-	s.want(ping+"$A@tcp7", exitFailure) // it logs this
-	s.want(ping+"$A@tcp", exitOK)
+	s.want(lnetPing+"$A@tcp7", exitFailure) // it logs this
+	s.want(lnetPing+"$A@tcp", exitOK)
 }
 
 func TestMetricsAndWatch(t *testing.T) {

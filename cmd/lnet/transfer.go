@@ -20,8 +20,8 @@ type transferFlags struct {
 	quiet, noBar bool
 }
 
-func (f *transferFlags) add(cmd *cobra.Command, r role) {
-	f.nodeFlags = addNodeFlags(cmd, r, xfer.DefaultTimeout, "the bound on the other side's silence")
+func (f *transferFlags) add(cmd *cobra.Command, listen bool) {
+	f.nodeFlags = addNodeFlags(cmd, listen, xfer.DefaultTimeout, "the bound on the other side's silence")
 	cmd.Flags().BoolVarP(&f.quiet, "quiet", "q", false, "print no progress bar and no summary")
 }
 

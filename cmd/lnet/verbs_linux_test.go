@@ -21,7 +21,7 @@ func TestVerbsChangeANodeAndExportRestoresIt(t *testing.T) {
 		lnet udsp add --src tcp1 --priority 0
 		lnet udsp add --src $A@tcp --dst '$NET.[20-29]@tcp'
 		lnet export --backup saved.conf`, exitOK, `\Awarning: --peer-timeout has no effect here\n\z`)
-	s.want(ping+"$A@tcp", exitOK, "to $A@tcp,127.0.0.1@tcp1 ")
+	s.want(lnetPing+"$A@tcp", exitOK, "to $A@tcp,127.0.0.1@tcp1 ")
 	s.ends(stopped(server), exitOK)
 
 	s.listen("lnet serve --config saved.conf")
@@ -54,7 +54,7 @@ func TestFaultVerbs(t *testing.T) {
 	s.eventually("lnet ping $P -c 1 --timeout 300ms $A@tcp; lnet fault drop show", "response: timed out", "ds_dropped: [1-9]", "fa_msg_mask: 4$")
 	s.want("lnet fault drop reset && lnet fault drop show", exitOK, "ds_dropped: 0")
 	s.want("lnet fault drop del -s '*' -d $A@tcp && lnet fault delay add -s '*' -d '*' -r 1 -l 100ms", exitOK)
-	s.want(ping+"-c 1 $A@tcp", exitOK, `min (\d{3} ms|[\d.]+ s)`)
+	s.want(lnetPing+"-c 1 $A@tcp", exitOK, `min (\d{3} ms|[\d.]+ s)`)
 	s.want("lnet fault delay del --all && lnet fault show", exitOK, `\Afault:\n\z`)
 }
 

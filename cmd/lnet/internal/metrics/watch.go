@@ -83,7 +83,7 @@ func (w *Watcher) Run(ctx context.Context, peers []wire.NID) {
 	var wg sync.WaitGroup
 	for i, nid := range peers {
 		wg.Go(func() {
-			peer := watched{nid: nid, nids: []wire.NID{nid}}
+			peer := watched{id: wire.ProcessID{NID: nid, PID: wire.LustrePID}}
 			timer := time.NewTimer(w.interval / time.Duration(len(peers)) * time.Duration(i))
 			defer timer.Stop()
 			for {
@@ -93,8 +93,8 @@ func (w *Watcher) Run(ctx context.Context, peers []wire.NID) {
 				case <-timer.C:
 				}
 				timer.Reset(w.interval)
-				known := peer.nids
-				if w.round(ctx, &peer); !peer.met && !slices.Equal(known, peer.nids) {
+				known := peer.others
+				if w.round(ctx, &peer); !peer.met && !slices.Equal(known, peer.others) {
 					peer.met = true
 					timer.Reset(0) // for the rails that it has just listed
 				}
@@ -105,17 +105,17 @@ func (w *Watcher) Run(ctx context.Context, peers []wire.NID) {
 }
 
 type watched struct {
-	nid   wire.NID
-	nids  []wire.NID // nid, and then the others that the peer last listed
-	paths []*path
-	met   bool
+	id     wire.ProcessID
+	others []wire.ProcessID // as the peer last listed them
+	paths  []*path
+	met    bool
 }
 
 type path struct {
-	local, remote wire.NID
-	labels        []string
-	up, down      bool // neither before the first ping
-	listed        []wire.PingNI
+	rails.Path
+	labels   []string
+	up, down bool // neither before the first ping
+	listed   []wire.PingNI
 }
 
 func (w *Watcher) round(ctx context.Context, peer *watched) {
@@ -126,14 +126,9 @@ func (w *Watcher) round(ctx context.Context, peer *watched) {
 	}
 	wg.Wait()
 	i := slices.IndexFunc(peer.paths, func(p *path) bool { return p.up })
-	w.peerUp.WithLabelValues(peer.nid.String()).Set(float64(oneIf(i >= 0)))
+	w.peerUp.WithLabelValues(peer.id.NID.String()).Set(float64(oneIf(i >= 0)))
 	if i >= 0 {
-		peer.nids = []wire.NID{peer.nid}
-		for _, ni := range peer.paths[i].listed {
-			if !slices.Contains(peer.nids, ni.NID) {
-				peer.nids = append(peer.nids, ni.NID)
-			}
-		}
+		peer.others = rails.Others(w.node, peer.id, peer.paths[i].listed)
 	}
 }
 
@@ -142,19 +137,15 @@ func (w *Watcher) updatePaths(peer *watched) {
 	old, omitted := peer.paths, 0
 	w.extraPaths.Add(-int32(max(0, len(old)-1)))
 	peer.paths = nil
-	own := w.node.NIDs()
-	for _, remote := range peer.nids {
-		if remote != peer.nid && slices.Contains(own, remote) { // we would answer for the peer
-			continue
-		}
-		for _, local := range rails.Sources(w.node, remote) {
+	for _, remote := range append([]wire.ProcessID{peer.id}, peer.others...) {
+		for _, rail := range rails.PathsTo(w.node, remote) {
 			if !w.admit(len(peer.paths)) {
 				omitted++
-			} else if i := slices.IndexFunc(old, func(p *path) bool { return p.local == local && p.remote == remote }); i >= 0 {
+			} else if i := slices.IndexFunc(old, func(p *path) bool { return p.Local == rail.Local && p.Target == remote }); i >= 0 {
 				peer.paths, old = append(peer.paths, old[i]), slices.Delete(old, i, i+1)
 			} else {
-				labels := []string{peer.nid.String(), local.String(), remote.String()}
-				peer.paths = append(peer.paths, &path{local: local, remote: remote, labels: labels})
+				labels := []string{peer.id.NID.String(), rail.Local.String(), remote.NID.String()}
+				peer.paths = append(peer.paths, &path{Path: rail, labels: labels})
 			}
 		}
 	}
@@ -163,7 +154,7 @@ func (w *Watcher) updatePaths(peer *watched) {
 			v.DeleteLabelValues(gone.labels...)
 		}
 	}
-	w.omitted.WithLabelValues(peer.nid.String()).Set(float64(omitted))
+	w.omitted.WithLabelValues(peer.id.NID.String()).Set(float64(omitted))
 }
 
 // admit reports whether a peer that has so many paths may have one more.
@@ -179,18 +170,14 @@ func (w *Watcher) admit(has int) bool {
 }
 
 func (w *Watcher) ping(ctx context.Context, p *path) {
-	target := wire.ProcessID{NID: p.remote}
-	answer, err := rails.Ping(ctx, w.node, p.local, target, w.timeout)
-	if err == nil && !p.up { // that one included the dial
-		answer, err = rails.Ping(ctx, w.node, p.local, target, w.timeout)
-	}
+	answer, err := p.Measure(ctx, w.node, w.timeout, nil)
 	if ctx.Err() != nil {
 		return
 	}
 	if err != nil && !p.down {
-		w.log.Warn("a watched path is down", "local", p.local, "peer", p.remote, "cause", err)
+		w.log.Warn("a watched path is down", "local", p.Local, "peer", p.Target.NID, "cause", err)
 	} else if err == nil && p.down {
-		w.log.Warn("a watched path is back", "local", p.local, "peer", p.remote)
+		w.log.Warn("a watched path is back", "local", p.Local, "peer", p.Target.NID)
 	}
 	p.up, p.down, p.listed = err == nil, err != nil, answer.NIs
 	w.pathUp.WithLabelValues(p.labels...).Set(float64(oneIf(p.up)))

@@ -1,4 +1,4 @@
-package main
+package plan
 
 import (
 	"cmp"
@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/exit"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
@@ -15,7 +16,7 @@ import (
 
 // chooseNIDs picks the local NIs of a user who named none. It fails only if no
 // target can be reached.
-func (p *nodePlan) chooseNIDs(targets []wire.NID) (nids []wire.NID, err error) {
+func (p *Plan) chooseNIDs(targets []wire.NID) (nids []wire.NID, err error) {
 	if len(targets) == 0 {
 		nid, err := firstNID()
 		return []wire.NID{nid}, err
@@ -23,7 +24,7 @@ func (p *nodePlan) chooseNIDs(targets []wire.NID) (nids []wire.NID, err error) {
 	var firstErr error
 	reachable := false
 	for _, target := range targets {
-		source, err := p.sourceFor(target)
+		source, err := p.SourceFor(target)
 		if source.IsValid() && !slices.Contains(nids, source) {
 			nids = append(nids, source)
 		}
@@ -35,9 +36,9 @@ func (p *nodePlan) chooseNIDs(targets []wire.NID) (nids []wire.NID, err error) {
 	return nids, nil
 }
 
-// sourceFor returns the NID of the interface that routes to target, or to its
+// SourceFor returns the NID of the interface that routes to target, or to its
 // gateway. For 0@lo it returns the zero NID.
-func (p *nodePlan) sourceFor(target wire.NID) (wire.NID, error) {
+func (p *Plan) SourceFor(target wire.NID) (wire.NID, error) {
 	if target == wire.LoopbackNID() {
 		return wire.NID{}, nil
 	}
@@ -57,7 +58,7 @@ func (p *nodePlan) sourceFor(target wire.NID) (wire.NID, error) {
 func firstNID() (wire.NID, error) {
 	links, err := net.Interfaces()
 	if err != nil {
-		return wire.NID{}, withStatus(exitHost, err)
+		return wire.NID{}, exit.With(exit.Host, err)
 	}
 	var first netip.Addr
 	for _, link := range links {
