@@ -28,14 +28,16 @@ var mayImport = map[string][]string{
 	"tcp":               {"wire", "lnd", "internal"},
 	"rdma":              {"wire", "lnd", "internal"},
 	"bench":             {"wire", "lnd", "selector", "transport", "internal"},
-	"capture":           {"wire", "internal"},
+	"ptlrpc":            {"wire", "lnd", "selector", "transport", "internal"},
+	"ptlrpc/rpcwire":    {},
+	"capture":           {"wire", "ptlrpc/rpcwire", "internal"},
 	"config":            {"wire", "lnd", "selector", "transport", "tcp", "rdma", "internal"},
 	"internal":          {"wire", "lnd"},
 	"internal/sockwire": {"wire"},
 	"internal/o2ibwire": {"wire"},
 
 	// It records traffic as a capture.
-	"transport/transporttest": {"wire", "lnd", "selector", "transport", "capture", "internal"},
+	"transport/transporttest": {"wire", "lnd", "selector", "transport", "capture", "ptlrpc/rpcwire", "internal"},
 }
 
 // anyMayImport lies beneath every other package.

@@ -23,8 +23,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/lnetgo/lnetgo/examples/ptlrpc"
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/ptlrpc"
 	"github.com/lnetgo/lnetgo/rdma"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
@@ -135,32 +135,16 @@ func (o *options) visit(ctx context.Context, server wire.NID, stdout, stderr io.
 		return false, err
 	}
 	defer node.Close()
-	mgs, err := ptlrpc.Connect(ctx, node, server, ptlrpc.MGS, "MGS")
-	if err != nil {
-		return false, err
+	r := ptlrpc.QueryMGS(ctx, node, ptlrpc.MountSource{Nodes: [][]wire.NID{{server}}, FileSystem: o.fsname})[0]
+	if r.RoundTrip > 0 {
+		fmt.Fprintf(stdout, "MGS %v: Lustre %v, round trip %v\n", node.PrimaryNID(server), r.Version, r.RoundTrip.Round(time.Microsecond))
 	}
-	defer func() {
-		// Even after an interrupt, lest the server have to evict us.
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), o.timeout)
-		defer cancel()
-		err = errors.Join(err, mgs.Disconnect(ctx))
-	}()
-
-	start := time.Now()
-	if err := mgs.Ping(ctx); err != nil {
-		return true, err
-	}
-	fmt.Fprintf(stdout, "MGS %v: Lustre %v, round trip %v\n", node.PrimaryNID(server), mgs.Server.Version, time.Since(start).Round(time.Microsecond))
-	if o.fsname == "" {
-		return true, nil
-	}
-	targets, err := mgs.Targets(ctx, o.fsname)
-	if err == nil && len(targets) == 0 {
+	if r.Err == nil && o.fsname != "" && len(r.Targets) == 0 {
 		fmt.Fprintf(stderr, "mgsping: warning: %s has no running target. If the name is mistyped, another program has asked "+
 			"for it before, which leaves an empty log of that name on the MGS.\n", o.fsname)
 	}
-	for _, t := range targets {
+	for _, t := range r.Targets {
 		fmt.Fprintf(stdout, "%s-%s %v\n", o.fsname, t.Name(), t.NIDs)
 	}
-	return true, err
+	return r.NID.IsValid(), r.Err
 }

@@ -7,15 +7,15 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/examples/mockserver/mock"
-	"github.com/lnetgo/lnetgo/examples/ptlrpc"
+	"github.com/lnetgo/lnetgo/ptlrpc"
+	"github.com/lnetgo/lnetgo/ptlrpc/ptlrpctest"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
 // serve starts a mock MGS at 127.0.0.1@tcp, on a port of its own.
-func serve(t *testing.T, c mock.Config) (*mock.Server, int) {
+func serve(t *testing.T, c ptlrpctest.Config) (*ptlrpctest.Server, int) {
 	for range 100 {
 		port := 10000 + rand.N(20000)
 		node, err := transport.New(t.Context(), transport.Config{
@@ -25,7 +25,7 @@ func serve(t *testing.T, c mock.Config) (*mock.Server, int) {
 			continue
 		}
 		t.Cleanup(func() { node.Close() })
-		server, err := mock.Start(node, c)
+		server, err := ptlrpctest.Start(node, c)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -55,7 +55,7 @@ func TestAgainstTheMock(t *testing.T) {
 		{args: "", status: 2, stderr: "give the NID"},
 	} {
 		t.Run(c.args, func(t *testing.T) {
-			server, port := serve(t, mock.Config{Targets: c.targets})
+			server, port := serve(t, ptlrpctest.Config{Targets: c.targets})
 			var stdout, stderr strings.Builder
 			status := run(t.Context(), strings.Fields(fmt.Sprint("--timeout 1m --port ", port, " ", c.args)), &stdout, &stderr)
 			if status != c.status || !regexp.MustCompile("^"+c.stdout+"$").MatchString(stdout.String()) ||

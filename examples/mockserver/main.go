@@ -1,5 +1,5 @@
 // Mockserver answers as a Lustre MGS and OST, until it is interrupted. Package
-// mock, beneath it, does the work and can be used in tests.
+// ptlrpctest does the work and can be used in tests.
 //
 //	mockserver --port 9988 127.0.0.1@tcp &
 //	mgsping --port 9988 --fsname mock 127.0.0.1@tcp
@@ -14,8 +14,8 @@ import (
 	"os/signal"
 	"syscall"
 
-	"github.com/lnetgo/lnetgo/examples/mockserver/mock"
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/ptlrpc/ptlrpctest"
 	"github.com/lnetgo/lnetgo/rdma"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
@@ -25,7 +25,7 @@ import (
 func main() {
 	log.SetFlags(0)
 	log.SetPrefix("mockserver: ")
-	var config mock.Config
+	var config ptlrpctest.Config
 	flag.StringVar(&config.FileSystem, "fsname", "mock", "the name of the file system")
 	flag.DurationVar(&config.Delay, "delay", 0, "how long each request takes")
 	port := flag.Int("port", 0, "the LNet port (default 988 for tcp, 987 for o2ib)")
@@ -38,7 +38,7 @@ func main() {
 	}
 }
 
-func serve(config mock.Config, port int, nids []string) error {
+func serve(config ptlrpctest.Config, port int, nids []string) error {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	drivers := map[wire.NetType]lnd.Driver{wire.TCP: &tcp.Driver{Port: port}, wire.O2IB: &rdma.Driver{Port: port}}
@@ -55,7 +55,7 @@ func serve(config mock.Config, port int, nids []string) error {
 		return err
 	}
 	defer node.Close()
-	server, err := mock.Start(node, config)
+	server, err := ptlrpctest.Start(node, config)
 	if err != nil {
 		return err
 	}

@@ -16,13 +16,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/lnetgo/lnetgo/examples/ptlrpc"
 	"github.com/lnetgo/lnetgo/internal/testbed/cmdtest"
 	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
 	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/ptlrpc"
+	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/rdma"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
@@ -184,13 +185,14 @@ func askForUnknownName(t *testing.T, server *vmtest.Kernel, on testproc.Launcher
 		t.Errorf("mgsping left a trace:\n%s", now)
 	}
 
-	mgs, err := ptlrpc.Connect(t.Context(), openTestNode(t, "10.0.0.21@tcp", &tcp.Driver{}), wire.MustParseNID(mgsOnTCP), ptlrpc.MGS, "MGS")
+	dialer := ptlrpc.Dialer{Allow: []ptlrpc.Hazard{ptlrpc.UnknownFileSystem}}
+	mgs, err := dialer.Connect(t.Context(), openTestNode(t, "10.0.0.21@tcp", &tcp.Driver{}), [][]wire.NID{{wire.MustParseNID(mgsOnTCP)}}, ptlrpc.MGS, "MGS")
 	if err != nil {
 		return err
 	}
-	request := ptlrpc.ConfigRequest{From: 1, Type: 2, NIDSize: 20, UnitBits: 12, Units: 1}
+	request := ptlrpc.ConfigRequest{From: 1, Type: ptlrpc.ConfigTargets, NIDSize: 20, UnitBits: 12, Units: 1}
 	copy(request.Name[:], "typo-cliir")
-	_, err = mgs.Call(t.Context(), ptlrpc.Request{Opcode: ptlrpc.MGSConfigRead, Buffers: [][]byte{ptlrpc.Pack(&request)}, Bulk: make([]byte, 4096)})
+	_, err = mgs.Call(t.Context(), ptlrpc.Request{Opcode: rpcwire.MGSConfigRead, Buffers: [][]byte{mgs.Pack(&request)}, Bulk: make([]byte, 4096)})
 	now := known()
 	if t.Log(now); !strings.Contains(now, "live.typo") || !strings.Contains(now, "typo-client") {
 		t.Errorf("the bare request left no record or no log:\n%s", now)
@@ -199,7 +201,7 @@ func askForUnknownName(t *testing.T, server *vmtest.Kernel, on testproc.Launcher
 		t.Errorf("no warning of the empty log: %s", r.Output())
 	}
 	err = errors.Join(err, mgs.Disconnect(t.Context()))
-	if late := mgs.Ping(t.Context()); !errors.Is(late, ptlrpc.ErrNotConnected) {
+	if late := mgs.Ping(t.Context()); !errors.Is(late, ptlrpc.ErrDisconnected) {
 		t.Errorf("a ping after the disconnect gave %v", late)
 	}
 	return err

@@ -13,9 +13,10 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/lnetgo/lnetgo/examples/mockserver/mock"
-	"github.com/lnetgo/lnetgo/examples/ptlrpc"
 	"github.com/lnetgo/lnetgo/lnd/lndtest"
+	"github.com/lnetgo/lnetgo/ptlrpc"
+	"github.com/lnetgo/lnetgo/ptlrpc/ptlrpctest"
+	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/transport/transporttest"
 	"github.com/lnetgo/lnetgo/wire"
@@ -24,7 +25,7 @@ import (
 func Example() {
 	network := transporttest.NewNetwork()
 	defer network.Close()
-	server, err := mock.Start(network.Node("10.0.0.1@o2ib"), mock.Config{FileSystem: "lab"})
+	server, err := ptlrpctest.Start(network.Node("10.0.0.1@o2ib"), ptlrpctest.Config{FileSystem: "lab"})
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -36,28 +37,31 @@ func Example() {
 		log.Fatal(err)
 	}
 	targets, err := mgs.Targets(ctx, "lab")
-	fmt.Println(mgs.Server.Version, targets[1].Name(), targets[1].NIDs, err, mgs.Disconnect(ctx))
+	fmt.Println(mgs.Server().Version, targets[1].Name(), targets[1].NIDs, err, mgs.Disconnect(ctx))
 	// Output: 2.17.0.0 OST0000 [10.0.0.1@o2ib] <nil> <nil>
 }
 
 // A site is a mock server on tcp and o2ib, with a router from tcp1.
 type site struct {
 	*transporttest.Network
-	t    *testing.T
-	node *transport.Node
+	t      *testing.T
+	node   *transport.Node
+	server *ptlrpctest.Server
+	dialer ptlrpc.Dialer
 }
 
-func atSite(t *testing.T, c mock.Config, test func(*testing.T, *site)) {
+func atSite(t *testing.T, c ptlrpctest.Config, test func(*testing.T, *site)) {
 	synctest.Test(t, func(t *testing.T) {
-		s := &site{Network: transporttest.NewNetwork(), t: t}
+		s := &site{Network: transporttest.NewNetwork(), t: t, dialer: ptlrpc.Dialer{PingInterval: -1}}
 		defer s.Close()
 		s.node = s.Node("tcp", "o2ib")
 		s.Router("tcp", "tcp1")
-		server, err := mock.Start(s.node, c)
+		server, err := ptlrpctest.Start(s.node, c)
 		if err != nil {
 			t.Fatal(err)
 		}
 		defer server.Close()
+		s.server = server
 		test(t, s)
 	})
 }
@@ -71,7 +75,7 @@ func (s *site) connect(from *transport.Node, service ptlrpc.Service) *ptlrpc.Cli
 	if service == ptlrpc.OST {
 		target = "mock-OST0000_UUID"
 	}
-	client, err := ptlrpc.Connect(s.t.Context(), from, nid, service, target)
+	client, err := s.dialer.Connect(s.t.Context(), from, [][]wire.NID{{nid}}, service, target)
 	if err != nil {
 		s.t.Fatal(err)
 	}
@@ -86,10 +90,11 @@ func expect(t *testing.T, what string, got, want error) {
 }
 
 func TestBulkOfSeveralPieces(t *testing.T) {
-	atSite(t, mock.Config{}, func(t *testing.T, s *site) {
+	atSite(t, ptlrpctest.Config{}, func(t *testing.T, s *site) {
 		for i, node := range []*transport.Node{s.Client("tcp"), s.Client("o2ib"), s.Client("tcp1"), s.Node("tcp", "o2ib")} {
+			s.dialer.BigEndian = i%2 == 1
 			ost, object := s.connect(node, ptlrpc.OST), ptlrpc.FID{ID: uint32(i)}
-			data, back := make([]byte, 2*wire.MTU+777), make([]byte, 5*wire.MTU)
+			data, back := make([]byte, (2+4*i)*wire.MTU+777), make([]byte, 16*wire.MTU)
 			rand.Read(data)
 			if n, err := ost.WriteObject(t.Context(), object, 4096, data); n != len(data) || err != nil {
 				t.Fatalf("%v wrote %d: %v", node.ID(), n, err)
@@ -97,8 +102,11 @@ func TestBulkOfSeveralPieces(t *testing.T) {
 			if n, err := ost.ReadObject(t.Context(), object, 4096, back); err != nil || !bytes.Equal(back[:n], data) {
 				t.Fatalf("%v read %d, or other bytes: %v", node.ID(), n, err)
 			}
+			if got, err := ost.StatObject(t.Context(), object); err != nil || got.Size != uint64(4096+len(data)) {
+				t.Errorf("the object is %+v: %v", got, err)
+			}
 			_, err := ost.ReadObject(t.Context(), ptlrpc.FID{ID: 99}, 0, back)
-			expect(t, "a read of no object", err, ptlrpc.ErrNoEntry)
+			expect(t, "a read of no object", err, rpcwire.ENOENT)
 			if synctest.Wait(); node.Stats().Buffers != 0 {
 				t.Errorf("%d buffers are left attached", node.Stats().Buffers)
 			}
@@ -112,7 +120,7 @@ func isRPCTraffic(m lndtest.Message) bool {
 }
 
 func TestBulkMatchBits(t *testing.T) {
-	atSite(t, mock.Config{}, func(t *testing.T, s *site) {
+	atSite(t, ptlrpctest.Config{}, func(t *testing.T, s *site) {
 		ost := s.connect(s.Client("tcp"), ptlrpc.OST)
 		var mu sync.Mutex
 		var seen []string
@@ -131,15 +139,16 @@ func TestBulkMatchBits(t *testing.T) {
 }
 
 func TestEarlyRepliesExtendTheDeadline(t *testing.T) {
-	atSite(t, mock.Config{Delay: 100 * time.Second}, func(t *testing.T, s *site) {
+	atSite(t, ptlrpctest.Config{Delay: 90 * time.Second}, func(t *testing.T, s *site) {
 		mgs := s.connect(s.Client("tcp"), ptlrpc.MGS)
-		reply, err := mgs.Call(t.Context(), ptlrpc.Request{Opcode: ptlrpc.OBDPing})
+		reply, err := mgs.Call(t.Context(), ptlrpc.Request{Opcode: rpcwire.OBDPing})
 		if err != nil || reply.EarlyReplies != 3 {
 			t.Fatalf("got %+v, %v", reply, err)
 		}
 		s.Drop(func(m lndtest.Message) bool { return m.Header.Portal == ptlrpc.MGS.ReplyPortal && m.Header.Offset == 0 })
 		start := time.Now()
-		expect(t, "a ping without early replies", mgs.Ping(t.Context()), transport.ErrTimeout)
+		_, err = mgs.Call(t.Context(), ptlrpc.Request{Opcode: rpcwire.OBDPing, NoResend: true})
+		expect(t, "a ping without early replies", err, transport.ErrTimeout)
 		if took := time.Since(start); took != 35*time.Second {
 			t.Errorf("it took %v", took)
 		}
@@ -147,10 +156,10 @@ func TestEarlyRepliesExtendTheDeadline(t *testing.T) {
 }
 
 func TestRefusals(t *testing.T) {
-	atSite(t, mock.Config{}, func(t *testing.T, s *site) {
+	atSite(t, ptlrpctest.Config{}, func(t *testing.T, s *site) {
 		ctx, node := t.Context(), s.Client("tcp")
 		_, err := ptlrpc.Connect(ctx, node, s.node.ID().NID, ptlrpc.MGS, "other")
-		expect(t, "a wrong target", err, ptlrpc.ErrNoTarget)
+		expect(t, "a wrong target", err, rpcwire.ENODEV)
 		mgs := s.connect(node, ptlrpc.MGS)
 		_, err = mgs.Targets(ctx, "typo")
 		expect(t, "a wrong file system", err, ptlrpc.ErrNoFileSystem)
@@ -166,12 +175,12 @@ func TestRefusals(t *testing.T) {
 		}
 		stop()
 		expect(t, "Disconnect", mgs.Disconnect(ctx), nil)
-		expect(t, "a ping after it", mgs.Ping(ctx), ptlrpc.ErrNotConnected)
+		expect(t, "a ping after it", mgs.Ping(ctx), ptlrpc.ErrDisconnected)
 	})
 }
 
 func TestCallEndsWithItsContextOrNode(t *testing.T) {
-	atSite(t, mock.Config{Delay: 10 * time.Second}, func(t *testing.T, s *site) {
+	atSite(t, ptlrpctest.Config{Delay: 10 * time.Second}, func(t *testing.T, s *site) {
 		node := s.Client("tcp")
 		ost := s.connect(node, ptlrpc.OST)
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
@@ -195,7 +204,7 @@ func TestTargetListOfSeveralReads(t *testing.T) {
 	for i := range uint32(50) {
 		targets = append(targets, ptlrpc.Target{Type: ptlrpc.TypeOST, Index: i, NIDs: nids})
 	}
-	atSite(t, mock.Config{Targets: targets}, func(t *testing.T, s *site) {
+	atSite(t, ptlrpctest.Config{Targets: targets}, func(t *testing.T, s *site) {
 		got, err := s.connect(s.Client("tcp"), ptlrpc.MGS).Targets(t.Context(), "mock")
 		if err != nil || !slices.EqualFunc(got, targets, func(a, b ptlrpc.Target) bool { return a.Index == b.Index && slices.Equal(a.NIDs, b.NIDs) }) {
 			t.Errorf("got %d targets, or other ones: %v", len(got), err)

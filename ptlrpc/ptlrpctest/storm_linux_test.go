@@ -1,4 +1,4 @@
-package mock_test
+package ptlrpctest_test
 
 import (
 	"errors"
@@ -7,11 +7,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/examples/mockserver/mock"
 	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
 	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/ptlrpc/ptlrpctest"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -33,7 +33,7 @@ func TestThousandClientsOverTCP(t *testing.T) {
 		return node
 	}
 	node := open(1, true)
-	server := start(t, node, mock.Config{})
+	server := start(t, node, ptlrpctest.Config{})
 
 	const count, perAddress = 1000, 125
 	before := footprint()

@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"regexp"
 
-	"github.com/lnetgo/lnetgo/transport"
+	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -37,7 +37,10 @@ func (t Target) Name() string {
 	return fmt.Sprintf("OST%04x", t.Index)
 }
 
-// ConfigRequest is the buffer of MGSConfigRead (mgs_config_body).
+// ConfigTargets is the ConfigRequest.Type that asks for the list of targets.
+const ConfigTargets = 2
+
+// ConfigRequest is the buffer of MGS_CONFIG_READ (mgs_config_body).
 type ConfigRequest struct {
 	Name     [64]byte
 	From     uint64 // the first version wanted
@@ -62,6 +65,10 @@ const (
 	targetHeaderSize = 24
 	smallNIDSize     = 8
 	largeNIDSize     = 20
+	longestName      = 8
+	mgsTarget        = "MGS"
+	// mostTargets is what indices of 16 bits allow, for MDTs and OSTs together.
+	mostTargets = 2 << 16
 )
 
 var fileSystemName = regexp.MustCompile(`^[A-Za-z0-9_-]{1,8}$`)
@@ -70,7 +77,7 @@ var fileSystemName = regexp.MustCompile(`^[A-Za-z0-9_-]{1,8}$`)
 // MGS copies the name into a small buffer without looking at its length.
 func CheckFileSystemName(name string) error {
 	if !fileSystemName.MatchString(name) {
-		return fmt.Errorf("%w: %q is not a file system name: use 1 to 8 letters, digits, - or _", transport.ErrInvalid, name)
+		return invalid("%q is not a file system name: use 1 to %d letters, digits, - or _", name, longestName)
 	}
 	return nil
 }
@@ -80,27 +87,47 @@ func (c *Client) Targets(ctx context.Context, fsname string) ([]Target, error) {
 	if err := c.findFileSystem(ctx, fsname); err != nil {
 		return nil, err
 	}
-	const recoveryLog, unitBits, units = 2, 12, 16
-	request := ConfigRequest{From: 1, Type: recoveryLog, NIDSize: largeNIDSize, UnitBits: unitBits, Units: units}
+	const unitBits, units = 12, 16
+	request := ConfigRequest{From: 1, Type: ConfigTargets, NIDSize: largeNIDSize, UnitBits: unitBits, Units: units}
 	copy(request.Name[:], fsname+"-cliir")
 	bulk := make([]byte, units<<unitBits)
 	var targets []Target
 	for {
-		reply, err := c.Call(ctx, Request{Opcode: MGSConfigRead, Buffers: [][]byte{Pack(&request)}, Bulk: bulk})
+		reply, err := c.Call(ctx, Request{Opcode: rpcwire.MGSConfigRead, Buffers: [][]byte{c.Pack(&request)}, Bulk: bulk})
 		if err != nil {
 			return nil, err
 		}
 		var progress ConfigReply
-		more, err := ParseTargets(bulk[:reply.BulkLength])
+		more, err := ParseTargets(bulk[:reply.BulkLength], reply.Order())
 		if err := errors.Join(err, reply.Unpack(0, &progress)); err != nil {
 			return nil, err
 		}
 		targets = append(targets, more...)
-		if progress.LastSent >= progress.Newest || progress.LastSent < request.From || len(more) == 0 {
-			return targets, nil
+		// A list that is not whole ends with the version that its reply names. A whole
+		// one may not, since a target that leaves raises the version too.
+		switch {
+		case progress.LastSent >= progress.Newest:
+			return latest(targets), nil
+		case len(more) == 0 || more[len(more)-1].Version != progress.LastSent || progress.LastSent < request.From || len(targets) > 2*mostTargets:
+			return nil, fmt.Errorf("%w: the target list does not reach version %d, as its reply says", ErrBulk, progress.LastSent)
 		}
 		request.From = progress.LastSent + 1
 	}
+}
+
+// latest keeps the last entry of each target, which registers again if it restarts
+// while the list is read.
+func latest(targets []Target) []Target {
+	seen := map[string]int{}
+	var kept []Target
+	for _, t := range targets {
+		if i, ok := seen[t.Name()]; ok {
+			kept[i] = t
+		} else {
+			seen[t.Name()], kept = len(kept), append(kept, t)
+		}
+	}
+	return kept
 }
 
 // findFileSystem looks for the file system's client log, as a mount does. It
@@ -111,34 +138,34 @@ func (c *Client) findFileSystem(ctx context.Context, fsname string) error {
 		return err
 	}
 	const logBodySize, metadataBodySize = 48, 216 // all zero: by name, among the configuration logs
-	_, err := c.Call(ctx, Request{Opcode: LogOpen, Buffers: [][]byte{
+	_, err := c.Call(ctx, Request{Opcode: rpcwire.LogOpen, Buffers: [][]byte{
 		make([]byte, logBodySize), []byte(fsname + "-client\x00"), make([]byte, metadataBodySize),
 	}})
-	if errors.Is(err, ErrNoEntry) {
-		return fmt.Errorf("%q at %v: %w", fsname, c.server.NID, ErrNoFileSystem)
+	if errors.Is(err, rpcwire.ENOENT) {
+		return fmt.Errorf("%q at %v: %w", fsname, c.NID(), ErrNoFileSystem)
 	}
 	return err
 }
 
-// ParseTargets reads the bulk data of MGSConfigRead.
-func ParseTargets(b []byte) ([]Target, error) {
+// ParseTargets reads the bulk data of MGS_CONFIG_READ, in the byte order of its reply.
+func ParseTargets(b []byte, order binary.ByteOrder) ([]Target, error) {
 	var targets []Target
 	for len(b) > 0 {
 		var h TargetHeader
-		_, err := binary.Decode(b, le, &h)
+		_, err := binary.Decode(b, order, &h)
 		size := smallNIDSize
 		if h.LargeNIDs != 0 {
 			size = largeNIDSize
 		}
 		if err != nil || int(h.NIDSize) != size || uint64(h.Length) > uint64(len(b)) || int(h.Length) < targetHeaderSize+size*int(h.NIDCount) {
-			return nil, fmt.Errorf("%w: entry %d of the target list", ErrMalformed, len(targets))
+			return nil, fmt.Errorf("%w: entry %d of the target list", rpcwire.ErrMalformed, len(targets))
 		}
 		t := Target{Type: h.Type, Index: h.Index, Instance: h.Instance, Version: h.Version}
 		for i := range int(h.NIDCount) {
 			if nid := b[targetHeaderSize+i*size:]; size == largeNIDSize {
 				t.NIDs = append(t.NIDs, wire.NIDFromBytes([largeNIDSize]byte(nid)))
 			} else {
-				t.NIDs = append(t.NIDs, wire.NIDFromUint64(le.Uint64(nid)))
+				t.NIDs = append(t.NIDs, wire.NIDFromUint64(order.Uint64(nid)))
 			}
 		}
 		targets, b = append(targets, t), b[h.Length:]

@@ -1,12 +1,12 @@
-package mock_test
+package ptlrpctest_test
 
 import (
 	"context"
 	"fmt"
 	"log"
 
-	"github.com/lnetgo/lnetgo/examples/mockserver/mock"
-	"github.com/lnetgo/lnetgo/examples/ptlrpc"
+	"github.com/lnetgo/lnetgo/ptlrpc"
+	"github.com/lnetgo/lnetgo/ptlrpc/ptlrpctest"
 	"github.com/lnetgo/lnetgo/transport/transporttest"
 )
 
@@ -15,7 +15,7 @@ func Example() {
 	network := transporttest.NewNetwork()
 	defer network.Close()
 	node := network.Node("tcp")
-	server, err := mock.Start(node, mock.Config{})
+	server, err := ptlrpctest.Start(node, ptlrpctest.Config{})
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -25,6 +25,6 @@ func Example() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	fmt.Println("Lustre", mgs.Server.Version, "with", server.Stats().Clients, "client")
+	fmt.Println("Lustre", mgs.Server().Version, "with", server.Stats().Clients, "client")
 	// Output: Lustre 2.17.0.0 with 1 client
 }

@@ -1,4 +1,4 @@
-package mock_test
+package ptlrpctest_test
 
 import (
 	"errors"
@@ -8,15 +8,17 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/lnetgo/lnetgo/examples/mockserver/mock"
-	"github.com/lnetgo/lnetgo/examples/ptlrpc"
+	"github.com/lnetgo/lnetgo/ptlrpc"
+	"github.com/lnetgo/lnetgo/ptlrpc/ptlrpctest"
+	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/transport/transporttest"
+	"github.com/lnetgo/lnetgo/wire"
 )
 
-func start(t *testing.T, node *transport.Node, c mock.Config) *mock.Server {
+func start(t *testing.T, node *transport.Node, c ptlrpctest.Config) *ptlrpctest.Server {
 	t.Helper()
-	server, err := mock.Start(node, c)
+	server, err := ptlrpctest.Start(node, c)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -28,9 +30,10 @@ func start(t *testing.T, node *transport.Node, c mock.Config) *mock.Server {
 func storm(t *testing.T, nodes []*transport.Node, server *transport.Node) error {
 	errs := make([]error, len(nodes))
 	var clients sync.WaitGroup
+	dialer := ptlrpc.Dialer{PingInterval: -1, NoResend: true}
 	for i, node := range nodes {
 		clients.Go(func() {
-			mgs, err := ptlrpc.Connect(t.Context(), node, server.ID().NID, ptlrpc.MGS, "MGS")
+			mgs, err := dialer.Connect(t.Context(), node, [][]wire.NID{{server.ID().NID}}, ptlrpc.MGS, "MGS")
 			if err == nil {
 				_, err = mgs.Targets(t.Context(), "mock")
 			}
@@ -60,7 +63,7 @@ func TestThousandClients(t *testing.T) {
 		network := transporttest.NewNetwork()
 		defer network.Close()
 		node := network.Node("tcp")
-		server := start(t, node, mock.Config{Buffers: 2, BufferSize: 9 << 10, Delay: time.Millisecond})
+		server := start(t, node, ptlrpctest.Config{Limits: ptlrpc.ServerConfig{MaxBuffers: 2, MaxRequest: 7 << 10, BufferSize: 9 << 10}, Delay: time.Millisecond})
 		before, goroutines := footprint(), runtime.NumGoroutine()
 		var nodes []*transport.Node
 		for range count {
@@ -74,7 +77,7 @@ func TestThousandClients(t *testing.T) {
 		time.Sleep(time.Minute)
 		synctest.Wait()
 		stats := server.Stats()
-		if !waited || stats.Clients != count || stats.Requests != 3*count || stats.Reposts < count/4 || node.Stats().Dropped.Messages() != 0 {
+		if !waited || stats.Clients != count || stats.Requests != 3*count || stats.Buffers > 6 || node.Stats().Dropped.Messages() != 0 {
 			t.Errorf("waited %v, %+v, dropped %+v", waited, stats, node.Stats().Dropped)
 		}
 		each, extra := (footprint()-before)/count, runtime.NumGoroutine()-goroutines
@@ -89,8 +92,8 @@ func TestBadRequestsDoNotStopTheServer(t *testing.T) {
 		network := transporttest.NewNetwork()
 		defer network.Close()
 		node, client := network.Node("tcp"), network.Client("tcp")
-		start(t, node, mock.Config{Buffers: 1, BufferSize: 8 << 10})
-		connect := ptlrpc.Message{Body: ptlrpc.Body{Type: ptlrpc.TypeRequest, Opcode: ptlrpc.MGSConnect}}
+		start(t, node, ptlrpctest.Config{Limits: ptlrpc.ServerConfig{MaxBuffers: 1, MaxRequest: 7 << 10, BufferSize: 8 << 10}})
+		connect := rpcwire.Message{Body: rpcwire.Body{Type: rpcwire.TypeRequest, Opcode: rpcwire.MGSConnect}}
 		for range 20 {
 			for _, data := range [][]byte{nil, make([]byte, 10), make([]byte, 300), make([]byte, 8<<10), connect.Bytes()} {
 				if _, err := client.Put(t.Context(), transport.Request{Target: node.ID(), Portal: ptlrpc.MGS.RequestPortal, Data: data}); err != nil {
@@ -110,7 +113,7 @@ func TestCloseInEitherOrder(t *testing.T) {
 			network := transporttest.NewNetwork()
 			defer network.Close()
 			node := network.Node("tcp")
-			server := start(t, node, mock.Config{Buffers: 1, BufferSize: 8 << 10, Workers: 1, Delay: time.Second})
+			server := start(t, node, ptlrpctest.Config{Limits: ptlrpc.ServerConfig{MaxBuffers: 1, MaxRequest: 7 << 10, BufferSize: 8 << 10, Workers: 1}, Delay: time.Second})
 			var nodes []*transport.Node
 			for range 10 {
 				nodes = append(nodes, network.Client("tcp"))
