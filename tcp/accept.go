@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/sockwire"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp/internal/sock"
@@ -17,15 +19,15 @@ import (
 var errUnknownNID = errors.New("no such NID here")
 
 // serve runs the listener's side of a handshake.
-func (l *listener) serve(h *handshake) {
+func (l *listener) serve(h *handshake, place *backend.Handshake) {
 	n, hello, err := l.readGreeting(h.socket)
 	switch {
-	case !l.finish(h):
+	case !l.admission.EndHandshake(place):
 	case errors.Is(err, errUnknownNID):
-		l.counters[countRefusedNID].Add(1)
+		l.unknownNIDs.Add(1)
 		l.logger.Warn("refusing a connection", "from", h.from, "error", err)
 	case err != nil:
-		l.counters[countBadHandshakes].Add(1)
+		l.admission.Counters.Add(backend.HandshakeFailures, 1)
 		l.logger.Warn("bad handshake", "from", h.from, "error", cause(err))
 	case n.admit(h, &hello):
 		return
@@ -49,8 +51,8 @@ func (l *listener) readGreeting(socket io.ReadWriter) (n *ni, hello sockwire.Hel
 	}
 	hello, err = sockwire.ReadHello(socket)
 	if _, ok := errors.AsType[*sockwire.VersionError](err); ok {
-		self := wire.ProcessID{NID: n.config.NID}
-		_, _ = socket.Write(n.answer(defaultVersion(n.addr), self, sockwire.ConnNone, n.born, notRefused))
+		ours := n.refusalHello(defaultVersion(n.addr), n.config.NID, n.born)
+		_, _ = socket.Write(encodeHello(&ours))
 	}
 	switch {
 	case err != nil:
@@ -88,93 +90,151 @@ func defaultVersion(addr netip.Addr) uint32 {
 	return sockwire.V3
 }
 
-// answer returns a listener's HELLO. A kernel leaves DstPID zero; ours is the
-// PID that we know the dialer by, which tells it whether we believed it.
-func (n *ni) answer(version uint32, to wire.ProcessID, kind sockwire.ConnType, incarnation uint64, why refusal) []byte {
-	hello := sockwire.Hello{
-		Version: version, Type: kind, Src: n.config.NID, SrcPID: n.config.PID, SrcIncarnation: incarnation,
-		Dst: to.NID, DstPID: to.PID, DstIncarnation: uint64(why),
+// refusalHello returns a listener's HELLO of type NONE.
+func (n *ni) refusalHello(version uint32, to wire.NID, incarnation uint64) sockwire.Hello {
+	return sockwire.Hello{
+		Version: version, Type: sockwire.ConnNone, Src: n.config.NID, SrcPID: n.config.PID, SrcIncarnation: incarnation, Dst: to,
 	}
-	b, _ := hello.AppendBinary(nil) // Open and readGreeting have checked the names
+}
+
+func encodeHello(hello *sockwire.Hello) []byte {
+	b, _ := hello.AppendBinary(nil) // Open and readGreeting have checked the NIDs.
 	return b
 }
 
-// identify decides who a dialer is.
-func (n *ni) identify(from netip.AddrPort, hello *sockwire.Hello) (wire.ProcessID, refusal) {
-	net := n.config.NID.Net()
-	peer := wire.ProcessID{NID: hello.Src, PID: hello.SrcPID}
-	if from.Port() > sock.MaxPrivilegedPort && !peer.PID.IsUser() && !n.driver.onHighPort() {
-		peer = wire.ProcessID{NID: wire.NIDFromAddr(net, from.Addr()), PID: wire.UserFlag | wire.PID(from.Port())}
+// A caller is a dialer whose HELLO has been read.
+type caller struct {
+	*handshake
+	hello *sockwire.Hello
+	peer  wire.ProcessID // who we take it for
+}
+
+func (c *caller) privileged() bool { return c.from.Port() <= sock.MaxPrivilegedPort }
+
+func (c *caller) mayBeKernel() bool {
+	return c.privileged() && !c.peer.PID.IsUser() && c.hello.SrcIncarnation&ownMark == 0
+}
+
+// answer returns our HELLO to c. A kernel gets what a kernel would send. Any other
+// dialer also learns the PID that we know it by, which tells it whether we
+// believed it, and the reason for a refusal.
+func (n *ni) answer(c *caller, incarnation uint64, why refusal) []byte {
+	hello := n.refusalHello(c.hello.Version, c.peer.NID, incarnation)
+	if why == notRefused {
+		hello.Type = c.hello.Type.Invert()
 	}
+	if !c.mayBeKernel() {
+		hello.DstPID, hello.DstIncarnation = c.peer.PID, uint64(why)
+	}
+	return encodeHello(&hello)
+}
+
+// identify decides who a dialer is, and whether it may connect.
+func (n *ni) identify(c *caller) refusal {
+	net, from := n.config.NID.Net(), c.from.Addr()
+	source := wire.NIDFromAddr(net, from)
+	c.peer = wire.ProcessID{NID: c.hello.Src, PID: c.hello.SrcPID}
+	if !c.privileged() && !c.peer.PID.IsUser() && !n.driver.onHighPort() {
+		c.peer = wire.ProcessID{NID: source, PID: wire.UserFlag | wire.PID(c.from.Port())}
+	}
+	claimed, subnet := c.peer.NID, n.link.Subnet
+	// A kernel whose interface has several addresses may dial from any of them.
+	secondAddress := c.privileged() && subnet.Contains(from) && subnet.Contains(claimed.Addr())
+	allowed := func(nid wire.NID) bool { return n.config.Allow.IsEmpty() || n.config.Allow.Contains(nid) }
 	switch {
-	case !hasUsableAddress(peer.NID) || peer.NID.Net() != net || peer.NID.Addr() != from.Addr() && !n.driver.AllowNAT:
-		return peer, refusedAddress
-	case !n.config.Allow.IsEmpty() && !n.config.Allow.Contains(peer.NID):
-		return peer, refusedNotAllowed
+	case !hasUsableAddress(claimed) || claimed.Net() != net || claimed != source && !secondAddress && !n.driver.AllowNAT:
+		n.counters.Add(backend.RefusedAddressMismatch, 1)
+		return refusedAddress
+	case !allowed(claimed) || !allowed(source) && !n.driver.AllowNAT:
+		n.counters.Add(backend.RefusedNotAllowed, 1)
+		return refusedNotAllowed
 	}
-	return peer, notRefused
+	return notRefused
 }
 
 // admit answers a HELLO, and reports whether the socket now belongs to a session.
 func (n *ni) admit(h *handshake, hello *sockwire.Hello) bool {
-	peer, why := n.identify(h.from, hello)
-	incarnation := n.born
+	c := &caller{handshake: h, hello: hello}
+	why, incarnation := n.identify(c), n.born
 	if why == notRefused {
-		if why, incarnation = n.join(h, peer, hello); why == notRefused {
+		if why, incarnation = n.join(c); why == notRefused {
 			return true
 		}
 	}
 	known, listed := refusals[why]
 	if listed {
-		n.counters[known.counter].Add(1)
-		n.config.Logger.Warn("refusing a connection", "from", h.from, "peer", peer, "reason", known.why)
+		n.config.Logger.Warn("refusing a connection", "from", h.from, "peer", c.peer, "reason", known.why, "setting", known.setting)
 	}
-	// A kernel takes NONE to mean "try again", and would never give up.
-	mayBeKernel := h.from.Port() <= sock.MaxPrivilegedPort && !peer.PID.IsUser()
-	if why != refusedClosing && (!listed || known.atLimit || !mayBeKernel) {
-		_, _ = h.socket.Write(n.answer(hello.Version, peer, sockwire.ConnNone, incarnation, why))
+	// A kernel sends NONE only for a race or a spare connection, and otherwise
+	// just closes. Up to 2.16 a dialer that gets NONE never gives up. From 2.17 it
+	// fails its messages after three, with a positive errno and the blame on itself.
+	kernelWould := why == refusedRace || known.atLimit && !isFirst(hello.Type)
+	if why != refusedClosing && (kernelWould || !c.mayBeKernel()) {
+		_, _ = h.socket.Write(n.answer(c, incarnation, why))
 	}
 	return false
 }
 
 // join adds an accepted connection to the peer's session. With a refusal it
 // returns the incarnation to give.
-func (n *ni) join(h *handshake, peer wire.ProcessID, hello *sockwire.Hello) (refusal, uint64) {
+func (n *ni) join(c *caller) (refusal, uint64) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.closed {
 		return refusedClosing, n.born
 	}
-	s, incarnation := n.sessions[peer], n.born
+	hello, from := c.hello, c.from.Addr()
+	s, incarnation := n.sessions[c.peer], n.born
 	if s != nil {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		incarnation = s.incarnation()
 		if !s.ended && s.losesRace(hello) {
-			n.counters[countRaces].Add(1)
+			n.counters.races.Add(1)
 			return refusedRace, incarnation
 		}
 		if !s.ended && s.startsAfresh(hello) {
 			s.restarted()
 		}
 	}
-	if why := n.driver.accepted.enter(n.driver, h.from.Addr()); why != notRefused {
-		return why, incarnation
+	if s != nil && c.mayBeKernel() && s.lacksBulk(hello.Type.Invert()) {
+		n.admission.AdmitPastLimit(from)
+	} else if err := n.admission.Admit(from); err != nil && err.Counter == backend.RefusedMaxConns {
+		return refusedMaxConns, incarnation
+	} else if err != nil {
+		return refusedMaxPerAddress, incarnation
 	}
+	c.socket.OnRelease(func() { n.admission.Release(from) })
 	if s == nil || s.ended {
-		s = n.newSession(peer)
+		s = n.newSession(c.peer)
 		s.mu.Lock()
 		defer s.mu.Unlock()
+		if c.mayBeKernel() && hello.Type == sockwire.ConnControl {
+			time.AfterFunc(min(bulkPatience, n.config.Timeout), s.warnIfNoBulk)
+		}
 	}
-	delete(n.backoffs, peer)
-	h.socket.SetTOS(n.addr, n.driver.TOS)
-	c := newConn(s, h.socket, h.from.Addr(), hello)
-	c.accepted = true
-	h.socket.OnRelease = func() { n.driver.accepted.leave(h.from.Addr()) }
-	c.lead = n.answer(hello.Version, peer, c.kind, s.incarnation(), notRefused)
-	n.counters[countAccepted].Add(1)
-	s.attach(c, hello)
+	n.backoffs.Record(c.peer, backend.Outcome{})
+	c.socket.SetTOS(n.addr, n.driver.TOS)
+	accepted := newConn(s, c.socket, from, hello)
+	accepted.accepted, accepted.lead = true, n.answer(c, s.incarnation(), notRefused)
+	n.counters.Add(backend.Accepts, 1)
+	s.attach(accepted, hello)
 	return notRefused, 0
+}
+
+// bulkPatience is how long a kernel that has dialled us may take to open its bulk
+// connections before we suspect that it dials them at another port.
+const bulkPatience = 5 * time.Second
+
+func (s *session) warnIfNoBulk() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if n := s.ni; !s.ended && len(s.conns) == 1 {
+		n.tasks.Go(func() {
+			n.config.Logger.Warn("a peer opened no bulk connection; from Lustre 2.17 they have a port of their own, by default 988",
+				"peer", s.peer, "setting", bulkPortSetting)
+		})
+	}
 }
 
 // isFirst reports the types that a dialer opens before any other.
@@ -214,6 +274,6 @@ func (s *session) matches(hello *sockwire.Hello) bool {
 }
 
 func (s *session) restarted() {
-	s.ni.counters[countRestarts].Add(1)
+	s.ni.counters.restarts.Add(1)
 	s.end(failure(lnd.RemoteDropped, lnd.StageTransfer, "", "%s has restarted or given up its connections", s.peer), drain)
 }

@@ -100,7 +100,7 @@ func TestBadHandshakes(t *testing.T) {
 	s.wantAnswer(sockwire.ConnNone).wantClosed()
 
 	n.awaitCounter("refused_unknown_nid_total", 1)
-	n.awaitCounter("handshakes_failed_total", 9)
+	n.awaitCounter("handshake_failures_total", 9)
 	good.put(1)
 	n.wantMessage(1)
 }
@@ -270,7 +270,7 @@ func TestSharedNID(t *testing.T) {
 	if want := "false true true false false"; got != want {
 		t.Errorf("Shared is %s, want %s", got, want)
 	}
-	if touched := n.counter("handshakes") + n.counter("handshakes_failed_total"); touched != 0 {
+	if touched := n.counter("handshakes") + n.counter("handshake_failures_total"); touched != 0 {
 		t.Error("finding out connected to the owner")
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp/internal/sock"
 )
@@ -43,7 +44,7 @@ func (d *dialer) connect(first bool) (*sock.Socket, lnd.Result) {
 		if err == errUnwanted {
 			return nil, unwanted()
 		}
-		if !errors.Is(err, os.ErrDeadlineExceeded) || time.Until(d.deadline) <= 0 {
+		if !errors.Is(err, os.ErrDeadlineExceeded) || time.Until(d.deadline) <= 0 || d.onBulkPort() {
 			if errors.Is(err, syscall.ECONNREFUSED) {
 				d.setSilent(false, first)
 			}
@@ -57,10 +58,32 @@ func (d *dialer) startConnect(first bool) (*sock.Socket, lnd.Result) {
 	s.mu.Lock()
 	wanted := !s.dial.givenUp && (!first || s.waiting.Len() > 0)
 	s.dial.active, s.dial.stage, s.dial.began = wanted, lnd.StageConnect, time.Now()
+	needed := s.lacksBulk(d.kind)
 	s.mu.Unlock()
 	if !wanted {
 		return nil, unwanted()
 	}
+	admission := d.n.admission
+	if needed {
+		admission.AdmitPastLimit(netip.Addr{})
+	} else if err := admission.Admit(netip.Addr{}); err != nil {
+		return nil, failure(lnd.LocalError, lnd.StageConnect, "raise it", "%w", err)
+	}
+	d.n.counters.Add(backend.Dials, 1)
+	socket, r := d.fromBestPort()
+	if socket == nil {
+		admission.Release(netip.Addr{})
+		return nil, r
+	}
+	socket.OnRelease(func() { admission.Release(netip.Addr{}) })
+	s.mu.Lock()
+	s.dial.socket = socket
+	s.mu.Unlock()
+	return socket, lnd.Result{}
+}
+
+// fromBestPort starts to connect from a privileged port or, if that is safe, a high one.
+func (d *dialer) fromBestPort() (*sock.Socket, lnd.Result) {
 	socket, err := d.fromPrivilegedPort()
 	d.highPort = socket == nil && err == nil
 	if d.highPort {
@@ -72,9 +95,6 @@ func (d *dialer) startConnect(first bool) (*sock.Socket, lnd.Result) {
 	if err != nil {
 		return nil, connectFailure(err, d.n.addr, d.remote)
 	}
-	s.mu.Lock()
-	s.dial.socket = socket
-	s.mu.Unlock()
 	return socket, lnd.Result{}
 }
 
@@ -111,7 +131,7 @@ func (d *dialer) fromPrivilegedPort() (*sock.Socket, error) {
 	}
 	d.ranOut = false
 	for port := uint16(sock.MaxPrivilegedPort); port >= minPrivilegedPort; port-- {
-		if port == DefaultPort || port == d.remote.Port() {
+		if port == DefaultPort || port == d.n.driver.port() || port == d.n.driver.bulkPort() {
 			continue // a listener may want it
 		}
 		held, ends := &d.n.driver.heldPorts, [2]netip.AddrPort{netip.AddrPortFrom(d.n.addr, port), d.remote}
@@ -121,7 +141,7 @@ func (d *dialer) fromPrivilegedPort() (*sock.Socket, error) {
 		}
 		socket, err := d.from(port)
 		if err == nil {
-			socket.OnRelease = func() { held.release(ends) }
+			socket.OnRelease(func() { held.release(ends) })
 			return socket, nil
 		}
 		held.release(ends)

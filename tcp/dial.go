@@ -6,6 +6,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/sockwire"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp/internal/sock"
@@ -61,13 +62,13 @@ type dialer struct {
 }
 
 // startDial is for a session that nobody else has seen yet.
-func (s *session) startDial(last backoff, hurry bool) {
+func (s *session) startDial(last backend.Backoff, hurry bool) {
 	s.dial = dialState{done: make(chan struct{}), hurry: hurry, stage: lnd.StageConnect}
-	if time.Since(last.failed) < maxBackoff && !hurry {
-		s.dial.hungUp = last.hungUp
+	if time.Since(last.At) < backend.MaxBackoff && !hurry {
+		s.dial.hungUp = last.Diagnosis
 	}
 	d := &dialer{s: s, n: s.ni, remote: s.remote(), version: uint32(s.ni.driver.Version)}
-	s.workers.Go(func() { d.run(time.Until(last.failed.Add(last.delay))) })
+	s.workers.Go(func() { d.run(time.Until(last.NextDial())) })
 }
 
 func (s *session) remote() netip.AddrPort {
@@ -140,7 +141,7 @@ func (d *dialer) openFirst() lnd.Result {
 	var delay time.Duration
 	for refused := 1; ; refused++ {
 		r, retry := d.open(sockwire.ConnControl)
-		if delay = nextBackoff(delay); !retry || refused == maxFirstRefusals || time.Until(d.deadline) < 2*delay {
+		if delay = backend.NextBackoff(delay); !retry || refused == maxFirstRefusals || time.Until(d.deadline) < 2*delay {
 			return r
 		}
 		d.s.mu.Lock()
@@ -155,6 +156,10 @@ func (d *dialer) openFirst() lnd.Result {
 func (d *dialer) openBulk() {
 	if !d.believed {
 		return // each connection would be another process
+	}
+	// On a host of one of our own nodes, port 988 is likelier to be a kernel's.
+	if port := d.n.driver.bulkPort(); port != DefaultPort || !d.ours {
+		d.remote = netip.AddrPortFrom(d.remote.Addr(), port)
 	}
 	for round := 1; round <= d.n.connsPerPeer; round++ {
 		for _, kind := range []sockwire.ConnType{sockwire.ConnBulkIn, sockwire.ConnBulkOut} {
@@ -180,15 +185,28 @@ func (d *dialer) openMissing(kind sockwire.ConnType, want int) lnd.Result {
 		} else if have >= want {
 			return lnd.Result{}
 		}
-		d.deadline = time.Now().Add(d.n.config.Timeout)
-		r, retry := d.open(kind)
+		r, retry := d.openOnEitherPort(kind)
 		if !retry || want > 1 || refused == maxBulkRefusals {
 			return r
 		}
-		delay = nextBackoff(delay)
+		delay = backend.NextBackoff(delay)
 		d.pause(delay, false)
 	}
 }
+
+// openOnEitherPort falls back from the bulk port to the first connection's, where
+// every release takes every type. Releases before 2.17 have no other.
+func (d *dialer) openOnEitherPort(kind sockwire.ConnType) (r lnd.Result, retry bool) {
+	d.deadline = time.Now().Add(d.n.config.Timeout)
+	if r, retry = d.open(kind); r.Status == lnd.OK || r.Status == lnd.Canceled || retry || !d.onBulkPort() {
+		return r, retry
+	}
+	d.n.config.Logger.Debug("not using the bulk port", "peer", d.s.peer, "error", r.Err)
+	d.remote = d.s.remote()
+	return d.openOnEitherPort(kind)
+}
+
+func (d *dialer) onBulkPort() bool { return d.remote.Port() != d.n.driver.port() }
 
 // awaitDialer gives a closing session's handshakes time to finish.
 func (s *session) awaitDialer() {

@@ -210,3 +210,23 @@ func TestRefusesWhatWouldCostThePeerItsConnections(t *testing.T) {
 	}
 	n.reach(peer, 1)
 }
+
+// A peer can name any PID as a message's source, and so as its answer's target.
+func TestWrongPIDDoesNotCostTheRightOneItsConnections(t *testing.T) {
+	n, l := newDialer(t, &tcp.Driver{})
+	n.start(l.id, 1)
+	s := l.hear().answer()
+	n.wantSent()
+	n.start(wire.ProcessID{NID: l.id.NID, PID: 777}, 1)
+	_ = n.wantFailure(lnd.Rejected, lnd.StageHandshake, tcp.ErrWrongPeer)
+	s.wantPut(1)
+}
+
+func TestDialsCountAgainstMaxConns(t *testing.T) {
+	n, l := newDialer(t, &tcp.Driver{MaxConns: 1})
+	n.start(l.id, 1)
+	l.hear()
+	n.start(wire.ProcessID{NID: loopbackNID(), PID: wire.LustrePID}, 1)
+	_ = n.wantFailure(lnd.LocalError, lnd.StageConnect, lnd.ErrLimit)
+	n.awaitCounter("refused_max_conns_total", 1)
+}

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/linkwatch"
 	"github.com/lnetgo/lnetgo/internal/sockwire"
 	"github.com/lnetgo/lnetgo/lnd"
@@ -76,6 +77,11 @@ type Driver struct {
 	// Port is the acceptor's TCP port, which is the same on every node of a
 	// network. Zero means DefaultPort.
 	Port int
+	// BulkPort is the port of bulk connections, which Lustre has from 2.17 as
+	// accept_port_bulk. Zero means the same as Port. Bulk connections go to Port
+	// if a peer takes none there. Open fails if it cannot listen on BulkPort,
+	// unless that is DefaultPort, which 2.17 keeps when only accept_port is set.
+	BulkPort int
 	// Accept says which source ports may connect.
 	Accept AcceptPolicy
 	// ConnsPerPeer is the number of bulk connections that a dialer opens in each
@@ -86,24 +92,26 @@ type Driver struct {
 	BusyPoll bool
 	// TOS is the IP type of service or IPv6 traffic class, from 0 to 255.
 	TOS int
-	// Checksum adds a CRC-32 to each message sent. One that a peer sends is
-	// verified in any case.
+	// Checksum is a kernel's enable_csum: it adds a CRC-32 to each message sent in
+	// version 2 of the protocol. Lustre up to 2.13 misreads one in later versions.
+	// One that a peer sends is verified in any case.
 	Checksum bool
 	// AllowNAT believes a peer whose NID is not the address it connects from.
+	// Without it, both must be on the NI's subnet and the source port privileged.
 	AllowNAT bool
 	// Version is the HELLO version to dial with: 2, 3 or 4. Zero chooses as a
 	// kernel does, and IPv6 always takes 4.
 	Version int
 
-	// MaxConns bounds the accepted connections of all the Driver's interfaces,
-	// and MaxConnsPerAddress those from one address. Zero means the default.
+	// MaxConns bounds the dialled and accepted connections of one local address,
+	// and MaxConnsPerAddress those from one remote address. A peer's first bulk
+	// connection in each direction may go past them. Zero means the default.
 	MaxConns, MaxConnsPerAddress int
-	// MaxHandshakes bounds each listener's unfinished handshakes; one more
-	// closes the oldest. Zero means the default.
+	// MaxHandshakes bounds the unfinished handshakes at one local address. One
+	// more closes the oldest. Zero means the default.
 	MaxHandshakes int
 
 	links     linkwatch.Watcher
-	accepted  census
 	heldPorts heldPorts
 	watchlist watchlist
 
@@ -136,6 +144,7 @@ func (d *Driver) checkSettings() error {
 		value, max int
 	}{
 		{"Port", d.Port, 65535},
+		{"BulkPort", d.BulkPort, 65535},
 		{"Accept", int(d.Accept), int(AcceptAll)},
 		{"ConnsPerPeer", d.ConnsPerPeer, maxConnsPerPeer},
 		{"TOS", d.TOS, 255},
@@ -172,6 +181,16 @@ func hasUsableAddress(nid wire.NID) bool {
 }
 
 func (d *Driver) port() uint16 { return uint16(cmp.Or(d.Port, DefaultPort)) }
+
+func (d *Driver) bulkPort() uint16 { return cmp.Or(uint16(d.BulkPort), d.port()) }
+
+func (d *Driver) limits() backend.Limits {
+	return backend.Limits{
+		MaxConns:           cmp.Or(d.MaxConns, DefaultMaxConns),
+		MaxConnsPerAddress: cmp.Or(d.MaxConnsPerAddress, DefaultMaxConnsPerAddress),
+		MaxHandshakes:      cmp.Or(d.MaxHandshakes, DefaultMaxHandshakes),
+	}
+}
 
 // onHighPort reports that anyone may be the listener, so that a privileged
 // source port proves nothing either.

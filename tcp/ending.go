@@ -4,6 +4,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/lnd"
 )
 
@@ -58,11 +59,27 @@ func (s *session) end(r lnd.Result, how ending) {
 	if s.sentTimer != nil {
 		s.sentTimer.Stop()
 	}
-	go s.reap(s.takeTurn())
+	// Lost takes its place in the order now, before a later session can report.
+	lost, reported := len(s.conns) > 0 && r.Status != lnd.Canceled, make(chan struct{})
+	failed := make(chan struct{})
+	s.reports.Post(func() {
+		defer close(reported)
+		if lost {
+			<-failed
+			s.reportLost()
+		}
+	})
+	go func() {
+		s.failMessages(lost)
+		close(failed)
+		s.workers.Wait()
+		<-reported
+		s.ni.forget(s)
+	}()
 }
 
-// reap fails what an ended session holds, reports it lost and removes it.
-func (s *session) reap(inTurn func(func())) {
+// failMessages ends the sends that an ended session holds, once no writer has any.
+func (s *session) failMessages(lost bool) {
 	s.mu.Lock()
 	for s.holders > 0 {
 		s.released.Wait()
@@ -78,7 +95,6 @@ func (s *session) reap(inTurn func(func())) {
 			c.socket.CloseWrite()
 		}
 	}
-	lost := len(s.conns) > 0 && s.result.Status != lnd.Canceled
 	failed := s.result
 	if lost && failed.Status != lnd.LocalDropped {
 		failed.Status = lnd.RemoteDropped // the peer has at most a part, so it can be resent
@@ -86,25 +102,36 @@ func (s *session) reap(inTurn func(func())) {
 	s.mu.Unlock()
 	close(s.settled)
 
-	// Whoever resends from the callbacks below must find the back-off.
-	s.ni.noteOutcome(s)
+	s.recordOutcome()
 	s.reportAll(&sent, lnd.Result{})
 	s.reportAll(&unsent, failed)
+}
 
-	finished := s.whenFinished()
-	inTurn(func() {
-		if !lost {
-			return
-		}
-		select {
-		case <-finished:
-		case <-time.After(lostDelay):
-		}
-		s.ni.config.Logger.Debug("connections lost", "peer", s.peer, "error", s.result.Err)
-		s.ni.handler.PathChanged(s.peer, lnd.Lost, s.result)
-	})
-	<-finished
-	s.ni.forget(s)
+// recordOutcome leaves the back-off for the peer's next session.
+func (s *session) recordOutcome() {
+	n := s.ni
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	o := backend.Outcome{At: time.Now(), Silent: s.watch.silent}
+	if o.DialFailed = len(s.conns) == 0 && s.result.Status != lnd.Canceled; o.DialFailed {
+		n.counters.Add(backend.DialFailures, 1)
+		o.Diagnosis = s.dial.hungUp
+	}
+	if !s.peer.PID.IsUser() {
+		n.backoffs.Record(s.peer, o)
+	}
+}
+
+// reportLost first gives the readers a moment for the responses that have arrived.
+func (s *session) reportLost() {
+	select {
+	case <-s.whenFinished():
+	case <-time.After(lostDelay):
+	}
+	s.ni.config.Logger.Debug("connections lost", "peer", s.peer, "error", s.result.Err)
+	s.ni.handler.PathChanged(s.peer, lnd.Lost, s.result)
 }
 
 // whenFinished returns a channel that is closed once the readers and the dialer have gone.

@@ -117,12 +117,16 @@ const (
 )
 
 var refusals = map[refusal]struct {
-	why, cure string
-	counter   counter
-	atLimit   bool
+	why     string
+	cure    string // for the dialer
+	setting string // for the listener's log
+	atLimit bool
 }{
-	refusedNotAllowed:    {"the NID is not among those allowed", "add it to the peer's --allow list", countRefusedNotAllowed, false},
-	refusedAddress:       {ErrWrongSource.Error(), "if NAT is on the path, let the peer allow NAT", countRefusedAddress, false},
-	refusedMaxConns:      {"too many connections", "raise the peer's MaxConns", countRefusedMaxConns, true},
-	refusedMaxPerAddress: {"too many connections from one address", "raise the peer's MaxConnsPerAddress", countRefusedMaxPerAddress, true},
+	refusedNotAllowed: {"the NID is not among those allowed", "add it to the peer's --allow list", "Allow (--allow)", false},
+	refusedAddress:    {ErrWrongSource.Error(), "if NAT is on the path, let the peer allow NAT", "AllowNAT (--allow-nat)", false},
+	refusedMaxConns:   {"too many connections", "raise the peer's MaxConns", "MaxConns (--limit connections)", true},
+	refusedMaxPerAddress: {
+		"too many connections from one address", "raise the peer's MaxConnsPerAddress",
+		"MaxConnsPerAddress (--limit connections-per-address)", true,
+	},
 }

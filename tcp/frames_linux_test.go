@@ -213,7 +213,7 @@ func TestChecksums(t *testing.T) {
 		var b []byte
 		for _, size := range []int{0, 9, 300_000} {
 			n.start(s.id(), size)
-			if f, b := s.read(); f.Checksum != kernelChecksum(b, version) {
+			if f, b := s.read(); version == sockwire.V2 && f.Checksum != kernelChecksum(b, version) || version != sockwire.V2 && f.Checksum != 0 {
 				t.Errorf("version %d: %d bytes were sent with the checksum %#x", version, size, f.Checksum)
 			}
 			b = s.bytesOf(s.putFrame(size))

@@ -258,6 +258,9 @@ func (d *dialer) adopt(socket *sock.Socket, answer *sockwire.Hello) lnd.Result {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.ended && len(s.conns) > 0 && !s.matches(answer) {
+		if d.onBulkPort() {
+			return failure(lnd.Rejected, lnd.StageHandshake, "", "%s %w: another LNet has that port", d.remote, ErrWrongPeer)
+		}
 		s.restarted()
 	}
 	if s.ended {
@@ -274,7 +277,6 @@ func (d *dialer) adopt(socket *sock.Socket, answer *sockwire.Hello) lnd.Result {
 		d.ports = cmp.Or(d.ports, privilegedPort)
 	}
 	s.dial.socket = nil
-	d.n.counters[countDialled].Add(1)
 	s.attach(c, answer)
 	return lnd.Result{}
 }

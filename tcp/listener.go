@@ -1,17 +1,17 @@
 package tcp
 
 import (
-	"cmp"
-	"container/list"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp/internal/sock"
 	"github.com/lnetgo/lnetgo/wire"
@@ -28,26 +28,26 @@ const (
 )
 
 // A listener accepts for all of a Driver's NIs at one address, which differ in
-// their network number.
+// their network number. Like a kernel, it takes any type of connection on either
+// of its ports.
 type listener struct {
-	driver   *Driver
-	socket   *net.TCPListener
-	logger   *slog.Logger
-	timeout  time.Duration
-	counters counters
-	tasks    sync.WaitGroup
+	driver    *Driver
+	sockets   []*net.TCPListener
+	logger    *slog.Logger
+	timeout   time.Duration
+	admission *backend.Admission
+	tasks     sync.WaitGroup
 
-	mu         sync.Mutex
-	nis        map[wire.NID]*ni
-	handshakes list.List // of *handshake, oldest first
+	acceptFailures, unknownNIDs atomic.Uint64
+
+	mu  sync.Mutex
+	nis map[wire.NID]*ni
 }
 
 // A handshake is an accepted connection that belongs to no session yet.
 type handshake struct {
-	socket  *sock.Socket
-	from    netip.AddrPort
-	started time.Time
-	element *list.Element // nil once finished or evicted
+	socket *sock.Socket
+	from   netip.AddrPort
 }
 
 // listensFor reports whether the Driver listens for nid, if it listens at its address.
@@ -69,37 +69,63 @@ func (d *Driver) listen(n *ni) error {
 	defer d.mu.Unlock()
 	l := d.listeners[n.addr]
 	if l == nil {
-		socket, err := n.openListener()
+		sockets, err := n.listenOnPorts()
 		if err != nil {
 			return err
 		}
 		l = &listener{
-			driver: d, socket: socket, logger: n.config.Logger,
+			driver: d, sockets: sockets, logger: n.config.Logger, admission: n.admission,
 			timeout: min(n.config.Timeout, maxHandshakeTime), nis: map[wire.NID]*ni{},
 		}
 		if d.listeners == nil {
 			d.listeners = map[netip.Addr]*listener{}
 		}
 		d.listeners[n.addr] = l
-		defer l.tasks.Go(l.acceptLoop)
+		for _, socket := range sockets {
+			defer l.tasks.Go(func() { l.acceptLoop(socket) })
+		}
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.nis[n.config.NID] != nil {
-		return n.inUse()
+		return n.inUse(d.port())
 	}
-	l.nis[n.config.NID], n.listener = n, l
+	l.nis[n.config.NID], n.listener, n.admission = n, l, l.admission
 	return nil
 }
 
-func (n *ni) openListener() (*net.TCPListener, error) {
-	at := netip.AddrPortFrom(n.addr, n.driver.port())
+func (n *ni) listenOnPorts() ([]*net.TCPListener, error) {
+	d := n.driver
+	first, err := n.listenOn(d.port())
+	if err != nil {
+		return nil, err
+	} else if d.bulkPort() == d.port() {
+		return []*net.TCPListener{first}, nil
+	}
+	second, err := n.listenOn(d.bulkPort())
+	switch {
+	case err == nil:
+		return []*net.TCPListener{first, second}, nil
+	case d.bulkPort() == DefaultPort:
+		// Nobody may have chosen this port: it is what Lustre 2.17 keeps when only
+		// accept_port is changed. Without it, all traffic takes the first connection.
+		n.config.Logger.Warn("not listening on the bulk port", "error", err, "setting", bulkPortSetting)
+		return []*net.TCPListener{first}, nil
+	}
+	_ = first.Close()
+	return nil, err
+}
+
+const bulkPortSetting = "BulkPort (accept_port_bulk)"
+
+func (n *ni) listenOn(port uint16) (*net.TCPListener, error) {
+	at := netip.AddrPortFrom(n.addr, port)
 	socket, err := sock.Listen(at, n.link.Name)
 	switch {
 	case err == nil:
 		return socket, nil
 	case errors.Is(err, syscall.EADDRINUSE):
-		return nil, n.inUse()
+		return nil, n.inUse(port)
 	case errors.Is(err, syscall.EACCES):
 		return nil, &lnd.Error{
 			Stage: lnd.StageOpen, Err: fmt.Errorf("%w to listen on %s", lnd.ErrPrivilege, at),
@@ -115,13 +141,13 @@ func (d *Driver) unlisten(n *ni) {
 	l.mu.Lock()
 	delete(l.nis, n.config.NID)
 	last := len(l.nis) == 0
-	for last && l.handshakes.Len() > 0 {
-		l.evictOldest()
-	}
 	l.mu.Unlock()
 	if last {
+		l.admission.EvictHandshakes(time.Now())
 		delete(d.listeners, n.addr)
-		_ = l.socket.Close() // it has no data to lose
+		for _, socket := range l.sockets {
+			_ = socket.Close() // It has no data to lose.
+		}
 	}
 	d.mu.Unlock()
 	if last {
@@ -129,13 +155,13 @@ func (d *Driver) unlisten(n *ni) {
 	}
 }
 
-func (l *listener) acceptLoop() {
+func (l *listener) acceptLoop(listening *net.TCPListener) {
 	for {
-		c, err := l.socket.AcceptTCP()
+		c, err := listening.AcceptTCP()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		} else if err != nil {
-			l.recover(err)
+			l.pauseAfter(err)
 			continue
 		}
 		from := c.RemoteAddr().(*net.TCPAddr).AddrPort()
@@ -143,29 +169,29 @@ func (l *listener) acceptLoop() {
 		socket, err := sock.Adopt(c)
 		switch {
 		case err != nil:
-			l.counters[countAcceptFailures].Add(1)
+			l.acceptFailures.Add(1)
 		case from.Port() > sock.MaxPrivilegedPort && !l.driver.acceptsHighPorts():
-			l.counters[countRefusedPort].Add(1)
-			l.logger.Warn("refusing a connection from an unprivileged port", "from", from)
+			l.admission.Counters.Add(backend.RefusedUnprivileged, 1)
+			l.logger.Warn("refusing a connection from an unprivileged port", "from", from, "setting", "Accept (--accept all)")
 			socket.Release()
 		default:
-			l.begin(&handshake{socket: socket, from: from, started: time.Now()})
+			l.begin(&handshake{socket: socket, from: from})
 		}
 	}
 }
 
-// recover outlasts a failure to accept. Dialers wait in the backlog meanwhile.
-func (l *listener) recover(err error) {
-	l.counters[countAcceptFailures].Add(1)
+// pauseAfter waits out a failure to accept. Dialers wait in the backlog meanwhile.
+func (l *listener) pauseAfter(err error) {
+	l.acceptFailures.Add(1)
 	l.logger.Warn("cannot accept connections", "error", cause(err))
-	l.mu.Lock()
-	for isOutOfDescriptors(err) && l.handshakes.Len() > 0 && time.Since(l.oldest().started) > stalledHandshake {
-		l.evictOldest()
+	if isOutOfDescriptors(err) {
+		l.admission.EvictHandshakes(time.Now().Add(-stalledHandshake))
 	}
-	l.mu.Unlock()
 	time.Sleep(acceptPause)
 }
 
+// begin starts the handshake's goroutine. The lock keeps it from starting after
+// unlisten has evicted the others.
 func (l *listener) begin(h *handshake) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -173,38 +199,9 @@ func (l *listener) begin(h *handshake) {
 		h.socket.Release()
 		return
 	}
-	if l.handshakes.Len() >= cmp.Or(l.driver.MaxHandshakes, DefaultMaxHandshakes) {
-		l.evictOldest()
-	}
-	_ = h.socket.SetDeadline(h.started.Add(l.timeout))
-	h.element = l.handshakes.PushBack(h)
-	l.counters[countHandshakes].Add(1)
-	l.tasks.Go(func() { l.serve(h) })
-}
-
-func (l *listener) oldest() *handshake { return l.handshakes.Front().Value.(*handshake) }
-
-// evictOldest needs l.mu. The handshake's own goroutine closes the socket.
-func (l *listener) evictOldest() {
-	h := l.oldest()
-	l.remove(h)
-	l.counters[countEvictedHandshakes].Add(1)
-	_ = h.socket.SetDeadline(longAgo)
-}
-
-func (l *listener) remove(h *handshake) {
-	l.handshakes.Remove(h.element)
-	h.element = nil
-	l.counters[countHandshakes].Add(-1)
-}
-
-// finish reports false for a handshake that has been evicted.
-func (l *listener) finish(h *handshake) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if h.element == nil {
-		return false
-	}
-	l.remove(h)
-	return true
+	now := time.Now()
+	_ = h.socket.SetDeadline(now.Add(l.timeout))
+	// Without a HandshakeGrace, there is always room.
+	place, _ := l.admission.BeginHandshake(h.from.Addr(), now, func() { _ = h.socket.SetDeadline(longAgo) })
+	l.tasks.Go(func() { l.serve(h, place) })
 }

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/internal/linkwatch"
 	"github.com/lnetgo/lnetgo/lnd"
@@ -22,12 +23,13 @@ type ni struct {
 	config  lnd.Config
 	handler lnd.Handler
 	addr    netip.Addr
-	born    uint64 // wall-clock nanoseconds, the base of its incarnations
+	born    uint64 // the base of its incarnations: wall-clock nanoseconds, and ownMark
 
 	// These are set by start.
 	info         lnd.Info
 	link         *linkwatch.Link
 	listener     *listener
+	admission    *backend.Admission // the listener's, if there is one
 	connsPerPeer int
 
 	counters counters
@@ -39,7 +41,7 @@ type ni struct {
 	mu       sync.RWMutex
 	sessions map[wire.ProcessID]*session // each peer's latest, until it has gone
 	replaced map[*session]struct{}       // earlier ones that are still being read
-	backoffs backoffs
+	backoffs backend.Backoffs
 	epoch    uint64
 	down     bool
 	closed   bool
@@ -49,8 +51,9 @@ var _ lnd.Counting = (*ni)(nil)
 
 func newNI(d *Driver, c lnd.Config, h lnd.Handler) *ni {
 	return &ni{
-		driver: d, config: c, handler: h, addr: c.NID.Addr(), born: uint64(time.Now().UnixNano()),
-		sessions: map[wire.ProcessID]*session{}, replaced: map[*session]struct{}{},
+		driver: d, config: c, handler: h, addr: c.NID.Addr(), born: uint64(time.Now().UnixNano()) | ownMark,
+		admission: &backend.Admission{Limits: d.limits()},
+		sessions:  map[wire.ProcessID]*session{}, replaced: map[*session]struct{}{},
 	}
 }
 
@@ -75,7 +78,7 @@ func (n *ni) start() error {
 	n.info.Shared = d.ownedElsewhere(n.config.NID)
 	switch {
 	case n.info.Shared && (n.config.Listen || !n.config.PID.IsUser()):
-		err = n.inUse() // two stacks under one name would evict each other
+		err = n.inUse(d.port()) // two stacks under one name would evict each other
 	case n.config.Listen:
 		err = d.listen(n)
 	}
@@ -85,10 +88,10 @@ func (n *ni) start() error {
 	return err
 }
 
-func (n *ni) inUse() error {
+func (n *ni) inUse(port uint16) error {
 	return &lnd.Error{
 		Stage: lnd.StageOpen,
-		Err:   fmt.Errorf("%w: a kernel LNet or another program has %s on port %d", lnd.ErrInUse, n.config.NID, n.driver.port()),
+		Err:   fmt.Errorf("%w: a kernel LNet or another program has %s on port %d", lnd.ErrInUse, n.config.NID, port),
 		Cure:  "use another address, or another port on both ends",
 	}
 }
@@ -96,8 +99,8 @@ func (n *ni) inUse() error {
 func (n *ni) Info() lnd.Info { return n.info }
 
 func (n *ni) Send(tx *lnd.Tx) {
-	if err := tx.Header.Validate(); err != nil || int(tx.Header.PayloadLength) != tx.Payload.Len() {
-		n.refuse(tx, malformed(tx, err))
+	if err := backend.CheckTx(tx); err != nil {
+		n.refuse(tx, backend.Unsendable(err))
 		return
 	}
 	if s := n.recent.Load(); s != nil && s.peer == tx.Peer && s.send(tx) {
@@ -109,14 +112,6 @@ func (n *ni) Send(tx *lnd.Tx) {
 	if r := n.sendFirst(tx); r.Status != lnd.OK {
 		n.refuse(tx, r)
 	}
-}
-
-// malformed is the result of a message that would cost a peer its connections.
-func malformed(tx *lnd.Tx, err error) lnd.Result {
-	if err == nil {
-		err = fmt.Errorf("%w: it announces %d bytes and has %d", wire.ErrBadHeader, tx.Header.PayloadLength, tx.Payload.Len())
-	}
-	return lnd.Result{Status: lnd.Unexpected, Err: &lnd.Error{Stage: lnd.StageTransfer, Err: err}}
 }
 
 func (n *ni) lookup(peer wire.ProcessID) *session {
@@ -138,11 +133,28 @@ func (n *ni) sendFirst(tx *lnd.Tx) lnd.Result {
 		return n.linkDownResult()
 	case tx.Peer.PID&wire.UserFlag != 0:
 		return failure(lnd.RemoteDropped, lnd.StageConnect, "", "%s has no connection to us, and a user process cannot be dialled", tx.Peer)
+	case tx.Peer.PID != wire.LustrePID && n.knowsListener(tx.Peer.NID):
+		// The dial would fail, and its new incarnation would end the other session.
+		return failure(lnd.Rejected, lnd.StageHandshake, "check the PID", "%s %w: its PID is %s, not %s",
+			tx.Peer.NID, ErrWrongPeer, wire.LustrePID, tx.Peer.PID)
 	}
 	s := n.newSession(tx.Peer)
 	s.waiting.Push(tx)
-	s.startDial(n.backoffs[tx.Peer], tx.Probe)
+	s.startDial(n.backoffs.Get(tx.Peer), tx.Probe)
 	return lnd.Result{}
+}
+
+// knowsListener reports whether an open session shows that what listens at nid
+// has Lustre's PID. It needs n.mu.
+func (n *ni) knowsListener(nid wire.NID) bool {
+	s := n.sessions[wire.ProcessID{NID: nid, PID: wire.LustrePID}]
+	if s == nil {
+		return false
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	// A node of this module that has dialled us need not be the one that listens.
+	return !s.ended && len(s.conns) > 0 && (!s.conns[0].accepted || s.peerIncarnation&ownMark == 0)
 }
 
 func closedResult() lnd.Result {
@@ -201,7 +213,8 @@ func (n *ni) everySession() []*session {
 func (n *ni) linkChanged(up bool) {
 	if up {
 		n.mu.Lock()
-		n.down, n.backoffs = false, nil
+		n.down = false
+		n.backoffs.Clear()
 		n.mu.Unlock()
 	}
 	n.handler.LinkChanged(up)

@@ -138,9 +138,9 @@ func testListenerIdentities(t *testing.T) {
 
 	secure := open(t, &tcp.Driver{}, server(loopbackNID()))
 	connect(secure, hello.Src.Addr(), 0).wantClosed()
-	secure.awaitCounter("refused_insecure_port_total", 1)
+	secure.awaitCounter("refused_unprivileged_total", 1)
 	// A kernel would take NONE as a reason to try again.
-	connect(secure, loopbackNID().Addr(), 700).ask(secure.id.NID, hello).wantClosed()
+	connect(secure, hello.Src.Addr(), 700).ask(secure.id.NID, kernelHello(wire.MustParseNID("192.0.2.1@tcp"))).wantClosed()
 
 	all := open(t, &tcp.Driver{Accept: tcp.AcceptAll}, server(loopbackNID()))
 	for _, c := range []struct {
@@ -157,7 +157,11 @@ func testListenerIdentities(t *testing.T) {
 		s := connect(all, hello.Src.Addr(), c.port).ask(all.id.NID, c.hello).wantAnswer(sockwire.ConnControl)
 		s.put(1)
 		want := wire.ProcessID{NID: hello.Src, PID: c.want}
-		if m := all.wantMessage(1); m.from != want || m.Src != want.NID || m.SrcPID != want.PID || s.theirs.Dst != want.NID || s.theirs.DstPID != want.PID {
+		told := want.PID
+		if told == wire.LustrePID {
+			told = 0 // It may be a kernel.
+		}
+		if m := all.wantMessage(1); m.from != want || m.Src != want.NID || m.SrcPID != want.PID || s.theirs.Dst != want.NID || s.theirs.DstPID != told {
 			t.Errorf("port %d is taken for %s, with the header %+v and the answer %+v", c.port, m.from, m.Header, s.theirs)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"io"
 	"sync/atomic"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/sockwire"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/wire"
@@ -105,7 +106,7 @@ func (c *conn) readLoop() {
 	}
 	s.mu.Unlock()
 	c.socket.Release()
-	n.counters[countConns].Add(-1)
+	n.counters.Add(backend.Connections, -1)
 }
 
 // fail ends the session because a read or write failed with err. It needs the lock.
@@ -116,10 +117,10 @@ func (s *session) fail(err error) {
 	case s.closing:
 		s.end(closedResult(), drain)
 	case err == errStalled:
-		n.counters[countTimeouts].Add(1)
+		n.counters.Add(backend.Timeouts, 1)
 		s.end(s.timeoutResult(false), reset)
 	case errors.Is(err, errProtocol):
-		n.counters[countProtocolErrors].Add(1)
+		n.counters.Add(backend.ProtocolErrors, 1)
 		s.end(failure(lnd.RemoteError, lnd.StageTransfer, "", "from %s: %w", s.peer, err), reset)
 		n.tasks.Go(func() { n.config.Logger.Warn("closing connections", "peer", s.peer, "error", err) })
 	default:
@@ -330,6 +331,6 @@ func (c *conn) acknowledge(cookie uint64) error {
 		return fmt.Errorf("%w: it asks for zero-copy acknowledgements and reads none", errProtocol)
 	}
 	via.queueNoop(sockwire.ZCAck(cookie))
-	s.ni.counters[countZCAcks].Add(1)
+	s.ni.counters.zcAcks.Add(1)
 	return nil
 }

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/sockwire"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/wire"
@@ -19,9 +20,10 @@ type session struct {
 	peer  wire.ProcessID
 	epoch uint64
 
-	workers sync.WaitGroup // readers and the dialer
-	settled chan struct{}  // closed once ended and no writer is left
-	poke    chan struct{}  // tells the dialer to look at the session again
+	reports *backend.Notifier // orders the path reports of all the peer's sessions
+	workers sync.WaitGroup    // readers and the dialer
+	settled chan struct{}     // closed once ended and no writer is left
+	poke    chan struct{}     // tells the dialer to look at the session again
 
 	unflushed atomic.Bool // there is output for the spinner
 
@@ -41,7 +43,6 @@ type session struct {
 	corks      int       // readers that will flush when their callbacks are done
 	batches    uint64    // counts corkings, which prove the peer alive
 	spinner    *conn     // the reader that busy-polls, and so writes too
-	lastReport chan struct{}
 
 	version         uint32 // of all its connections
 	peerIncarnation uint64
@@ -54,15 +55,21 @@ func (n *ni) newSession(peer wire.ProcessID) *session {
 	n.epoch++
 	s := &session{ni: n, peer: peer, epoch: n.epoch, settled: make(chan struct{}), poke: make(chan struct{}, 1)}
 	s.released.L = &s.mu
-	s.watch.silent = n.backoffs[peer].silent
 	if last := n.sessions[peer]; last != nil {
 		n.replaced[last] = struct{}{}
-		s.lastReport, s.watch.silent = last.lastReport, last.watch.silent
+		s.reports, s.watch.silent = last.reports, last.watch.silent
+	} else {
+		s.reports, s.watch.silent = new(backend.Notifier), n.backoffs.Get(peer).Silent
 	}
 	n.sessions[peer] = s
 	n.tasks.Add(1)
 	return s
 }
+
+// ownMark is set in our incarnations, which peers compare only for equality. A
+// kernel's is a time in nanoseconds, and so lacks it until the year 2262. It tells
+// a listener that the dialer will understand the reason for a refusal.
+const ownMark = 1 << 63
 
 // incarnation differs for each epoch. A peer that still holds connections of an
 // earlier one, because our resets never reached it, then drops them in place of
@@ -104,8 +111,8 @@ func (s *session) enqueue(tx *lnd.Tx) *conn {
 		}
 		return nil
 	}
-	if s.version != sockwire.V4 && (tx.Header.Dst.IsLarge() || tx.Header.Src.IsLarge()) {
-		s.complete(tx, malformed(tx, wire.ErrLargeNID))
+	if err := backend.CheckSmallNIDs(tx); err != nil && s.version != sockwire.V4 {
+		s.complete(tx, backend.Unsendable(err))
 		return nil
 	}
 	if tx.Header.Portal == wire.PingPortal && tx.Header.Type == wire.Put && s.conns[0].alias.IsValid() {
@@ -163,6 +170,13 @@ func (s *session) count(kind sockwire.ConnType) (n int) {
 	return n
 }
 
+// lacksBulk reports whether kind is a bulk type of which a connected session has
+// none. No limit refuses that one: a kernel that lacks it logs errors and dials
+// again and again, and in version 4 Lustre 2.16 and 2.17.0 can reach an assertion.
+func (s *session) lacksBulk(kind sockwire.ConnType) bool {
+	return !s.ended && len(s.conns) > 0 && !isFirst(kind) && s.count(kind) == 0
+}
+
 // attach adds a connection whose handshake is done, and starts its reader.
 func (s *session) attach(c *conn, hello *sockwire.Hello) {
 	s.version, s.peerIncarnation = hello.Version, hello.SrcIncarnation
@@ -172,7 +186,7 @@ func (s *session) attach(c *conn, hello *sockwire.Hello) {
 			s.sole[l] = nil
 		}
 	}
-	s.ni.counters[countConns].Add(1)
+	s.ni.counters.Add(backend.Connections, 1)
 	s.setSilent(false)
 	signal(s.poke)
 	for s.waiting.Len() > 0 {
@@ -233,20 +247,6 @@ func (s *session) abort(id uint64) {
 	}
 }
 
-// takeTurn gives a path report its place behind the peer's earlier ones, and
-// returns the function that waits for that place and then calls report.
-func (s *session) takeTurn() func(report func()) {
-	before, done := s.lastReport, make(chan struct{})
-	s.lastReport = done
-	return func(report func()) {
-		defer close(done)
-		if before != nil {
-			<-before
-		}
-		report()
-	}
-}
-
 // setSilent reports a change between Silent and Responsive.
 func (s *session) setSilent(silent bool) {
 	if s.watch.silent == silent || s.ended {
@@ -256,8 +256,7 @@ func (s *session) setSilent(silent bool) {
 	state := lnd.Responsive
 	if silent {
 		state = lnd.Silent
-		s.ni.counters[countSilences].Add(1)
+		s.ni.counters.silences.Add(1)
 	}
-	inTurn := s.takeTurn()
-	go inTurn(func() { s.ni.handler.PathChanged(s.peer, state, lnd.Result{Epoch: s.epoch}) })
+	s.reports.Post(func() { s.ni.handler.PathChanged(s.peer, state, lnd.Result{Epoch: s.epoch}) })
 }

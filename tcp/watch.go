@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/tcp/internal/sock"
 )
 
@@ -135,7 +136,7 @@ func (s *session) tick() {
 		d := c.socket.Delivery()
 		c.watched.update(d, now)
 		if pending = pending || d.Pending; d.Pending && now.Sub(c.watched.progressed) >= s.ni.config.Timeout {
-			s.ni.counters[countTimeouts].Add(1)
+			s.ni.counters.Add(backend.Timeouts, 1)
 			s.end(s.timeoutResult(d.Awaiting), reset)
 			return
 		}

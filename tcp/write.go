@@ -286,7 +286,7 @@ func (c *conn) cancel(id uint64) {
 // encode writes the headers of tx to b and returns their size.
 func (c *conn) encode(b []byte, tx *lnd.Tx) int {
 	n, _ := c.outFormat.EncodeMessage(b, &tx.Header) // enqueue has checked the NIDs
-	if c.session.ni.driver.Checksum {
+	if c.outFormat.Version == sockwire.V2 && c.session.ni.driver.Checksum {
 		sum := c.outFormat.StartChecksum(b[:n])
 		addToChecksum(&sum, tx.Payload)
 		_, _ = c.outFormat.Encode(b, &sockwire.Frame{Type: sockwire.FrameLNet, Checksum: sum.Sum(), Header: tx.Header})

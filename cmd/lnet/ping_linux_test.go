@@ -87,7 +87,7 @@ func TestOneShotsDoNoHarm(t *testing.T) {
 	s.want("for i in $(seq 50); do "+lnetPing+"-q -c 1 --nid $A@tcp $B@tcp & done | grep -c '1 received'", exitOK, "^50$")
 	s.eventually(ofB, "connections: 3")
 	s.want(ofB, exitOK, "peer_restarts_total: 0")
-	s.want("lnet net show -v 2 --net tcp --node $A@tcp", exitOK, "dialled_total: 3$")
+	s.want("lnet net show -v 2 --net tcp --node $A@tcp", exitOK, "dials_total: 3$")
 	s.want("lnet serve $P --nid $A@tcp", exitHost, "in use")
 	s.want("lnet recv $P --nid $A@tcp", exitHost, "in use")
 }

@@ -37,11 +37,10 @@ type stream interface {
 // Socket is a connection in the runtime's poller together with its descriptor.
 // The owner must see to it that only Interrupt methods follow Release.
 type Socket struct {
-	stream // nil between Detach and Attach
-	Raw    syscall.RawConn
-	// OnRelease, if set, is called once the socket has closed.
-	OnRelease func()
+	stream    // nil between Detach and Attach
+	Raw       syscall.RawConn
 	fd        int
+	onRelease []func()
 }
 
 // Adopt takes over s, and closes it on failure.
@@ -172,10 +171,13 @@ func (s *Socket) Release() {
 	} else {
 		_ = unix.Close(s.fd)
 	}
-	if s.OnRelease != nil {
-		s.OnRelease()
+	for _, f := range s.onRelease {
+		f()
 	}
 }
+
+// OnRelease adds a function for Release to call once the socket has closed.
+func (s *Socket) OnRelease(f func()) { s.onRelease = append(s.onRelease, f) }
 
 // InterruptRead wakes a reader that is parked in the poller, by a past deadline.
 func (s *Socket) InterruptRead() {

@@ -196,7 +196,7 @@ func besideAnotherLNet(t *testing.T) {
 	root(b.Launcher).serve(t, "")
 	owner := root(a.Launcher).serve(t, "")
 	root(a.Launcher).doctor(t, ample+peer).want(t, 0, "note nid-owned", `^ok dial-back: LNet listens`)
-	awaitState(t, a.Launcher, lnetPath(t)+" net show -v 4", `accepted_total: 0\n`)
+	awaitState(t, a.Launcher, lnetPath(t)+" net show -v 4", `accepts_total: 0\n`)
 	owner.Stop(t)
 }
 
