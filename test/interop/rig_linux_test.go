@@ -20,7 +20,7 @@ const timeout = "120"
 // bootKernel starts kernel LNet in a guest whose interfaces are yet to be plugged in.
 func bootKernel(t *testing.T, lab *nstest.Lab, name string, r vmtest.Release, options vmtest.ModuleOptions) *vmtest.Kernel {
 	t.Helper()
-	return vmtest.Boot(t, lab, name).LoadLNet(t, r, options)
+	return vmtest.BootDebug(t, lab, name).LoadLNet(t, r, options)
 }
 
 // A peer is how lnetctl describes another node.

@@ -44,14 +44,26 @@ func Boot(t testing.TB, lab *nstest.Lab, name string) *Guest {
 // its own to make.
 func BootSMP(t testing.TB, lab *nstest.Lab, name string, cpus int) *Guest {
 	t.Helper()
-	saved := snapshot(t, cpus)
+	return boot(t, lab, name, model{cpus: cpus})
+}
+
+// BootDebug starts a slower guest, whose kernel logs any misuse of its memory.
+// It suits a test of whether we harm kernel LNet.
+func BootDebug(t testing.TB, lab *nstest.Lab, name string) *Guest {
+	t.Helper()
+	return boot(t, lab, name, model{cpus: 1, options: debugOptions})
+}
+
+func boot(t testing.TB, lab *nstest.Lab, name string, m model) *Guest {
+	t.Helper()
+	saved := snapshot(t, m)
 	g := &Guest{
 		Name: name, taps: tapNames(lab), cache: testenv.CacheDir(t),
 		path: "/usr/sbin:/usr/bin:/sbin:/bin",
 	}
 	g.Launcher = g.launch
 	qemu, sockets := startQEMU(t, lab,
-		append(hardware(t, cpus, g.taps), "-incoming", "exec:cat "+shellQuote(saved)), 1)
+		append(hardware(t, m.cpus, g.taps), "-incoming", "exec:cat "+shellQuote(saved)), 1)
 	g.qemu, g.agent = qemu, newAgentLink(sockets[0])
 	t.Cleanup(func() {
 		if t.Failed() {

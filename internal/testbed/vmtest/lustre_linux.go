@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -40,6 +39,17 @@ func (r Release) Need(t testing.TB) {
 	if _, err := os.Stat(r.dir(t)); err != nil {
 		t.Skipf("needs Lustre %s in %s: %v", r, lustreVariable, err)
 	}
+}
+
+// AtLeast reports whether r is that release or a later one. A name that is no
+// number, such as "master", is the latest.
+func (r Release) AtLeast(other Release) bool {
+	var have, want [3]int
+	if _, err := fmt.Sscanf(string(r), "%d.%d.%d", &have[0], &have[1], &have[2]); err != nil {
+		return true
+	}
+	_, err := fmt.Sscanf(string(other), "%d.%d.%d", &want[0], &want[1], &want[2])
+	return err == nil && slices.Compare(have[:], want[:]) >= 0
 }
 
 func (r Release) dir(t testing.TB) string {
@@ -78,6 +88,7 @@ type Kernel struct {
 
 	options ModuleOptions
 	loaded  []string
+	own     []string // those that are Lustre's, in the order of loading
 	checked int // how much of the log CheckLog has seen
 }
 
@@ -110,7 +121,32 @@ func (k *Kernel) Load(t testing.TB, modules ...string) {
 		}
 		k.Load(t, dependencies(t, path)...)
 		k.Run(t, append([]string{"insmod", path}, strings.Fields(defaultOptions[name]+" "+k.options[name])...)...)
+		k.own = append(k.own, name)
 	}
+}
+
+// Unload stops LNet and removes Lustre's modules, which is when they look for
+// leaks. It then has the kernel check every slab, and fails the test as
+// CheckUnharmed does. Our own nodes must have ended.
+func (k *Kernel) Unload(t testing.TB, expected ...string) {
+	t.Helper()
+	remove := func(name string) {
+		if i := slices.Index(k.own, name); i >= 0 {
+			k.Run(t, "rmmod", name)
+			k.own = slices.Delete(k.own, i, i+1)
+		}
+	}
+	remove("lnet_selftest") // It keeps LNet in use.
+	// 2.15.8 can panic if an o2ib network stops before its connections have gone.
+	k.Sh(t, `lnetctl set recovery_limit 1
+for i in $(seq 300); do rdma resource show qp | grep -q ko2iblnd || break; sleep 0.2; done`)
+	k.Lnetctl(t, "lnet unconfigure")
+	for len(k.own) > 0 {
+		remove(k.own[len(k.own)-1])
+	}
+	k.loaded = nil
+	k.Sh(t, `for slab in /sys/kernel/slab/*; do echo 1 2>/dev/null >$slab/validate || true; done`)
+	k.CheckUnharmed(t, expected...)
 }
 
 func dependencies(t testing.TB, module string) []string {
@@ -187,20 +223,4 @@ func (k *Kernel) Mount(t testing.TB, name, nid string) string {
 	dir := "/run/" + name
 	k.Sh(t, fmt.Sprintf("mkdir -p %[1]s; mount.lustre %[2]s:/%[3]s %[1]s", dir, nid, name))
 	return dir
-}
-
-var alarming = regexp.MustCompile(`LNetError|LBUG|ASSERTION|BUG:|Oops|WARNING:|general protection`)
-
-// CheckLog fails the test if the kernel has logged an LNetError, an assertion or
-// a crash since the last check, apart from lines that match an expected pattern.
-func (k *Kernel) CheckLog(t testing.TB, expected ...string) {
-	t.Helper()
-	log := k.KernelLog(t)
-	for line := range strings.Lines(log[min(k.checked, len(log)):]) {
-		matches := func(pattern string) bool { return regexp.MustCompile(pattern).MatchString(line) }
-		if alarming.MatchString(line) && !slices.ContainsFunc(expected, matches) {
-			t.Errorf("%s (Lustre %s) logged: %s", k.Name, k.Release, strings.TrimSpace(line))
-		}
-	}
-	k.checked = len(log)
 }

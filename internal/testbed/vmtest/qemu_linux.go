@@ -33,6 +33,16 @@ const kernelOptions = "console=ttyS0 quiet panic=-1 log_buf_len=4M net.ifnames=0
 	"mitigations=off audit=0 apparmor=0 cryptomgr.notests init_on_alloc=0 " +
 	"transparent_hugepage=never rcupdate.rcu_expedited=1"
 
+// debugOptions make the kernel report memory that is misused, which it would
+// otherwise survive by luck.
+const debugOptions = "slub_debug=FZP page_poison=1"
+
+// A model is a kind of guest. Each has a snapshot of its own.
+type model struct {
+	cpus    int
+	options string // for the kernel, beside kernelOptions
+}
+
 // hardware returns the command line of a guest. Descriptor 3 is the agent's port.
 func hardware(t testing.TB, cpus int, taps []string) []string {
 	t.Helper()
@@ -95,7 +105,7 @@ func startQEMU(t testing.TB, lab *nstest.Lab, args []string, sockets int) (*test
 
 // snapshot returns the file from which guests resume, and makes it if no test
 // has yet. Its name covers all that went into it.
-func snapshot(t testing.TB, cpus int) string {
+func snapshot(t testing.TB, m model) string {
 	t.Helper()
 	if testenv.Race {
 		t.Skip("guests run only without the race detector")
@@ -104,12 +114,12 @@ func snapshot(t testing.TB, cpus int) string {
 		testenv.Missing(t, "an amd64 machine, whose programs a guest can run")
 	}
 	testenv.NeedRoot(t)
-	args := hardware(t, cpus, make([]string, nicCount))
+	args := hardware(t, m.cpus, make([]string, nicCount))
 	k := findKernel(t)
 
 	sum := sha256.New()
 	// The boot ID stands for the processor, whose clock rate the guest keeps.
-	_, _ = fmt.Fprintln(sum, args, kernelOptions, bootModules, string(readFile(t, "/proc/sys/kernel/random/boot_id")))
+	_, _ = fmt.Fprintln(sum, args, kernelOptions, m.options, bootModules, string(readFile(t, "/proc/sys/kernel/random/boot_id")))
 	agentSource, _ := filepath.Glob(filepath.Join(testenv.Root(t), "internal/testbed/vmtest/internal/*/*.go"))
 	for _, path := range agentSource {
 		sum.Write(readFile(t, path))
@@ -126,7 +136,7 @@ func snapshot(t testing.TB, cpus int) string {
 	defer testenv.Lock(t, path)()
 	if err := os.Chtimes(path, time.Now(), time.Now()); err != nil {
 		removeUnusedSnapshots(filepath.Dir(path))
-		bootAndSave(t, k, cpus, path)
+		bootAndSave(t, k, m, path)
 	}
 	return path
 }
@@ -140,7 +150,7 @@ func removeUnusedSnapshots(dir string) {
 	}
 }
 
-func bootAndSave(t testing.TB, k kernel, cpus int, path string) {
+func bootAndSave(t testing.TB, k kernel, m model, path string) {
 	t.Helper()
 	agent := readFile(t, testenv.Build(t, "./internal/testbed/vmtest/internal/agent"))
 	dir := t.TempDir()
@@ -151,9 +161,9 @@ func bootAndSave(t testing.TB, k kernel, cpus int, path string) {
 		}
 	}
 	lab := nstest.New(t)
-	qemu, sockets := startQEMU(t, lab, append(hardware(t, cpus, tapNames(lab)),
+	qemu, sockets := startQEMU(t, lab, append(hardware(t, m.cpus, tapNames(lab)),
 		"-kernel", image, "-initrd", initramfs,
-		"-append", fmt.Sprint(kernelOptions, " tsc_early_khz=", cycleKHz()),
+		"-append", fmt.Sprint(kernelOptions, " ", m.options, " tsc_early_khz=", cycleKHz()),
 		"-chardev", "socket,id=monitor,fd=4", "-mon", "monitor,mode=control"), 2)
 	for _, socket := range sockets {
 		_ = socket.SetDeadline(time.Now().Add(testproc.Patience))
