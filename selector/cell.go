@@ -45,15 +45,26 @@ func (st *state) changeHealth(next func(h int) int) {
 	}
 }
 
-// newState packs the states of peer NIs side by side, so that those of a whole
-// cluster fit the cache and those of one peer tend to share a line of it.
-func (s *Selector) newState() *state {
-	if len(s.spare) == 0 {
-		s.spare = make([]state, 16)
+// A stateLine is one cache line with the states of one peer's NIs. A selection then
+// reads them together, and messages to different peers write to different lines.
+type stateLine struct {
+	states [7]state
+	used   int
+}
+
+// takeState gives a new interface its state, beside a sibling's if there is room.
+func (ni *PeerNI) takeState(siblings []*PeerNI) {
+	for _, sibling := range siblings {
+		if sibling != nil && sibling.line.used < len(sibling.line.states) {
+			ni.line = sibling.line
+			break
+		}
 	}
-	st := &s.spare[0]
-	s.spare = s.spare[1:]
-	return st
+	if ni.line == nil {
+		ni.line = new(stateLine)
+	}
+	ni.state = &ni.line.states[ni.line.used]
+	ni.line.used++
 }
 
 // Cell is what a Local and a PeerNI have in common.
@@ -111,7 +122,9 @@ func (c *Cell) resolved() *resolved {
 type Local struct {
 	Cell
 	own      state
-	received atomic.Uint32 // messages, for H5
+	received atomic.Uint32 // rises when messages arrive, for H5
+	counted  atomic.Bool   // received has risen since the last Tick
+	alone    atomic.Bool   // it is the node's only interface
 	slot     uint8
 	numaNode int
 
@@ -119,6 +132,15 @@ type Local struct {
 	// Two generations of the incidents charged, so that the set stays bounded.
 	incidents, oldIncidents map[uint64]struct{}
 	receivedAtTimeout       atomic.Uint32
+}
+
+// SetCredits is that of a Cell, but leaves out what cannot sway a selection, since all
+// cores read the value. It ignores a change of less than an eighth in the number of
+// messages under way, and does nothing for a node's only interface.
+func (l *Local) SetCredits(n int) {
+	if old := l.Credits(); !l.alone.Load() && max(n-old, old-n) > max(-old/8, 0) {
+		l.Cell.SetCredits(n)
+	}
 }
 
 func (l *Local) bit() localSet { return 1 << (l.slot % MaxLocals) }
@@ -135,9 +157,9 @@ type PeerNI struct {
 	suspectBy atomic.Uint64         // a localSet
 	heardBy   atomic.Uint64         // a localSet
 	everHeard atomic.Bool
-	failures  atomic.Pointer[failureCounts] // nil until the first
-	avoided   atomic.Pointer[[]*Route]      // see SetAvoided
-	_         [8]byte                       // fills two cache lines, which makes the allocator align it
+	avoided   atomic.Pointer[[]*Route] // see SetAvoided
+	line      *stateLine               // holds the state
+	_         [8]byte                  // fills two cache lines, which makes the allocator align it
 }
 
 // ID returns the address to send to. Its PID is wire.LustrePID unless the peer's
@@ -147,22 +169,6 @@ func (ni *PeerNI) ID() wire.ProcessID { return wire.ProcessID{NID: ni.nid, PID: 
 // Peer returns the present record of the interface's node. A removed interface
 // keeps the record from the time of its removal, which may not list it.
 func (ni *PeerNI) Peer() *Peer { return ni.peer.Load() }
-
-// Counters counts the messages that failed to reach a peer NI, by cause.
-type Counters struct {
-	AddressError, Unreachable, ConnectError, Rejected uint64
-}
-
-// Counters returns the interface's failure counters.
-func (ni *PeerNI) Counters() Counters {
-	c := ni.failures.Load()
-	if c == nil {
-		return Counters{}
-	}
-	return Counters{c[AddressError].Load(), c[Unreachable].Load(), c[ConnectError].Load(), c[Rejected].Load()}
-}
-
-type failureCounts [Rejected + 1]atomic.Uint64
 
 // EverHeard reports whether a message has ever come from the interface.
 func (ni *PeerNI) EverHeard() bool { return ni.everHeard.Load() }

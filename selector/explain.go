@@ -41,7 +41,7 @@ func (s *Selector) Explain(r *Request) (Explanation, error) {
 			e.Reasons = append(e.Reasons, fmt.Sprintf("local %v is %s", l.nid, ailment(&l.Cell)))
 		}
 	}
-	for _, route := range c.view.routesTo[r.Dst.nid.Net()] {
+	for _, route := range c.view.routesTo(r.Dst.nid.Net()) {
 		if !route.Alive() {
 			e.Reasons = append(e.Reasons, fmt.Sprintf("the route through %v is down", route.spec.Gateway))
 		}

@@ -8,7 +8,7 @@ import (
 // Failure says whose fault a failed attempt was.
 type Failure uint8
 
-// The first four are the ways of failing to reach a peer NI. Each has a counter.
+// The first four are the ways of failing to reach a peer NI.
 const (
 	AddressError Failure = iota
 	Unreachable
@@ -53,18 +53,11 @@ func (s *Selector) PathTo(l *Local, ni *PeerNI) Path {
 	return Path{Local: l, Next: ni, Dst: ni, received: l.receivedAtTimeout.Load()}
 }
 
-// Fail records that a message failed on p. Counters move on every call, but
-// health only once for each incident of p.Local (H3), such as one broken
-// connection. Incident 0 is always new.
+// Fail records that a message failed on p. Health falls only once for each incident
+// of p.Local (H3), such as one broken connection. Incident 0 is always new.
 func (s *Selector) Fail(p Path, f Failure, incident uint64) {
 	if f >= Unexpected {
 		return
-	}
-	if f <= Rejected {
-		if p.Next.failures.Load() == nil {
-			p.Next.failures.CompareAndSwap(nil, new(failureCounts))
-		}
-		p.Next.failures.Load()[f].Add(1)
 	}
 	if s.config.Sensitivity == 0 || !p.Local.isNew(incident) {
 		return
@@ -124,7 +117,10 @@ func (l *Local) isNew(incident uint64) bool {
 // Heard records that l received a message whose last hop was ni, which earns
 // both some health (H6). It does not clear suspicion: a path can fail one way.
 func (s *Selector) Heard(l *Local, ni *PeerNI) {
-	l.received.Add(1)
+	if !l.counted.Load() {
+		l.received.Add(1)
+		l.counted.Store(s.ticks.Load())
+	}
 	if !ni.everHeard.Load() {
 		ni.everHeard.Store(true)
 	}
@@ -135,6 +131,18 @@ func (s *Selector) Heard(l *Local, ni *PeerNI) {
 		earn := func(h int) int { return max(h+s.config.Sensitivity, s.config.Threshold) }
 		l.own.changeHealth(earn)
 		ni.state.changeHealth(earn)
+	}
+}
+
+// Tick tells the Selector that some time has passed, much less than any timeout. A
+// caller that calls it while messages are under way spares Heard a write to memory
+// that all peers share: a local interface then notes only its first message of a tick.
+func (s *Selector) Tick() {
+	if !s.ticks.Load() {
+		s.ticks.Store(true)
+	}
+	for _, l := range s.Locals() {
+		l.counted.Store(false)
 	}
 }
 

@@ -23,7 +23,6 @@ func TestH3_AnIncidentCostsHealthOnce(t *testing.T) {
 		f.Fail(f.path("1", "11"), ConnectError, incident)
 	}
 	equal(t, "health", f.ni("11").Health(), 800)
-	equal(t, "count", f.ni("11").Counters().ConnectError, 5)
 	f.Fail(f.path("2", "11"), ConnectError, 7)
 	equal(t, "health after another NI's incident 7", f.ni("11").Health(), 700)
 
@@ -83,7 +82,6 @@ func TestH9_ZeroSensitivityFreezesHealth(t *testing.T) {
 	f.Fail(f.path("1", "11"), Unreachable, 0)
 	f.Heard(f.local("1"), ni)
 	equal(t, "health", ni.Health(), 300)
-	equal(t, "count", ni.Counters().Unreachable, 1)
 	f.local("1").SetDown(true)
 	f.fails(&Request{Dst: ni}, ErrNoHealthyLocal)
 }

@@ -96,17 +96,22 @@ func (s *Selector) Add(id wire.ProcessID) *PeerNI {
 func (s *Selector) add(id wire.ProcessID) *PeerNI {
 	ni := s.Lookup(id)
 	if ni == nil {
-		ni = s.newPeerNI(id)
+		ni = s.newPeerNI(id, nil)
 		s.publishPeer([]*PeerNI{ni}, false, false, nil)
 	}
 	return ni
 }
 
-func (s *Selector) newPeerNI(id wire.ProcessID) *PeerNI {
+// newPeerNI makes an interface for the peer that has the siblings, of which any may be nil.
+func (s *Selector) newPeerNI(id wire.ProcessID, siblings []*PeerNI) *PeerNI {
 	s.serial++
 	ni := &PeerNI{pid: keyPID(id.PID), serial: s.serial}
-	ni.nid, ni.state = id.NID, s.newState()
-	ni.policy.Store(s.resolve(id.NID, false))
+	ni.nid = id.NID
+	ni.takeState(siblings)
+	ni.policy.Store(s.resolve(id.NID, &s.index.peer))
+	if s.config.NewOwner != nil {
+		ni.Owner = s.config.NewOwner(ni)
+	}
 	return ni
 }
 
@@ -160,9 +165,9 @@ func (s *Selector) RemovePeer(p *Peer) {
 	}
 	for _, ni := range p.nis[0].Peer().nis {
 		s.removePeerNI(ni)
+		s.refreshRoutes(ni.nid)
 	}
 	s.peers.Add(-1)
-	s.refreshRoutes()
 }
 
 func (s *Selector) removePeerNI(ni *PeerNI) {
@@ -219,7 +224,7 @@ func (s *Selector) SetPeer(spec PeerSpec) (p *Peer, dropped []*PeerNI, err error
 
 	for i, nid := range spec.NIDs {
 		if nis[i] == nil {
-			nis[i] = s.newPeerNI(wire.ProcessID{NID: nid, PID: spec.PID})
+			nis[i] = s.newPeerNI(wire.ProcessID{NID: nid, PID: spec.PID}, nis)
 		}
 	}
 	p = s.publishPeer(nis, spec.MultiRail, spec.Static, old)
@@ -239,7 +244,11 @@ func (s *Selector) SetPeer(spec PeerSpec) (p *Peer, dropped []*PeerNI, err error
 		ni.peer.Store(p) // messages already addressed to it take the peer's other NIs
 		s.removePeerNI(ni)
 	}
-	s.refreshRoutes()
+	for _, h := range holders {
+		for _, ni := range h.nis {
+			s.refreshRoutes(ni.nid)
+		}
+	}
 	return p, dropped, nil
 }
 

@@ -26,8 +26,9 @@ type Policy struct {
 
 func (p Policy) ranks() bool { return p.Router.IsZero() && p.Src.IsZero() != p.Dst.IsZero() }
 
-func (p Policy) samePatterns(q Policy) bool {
-	return p.Src.String() == q.Src.String() && p.Dst.String() == q.Dst.String() && p.Router.String() == q.Router.String()
+// patterns identifies a policy: no two in a list have the same.
+func (p Policy) patterns() [3]string {
+	return [3]string{p.Src.String(), p.Dst.String(), p.Router.String()}
 }
 
 func (p Policy) check() error {
@@ -49,28 +50,43 @@ const maxPolicies = 1<<placeBits - 1
 
 // AddPolicy inserts a policy at index, or appends it if index is -1 or past the
 // end. One that repeats a policy's patterns with a new priority updates it.
-func (s *Selector) AddPolicy(p Policy, index int) error {
+func (s *Selector) AddPolicy(p Policy, index int) error { return s.insertPolicies([]Policy{p}, index) }
+
+// AddPolicies appends policies as AddPolicy would, in one pass over the peers. After
+// an error nothing has changed.
+func (s *Selector) AddPolicies(policies []Policy) error { return s.insertPolicies(policies, -1) }
+
+func (s *Selector) insertPolicies(policies []Policy, index int) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	err := p.check()
-	switch same := slices.IndexFunc(s.policies, p.samePatterns); {
-	case err != nil:
-	case index < -1:
-		err = fmt.Errorf("index %d is negative", index)
-	case same >= 0 && s.policies[same].Priority == p.Priority:
-		err = ErrExists
-	case same >= 0:
-		s.policies[same] = p
-	case len(s.policies) == maxPolicies:
-		err = fmt.Errorf("a node has at most %d", maxPolicies)
-	case index == -1 || index > len(s.policies):
-		s.policies = append(s.policies, p)
-	default:
-		s.policies = slices.Insert(s.policies, index, p)
+	all, count := slices.Clone(s.policies), len(s.policies)
+	places := make(map[[3]string]int, count+len(policies))
+	for i, p := range all {
+		places[p.patterns()] = i
 	}
-	if err != nil {
-		return fmt.Errorf("policy: %w", err)
+	for _, p := range policies {
+		err := p.check()
+		switch same, repeats := places[p.patterns()]; {
+		case err != nil:
+		case index < -1:
+			err = fmt.Errorf("index %d is negative", index)
+		case repeats && all[same].Priority == p.Priority:
+			err = ErrExists
+		case repeats:
+			all[same] = p
+		case len(all) == maxPolicies:
+			err = fmt.Errorf("a node has at most %d", maxPolicies)
+		default:
+			places[p.patterns()], all = len(all), append(all, p)
+		}
+		if err != nil {
+			return fmt.Errorf("policy: %w", err)
+		}
 	}
+	if index >= 0 && index < count {
+		all = slices.Concat(all[:index], all[count:], all[index:count])
+	}
+	s.policies = all
 	s.applyPolicies()
 	return nil
 }
@@ -133,62 +149,97 @@ func (r ruleSet) meets(other ruleSet) bool {
 	return false
 }
 
-func (s *Selector) applyPolicies() {
-	s.order = s.order[:0]
-	for _, p := range s.policies {
-		s.order = append(s.order, p.Priority)
-	}
-	slices.Sort(s.order)
-	s.order = slices.Compact(s.order)
-
-	v := s.view.Load()
-	for _, l := range v.locals {
-		l.policy.Store(s.resolve(l.nid, true))
-	}
-	for ni := range s.table.all {
-		ni.policy.Store(s.resolve(ni.nid, false))
-	}
-	s.refreshRoutes()
-	s.publishView(v.locals, v.routes)
+// policyIndex finds the policies that match an interface.
+type policyIndex struct {
+	local, peer endIndex
+	gateway     *wire.PatternSet
+	priorities  []uint32 // the distinct ones, best first
 }
 
-// resolve returns nil if no policy matches the interface.
-func (s *Selector) resolve(nid wire.NID, local bool) *resolved {
-	var r *resolved
-	for i, p := range slices.Backward(s.policies) {
-		pattern := p.Dst
-		if local {
-			pattern = p.Src
+// endIndex has the patterns for one end of a path, by what their policies do. Each
+// set has a pattern for every policy, which is zero for those of another kind.
+type endIndex struct{ nidRanks, netRanks, pairs *wire.PatternSet }
+
+func newPolicyIndex(policies []Policy) policyIndex {
+	set := func(end func(*Policy) wire.Pattern, include func(*Policy) bool) *wire.PatternSet {
+		var patterns []wire.Pattern
+		for i := range policies {
+			if p := &policies[i]; !end(p).IsZero() && include(p) {
+				patterns = append(append(patterns, make([]wire.Pattern, i-len(patterns))...), end(p))
+			}
 		}
-		if !pattern.MatchNID(nid) {
-			continue
-		}
-		if r == nil {
-			r = new(noPolicy)
-		}
-		place, _ := slices.BinarySearch(s.order, p.Priority)
-		switch {
-		case !p.ranks():
-			r.rules.add(i)
-		case pattern.NetOnly():
-			r.net = priority{p.Priority, uint16(place)}
-		default:
-			r.nid = priority{p.Priority, uint16(place)}
+		return wire.NewPatternSet(patterns)
+	}
+	pairs := func(p *Policy) bool { return !p.ranks() }
+	indexEnd := func(end func(*Policy) wire.Pattern) endIndex {
+		return endIndex{
+			nidRanks: set(end, func(p *Policy) bool { return p.ranks() && !end(p).NetOnly() }),
+			netRanks: set(end, func(p *Policy) bool { return p.ranks() && end(p).NetOnly() }),
+			pairs:    set(end, pairs),
 		}
 	}
-	return r
+	index := policyIndex{
+		local:   indexEnd(func(p *Policy) wire.Pattern { return p.Src }),
+		peer:    indexEnd(func(p *Policy) wire.Pattern { return p.Dst }),
+		gateway: set(func(p *Policy) wire.Pattern { return p.Router }, pairs),
+	}
+	for _, p := range policies {
+		index.priorities = append(index.priorities, p.Priority)
+	}
+	slices.Sort(index.priorities)
+	index.priorities = slices.Compact(index.priorities)
+	return index
+}
+
+func (s *Selector) applyPolicies() {
+	s.index = newPolicyIndex(s.policies)
+	v := s.view.Load()
+	for _, l := range v.locals {
+		l.policy.Store(s.resolve(l.nid, &s.index.local))
+	}
+	for ni := range s.table.all {
+		ni.policy.Store(s.resolve(ni.nid, &s.index.peer))
+	}
+	for gateway := range s.routesThrough {
+		s.refreshRoutes(gateway)
+	}
+	s.publishLocals(v.locals)
+}
+
+// resolve returns what the policies say of an interface, or nil if none matches it.
+func (s *Selector) resolve(nid wire.NID, end *endIndex) *resolved {
+	if len(s.policies) == 0 {
+		return nil
+	}
+	r := resolved{nid: s.firstPriority(nid, end.nidRanks), net: s.firstPriority(nid, end.netRanks)}
+	for i := range end.pairs.Matches(nid) {
+		r.rules.add(i)
+	}
+	if r.nid == noPolicy.nid && r.net == noPolicy.net && r.rules == nil {
+		return nil
+	}
+	return new(r)
+}
+
+func (s *Selector) firstPriority(nid wire.NID, ranks *wire.PatternSet) priority {
+	for i := range ranks.Matches(nid) {
+		value := s.policies[i].Priority
+		place, _ := slices.BinarySearch(s.index.priorities, value)
+		return priority{value, uint16(place)}
+	}
+	return priority{place: noPlace}
 }
 
 // resolveGateway returns the policies that name any NID of a gateway, or nil.
 func (s *Selector) resolveGateway(gateway *Peer) *ruleSet {
-	var rules *ruleSet
-	for i, p := range s.policies {
-		if slices.ContainsFunc(gateway.nis, func(ni *PeerNI) bool { return p.Router.MatchNID(ni.nid) }) {
-			if rules == nil {
-				rules = new(ruleSet)
-			}
+	var rules ruleSet
+	for _, ni := range gateway.nis {
+		for i := range s.index.gateway.Matches(ni.nid) {
 			rules.add(i)
 		}
 	}
-	return rules
+	if rules == nil {
+		return nil
+	}
+	return new(rules)
 }

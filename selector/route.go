@@ -3,6 +3,7 @@ package selector
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync/atomic"
 
@@ -60,10 +61,18 @@ func (r *Route) SetProven() {
 
 // Routes returns the routes in the order of their adding. The caller must not
 // change the slice.
-func (s *Selector) Routes() []*Route { return s.view.Load().routes }
+func (s *Selector) Routes() []*Route { return slices.Clip(s.view.Load().routes) }
 
 // RoutesTo returns the routes to one network. The caller must not change the slice.
-func (s *Selector) RoutesTo(net wire.Net) []*Route { return s.view.Load().routesTo[net] }
+func (s *Selector) RoutesTo(net wire.Net) []*Route { return s.view.Load().routesTo(net) }
+
+// RoutesThrough returns the routes that name one gateway NID. The caller must not
+// change the slice.
+func (s *Selector) RoutesThrough(gateway wire.NID) []*Route {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Clip(s.routesThrough[gateway])
+}
 
 // SetAvoided lists the routes that have failed to lead to ni. Messages to ni rank
 // them as suspect paths. The caller must not change the slice afterwards.
@@ -78,23 +87,73 @@ func (ni *PeerNI) Avoids(r *Route) bool {
 // AddRoute adds a route, and its gateway as a peer. If the gateway is or becomes
 // Multi-Rail, the route uses all its interfaces on local networks.
 func (s *Selector) AddRoute(spec RouteSpec) (*Route, error) {
+	added, err := s.AddRoutes([]RouteSpec{spec})
+	if err != nil {
+		return nil, err
+	}
+	return added[0], nil
+}
+
+// AddRoutes is AddRoute for many. After an error nothing has changed.
+func (s *Selector) AddRoutes(specs []RouteSpec) ([]*Route, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	v := s.view.Load()
-	if err := s.checkRouteSpec(v, spec); err != nil {
-		return nil, fmt.Errorf("route to %v through %v: %w", spec.Net, spec.Gateway, err)
+	added, changed := make([]*Route, len(specs)), make(map[wire.Net][]*Route)
+	for i, spec := range specs {
+		rivals, ok := changed[spec.Net]
+		if !ok {
+			rivals = slices.Clip(v.routesTo(spec.Net))
+		}
+		if err := s.checkRouteSpec(v, spec, rivals); err != nil {
+			return nil, fmt.Errorf("route to %v through %v: %w", spec.Net, spec.Gateway, err)
+		}
+		added[i] = &Route{spec: spec}
+		changed[spec.Net] = append(rivals, added[i])
 	}
-	r := &Route{spec: spec}
-	s.refreshRoute(r)
-	s.publishView(v.locals, append(v.routes, r))
-	return r, nil
+	gateways := make(map[wire.NID]bool)
+	for _, r := range added {
+		s.routesThrough[r.spec.Gateway] = append(s.routesThrough[r.spec.Gateway], r)
+		if gateway := r.spec.Gateway; !gateways[gateway] {
+			gateways[gateway] = true
+			s.add(wire.ProcessID{NID: gateway})
+		}
+	}
+	for gateway := range gateways {
+		s.refreshRoutes(gateway)
+	}
+	s.publishRoutes(append(v.routes, added...), changed)
+	return added, nil
 }
 
-func (s *Selector) checkRouteSpec(v *view, spec RouteSpec) error {
+// publishRoutes replaces the view with one that has these routes. The map has the new
+// list of each network whose routes have changed.
+func (s *Selector) publishRoutes(routes []*Route, changed map[wire.Net][]*Route) {
+	v := *s.view.Load()
+	v.routes = routes
+	copied := false
+	for net, list := range changed {
+		if current := v.byNet[net]; current != nil && len(list) > 0 {
+			current.Store(&list)
+			continue
+		}
+		if !copied {
+			old := v.byNet
+			v.byNet, copied = make(map[wire.Net]*atomic.Pointer[[]*Route], len(old)+len(changed)), true
+			maps.Copy(v.byNet, old)
+		}
+		if delete(v.byNet, net); len(list) > 0 {
+			v.byNet[net] = new(atomic.Pointer[[]*Route])
+			v.byNet[net].Store(&list)
+		}
+	}
+	s.view.Store(&v)
+}
+
+func (s *Selector) checkRouteSpec(v *view, spec RouteSpec, rivals []*Route) error {
 	if err := checkNID(spec.Gateway); err != nil {
 		return fmt.Errorf("gateway: %w", err)
 	}
-	rivals := v.routesTo[spec.Net]
 	switch {
 	case !spec.Net.IsValid() || spec.Net.Type() == wire.AnyNID().Net().Type():
 		return errors.New("not a valid network")
@@ -119,21 +178,24 @@ func (s *Selector) RemoveRoute(r *Route) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	v := s.view.Load()
-	s.publishView(v.locals, without(v.routes, r))
-}
-
-// refreshRoutes follows a change of peers or policies.
-func (s *Selector) refreshRoutes() {
-	for _, r := range s.Routes() {
-		s.refreshRoute(r)
+	gateway, net := r.spec.Gateway, r.spec.Net
+	if s.routesThrough[gateway] = without(s.routesThrough[gateway], r); len(s.routesThrough[gateway]) == 0 {
+		delete(s.routesThrough, gateway)
 	}
+	s.publishRoutes(without(v.routes, r), map[wire.Net][]*Route{net: without(v.routesTo(net), r)})
 }
 
-func (s *Selector) refreshRoute(r *Route) {
-	gateway := r.gateway.Load()
-	if gateway == nil || gateway.Removed() {
-		gateway = s.add(wire.ProcessID{NID: r.spec.Gateway})
+// refreshRoutes brings the routes through a gateway NID, if it is one, in line with a
+// change of its peer or of the policies.
+func (s *Selector) refreshRoutes(nid wire.NID) {
+	routes := s.routesThrough[nid]
+	if len(routes) == 0 {
+		return
+	}
+	gateway := s.add(wire.ProcessID{NID: nid})
+	rules := s.resolveGateway(gateway.Peer())
+	for _, r := range routes {
 		r.gateway.Store(gateway)
+		r.rules.Store(rules)
 	}
-	r.rules.Store(s.resolveGateway(gateway.Peer()))
 }

@@ -123,3 +123,22 @@ func TestBadPolicyIsRefused(t *testing.T) {
 		t.Errorf("errors %v, policies %v", errs, f.Policies())
 	}
 }
+
+func TestBulkSettingsAreAllOrNothing(t *testing.T) {
+	f := newFixture(t, defaults, "1")
+	good, other := RouteSpec{Net: tcp9, Gateway: nid("91")}, RouteSpec{Net: tcp9, Gateway: nid("92")}
+	if _, err := f.AddRoutes([]RouteSpec{good, other, good}); !errors.Is(err, ErrExists) {
+		t.Errorf("a repeated route: %v", err)
+	}
+	policy := Policy{Dst: pattern("tcp9"), Router: pattern("10.0.0.92@tcp")}
+	if err := f.AddPolicies([]Policy{policy, {}}); err == nil {
+		t.Error("an empty policy was taken")
+	}
+	equal(t, "routes, peers and policies", [3]int{len(f.Routes()), f.Len(), len(f.Policies())}, [3]int{})
+
+	added, err := f.AddRoutes([]RouteSpec{good, other})
+	f.must(errors.Join(err, f.AddPolicies([]Policy{policy})))
+	f.shares(&Request{Dst: f.ni("11@tcp9")}, "1>92>11@tcp9")
+	f.RemoveRoute(added[1])
+	equal(t, "routes left", [3]int{len(f.RoutesTo(tcp9)), len(f.RoutesThrough(nid("91"))), len(f.RoutesThrough(nid("92")))}, [3]int{1, 1, 0})
+}

@@ -6,18 +6,15 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-func TestS1_S2_S3_S4_EachFailureHasACounterAndIsResent(t *testing.T) {
-	for why, want := range map[Failure]Counters{
-		AddressError: {AddressError: 1}, Unreachable: {Unreachable: 1},
-		ConnectError: {ConnectError: 1}, Rejected: {Rejected: 1},
-	} {
+func TestS1_S2_S3_S4_EachFailureIsChargedAndResent(t *testing.T) {
+	for _, why := range []Failure{AddressError, Unreachable, ConnectError, Rejected} {
 		t.Run(why.String(), func(t *testing.T) {
 			f := newFixture(t, defaults, "1")
 			r := &Request{Dst: f.ni("11")}
 			p := f.pick(r)
 			f.Fail(p, why, 0)
 			r.History.Failed(p, why)
-			equal(t, "counters", r.Dst.Counters(), want)
+			equal(t, "health", r.Dst.Health(), 900)
 			f.shares(r, "1>11")
 		})
 	}
@@ -37,7 +34,6 @@ func TestS6_UnexpectedFailureFailsTheMessage(t *testing.T) {
 	f := newFixture(t, defaults, "1 2")
 	dst := f.multiRail("11 12")
 	f.Fail(f.path("1", "11"), Unexpected, 0)
-	equal(t, "counters", dst.Counters(), Counters{})
 	equal(t, "health", dst.Health()+f.local("1").Health(), 2*MaxHealth)
 	f.fails(f.resend(dst, "1", "11", Unexpected), ErrNoPath)
 }
@@ -143,7 +139,6 @@ func TestS23_PeerFailureCostsHealthAndMovesTheResend(t *testing.T) {
 	f.ni("12").SetHealth(600)
 	f.Fail(f.path("1", "11"), PeerFailure, 0)
 	equal(t, "health", [2]int{f.local("1").Health(), dst.Health()}, [2]int{1000, 900})
-	equal(t, "counters", dst.Counters(), Counters{})
 	f.shares(f.resend(dst, "1", "11", PeerFailure), "1>12")
 }
 

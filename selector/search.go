@@ -76,7 +76,7 @@ type hop struct {
 }
 
 func (c *chooser) searchRoutes(dst *PeerNI, p *Path) error {
-	routes := c.view.routesTo[dst.nid.Net()]
+	routes := c.view.routesTo(dst.nid.Net())
 	var named [1]*PeerNI
 	var best, locals ties
 	err := ErrNoRoute

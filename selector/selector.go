@@ -45,6 +45,9 @@ type Config struct {
 	// Distance gives the distance from the memory's NUMA node to an adapter's.
 	// If it is nil, a node is 10 from itself and 20 from any other.
 	Distance func(from, to int) int
+	// NewOwner, unless it is nil, makes the Owner of each new PeerNI before anybody else
+	// can see that. It may read the ID, and must not call the Selector.
+	NewOwner func(*PeerNI) any
 }
 
 // A Selector holds one node's interfaces, peers, routes and policies.
@@ -53,26 +56,37 @@ type Selector struct {
 	view   atomic.Pointer[view]
 	table  table
 
-	mu        sync.Mutex // serialises writers
-	policies  []Policy
-	order     []uint32 // the policies' distinct priorities, best first
-	peers     atomic.Int64
-	usedSlots uint64  // slots that have ever held a Local
-	serial    uint32  // of the latest PeerNI
-	nextTurn  uint32  // where a new peer's round robin starts
-	spare     []state // see newState
+	ticks atomic.Bool // Tick has been called
+
+	mu            sync.Mutex // serialises writers
+	policies      []Policy
+	index         policyIndex
+	routesThrough map[wire.NID][]*Route
+	peers         atomic.Int64
+	usedSlots     uint64 // slots that have ever held a Local
+	serial        uint32 // of the latest PeerNI
+	nextTurn      uint32 // where a new peer's round robin starts
 }
 
-// A view is an immutable snapshot of everything but the peers.
+// A view is a snapshot of everything but the peers.
 type view struct {
 	locals    []*Local
 	slots     [MaxLocals]*Local
 	all       localSet
 	nets      []localNet
 	quads     []quad
-	routes    []*Route
-	routesTo  map[wire.Net][]*Route
 	hasPolicy bool
+
+	routes []*Route
+	// byNet is copied only when a network gets its first route or loses its last.
+	byNet map[wire.Net]*atomic.Pointer[[]*Route]
+}
+
+func (v *view) routesTo(net wire.Net) []*Route {
+	if routes := v.byNet[net]; routes != nil {
+		return *routes.Load()
+	}
+	return nil
 }
 
 type localNet struct {
@@ -101,20 +115,18 @@ func (v *view) first(set localSet) *Local {
 func New(c Config) *Selector {
 	c.Sensitivity = min(max(c.Sensitivity, 0), MaxHealth)
 	c.Threshold = min(max(c.Threshold, 0), MaxHealth)
-	s := &Selector{config: c}
+	s := &Selector{config: c, index: newPolicyIndex(nil), routesThrough: make(map[wire.NID][]*Route)}
 	s.table.init()
-	s.publishView(nil, nil)
+	s.view.Store(new(view))
 	return s
 }
 
-func (s *Selector) publishView(locals []*Local, routes []*Route) {
-	v := &view{
-		locals:    slices.Clip(locals),
-		routes:    slices.Clip(routes),
-		routesTo:  make(map[wire.Net][]*Route),
-		hasPolicy: len(s.policies) > 0,
-	}
+// publishLocals replaces the view with one that has these local interfaces.
+func (s *Selector) publishLocals(locals []*Local) {
+	old := s.view.Load()
+	v := &view{locals: slices.Clip(locals), hasPolicy: len(s.policies) > 0, routes: old.routes, byNet: old.byNet}
 	for _, l := range locals {
+		l.alone.Store(len(locals) == 1)
 		v.slots[l.slot] = l
 		v.all |= l.bit()
 		i := slices.IndexFunc(v.nets, func(n localNet) bool { return n.net == l.nid.Net() })
@@ -126,9 +138,6 @@ func (s *Selector) publishView(locals []*Local, routes []*Route) {
 	}
 	for _, net := range v.nets {
 		v.quads = append(v.quads, quadsOf(net.net, locals)...)
-	}
-	for _, r := range routes {
-		v.routesTo[r.spec.Net] = append(v.routesTo[r.spec.Net], r)
 	}
 	s.view.Store(v)
 }
@@ -159,7 +168,7 @@ func (s *Selector) AddLocal(nid wire.NID, numaNode int, owner any) (*Local, erro
 		err = ErrExists
 	case len(v.locals) == MaxLocals:
 		err = fmt.Errorf("a node has at most %d interfaces", MaxLocals)
-	case len(v.routesTo[nid.Net()]) > 0:
+	case len(v.routesTo(nid.Net())) > 0:
 		err = fmt.Errorf("%v is reached by a route, which must be removed first", nid.Net())
 	}
 	if err != nil {
@@ -167,12 +176,12 @@ func (s *Selector) AddLocal(nid wire.NID, numaNode int, owner any) (*Local, erro
 	}
 	l := &Local{numaNode: numaNode, slot: uint8(bits.TrailingZeros64(^v.all))}
 	l.nid, l.state, l.Owner = nid, &l.own, owner
-	l.policy.Store(s.resolve(nid, true))
+	l.policy.Store(s.resolve(nid, &s.index.local))
 	if s.usedSlots&l.bit() != 0 {
 		s.clearSlot(l) // a Heard may have raced with the removal of the slot's last owner
 	}
 	s.usedSlots |= l.bit()
-	s.publishView(append(v.locals, l), v.routes)
+	s.publishLocals(append(v.locals, l))
 	return l, nil
 }
 
@@ -185,7 +194,7 @@ func (s *Selector) RemoveLocal(l *Local) {
 		return
 	}
 	l.state.setFlag(flagRemoved, true)
-	s.publishView(without(v.locals, l), v.routes)
+	s.publishLocals(without(v.locals, l))
 	s.clearSlot(l)
 }
 

@@ -50,34 +50,13 @@ func keyPID(pid wire.PID) wire.PID {
 	return wire.LustrePID
 }
 
-func (t *table) hash(nid wire.NID, pid wire.PID) uint64 {
-	return t.mix(nid.Hash(), pid)
-}
-
-func (t *table) mix(hash uint64, pid wire.PID) uint64 { return (hash^uint64(pid))*t.salt | 1 }
-
-// hashShort is NID.Hash of a 64-bit NID: XXH64 of eight bytes, unrolled. The
-// calls that it saves are a tenth of the cost of a selection.
-func hashShort(nid uint64) uint64 {
-	const p1, p2, p3 = 0x9e3779b185ebca87, 0xc2b2ae3d27d4eb4f, 0x165667b19e3779f9
-	const p4, p5 = 0x85ebca77c2b2ae63, 0x27d4eb2f165667c5
-	h := bits.RotateLeft64((p5+8)^bits.RotateLeft64(nid*p2, 31)*p1, 27)*p1 + p4
-	h = (h ^ h>>33) * p2
-	h = (h ^ h>>29) * p3
-	return h ^ h>>32
-}
+func (t *table) hash(nid wire.NID, pid wire.PID) uint64 { return (nid.Hash()^uint64(pid))*t.salt | 1 }
 
 // Lookup returns the peer NI with that address, or nil. The PID matters only if
 // it has the user flag.
 func (s *Selector) Lookup(id wire.ProcessID) *PeerNI {
 	pid := keyPID(id.PID)
-	hash, short := id.NID.Uint64()
-	if short && !id.NID.IsAny() {
-		hash = hashShort(hash)
-	} else {
-		hash = id.NID.Hash()
-	}
-	hash = s.table.mix(hash, pid)
+	hash := s.table.hash(id.NID, pid)
 	a := s.table.array.Load()
 	for i := hash >> (a.shift % 64); ; i = (i + 1) & uint64(len(a.slots)-1) {
 		slot := &a.slots[i]

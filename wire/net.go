@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+
+	"github.com/lnetgo/lnetgo/internal/escape"
 )
 
 // NetType says which network driver (LND) carries a network.
@@ -66,7 +68,7 @@ func MakeNet(t NetType, num uint16) Net { return Net(t)<<16 | Net(num) }
 func ParseNet(s string) (Net, error) {
 	n, err := parseNet(s)
 	if err != nil {
-		return 0, fmt.Errorf("invalid network %s: %w", quote(s), err)
+		return 0, fmt.Errorf("invalid network %s: %w", escape.Quote(s), err)
 	}
 	return n, nil
 }
@@ -84,7 +86,7 @@ func parseNet(s string) (Net, error) {
 	}
 	num, err := strconv.ParseUint(rest, 10, 16)
 	if err != nil {
-		return 0, fmt.Errorf("%s is not a network number; write 0 to 65535, as in %s1", quote(rest), t)
+		return 0, fmt.Errorf("%s is not a network number; write 0 to 65535, as in %s1", escape.Quote(rest), t)
 	}
 	if t == Lo && num != 0 {
 		return 0, errors.New("the loopback network has no number; write lo")
@@ -103,7 +105,7 @@ func cutNetType(s string) (NetType, string, error) {
 			return t, s[len(name):], nil
 		}
 	}
-	return 0, "", fmt.Errorf("unknown network type %s; write tcp or o2ib, with a number if it is not 0", quote(s))
+	return 0, "", fmt.Errorf("unknown network type %s; write tcp or o2ib, with a number if it is not 0", escape.Quote(s))
 }
 
 // Type returns the network's type.
@@ -165,15 +167,6 @@ func parseUnnamedNet(s string) (Net, bool) {
 		return 0, false
 	}
 	return MakeNet(NetType(t), uint16(num)), true
-}
-
-// quote makes input safe and short enough for a one-line error.
-func quote(s string) string {
-	const limit = 80
-	if len(s) > limit {
-		return strconv.Quote(s[:limit]) + "..."
-	}
-	return strconv.Quote(s)
 }
 
 func must[T any](v T, err error) T {

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+
+	"github.com/lnetgo/lnetgo/internal/escape"
 )
 
 // NIDList is a set of NIDs in Lustre's list syntax. Its items, separated by
@@ -39,7 +41,7 @@ func ParseNIDList(s string) (NIDList, error) {
 			if strings.ContainsAny(text, "*[/") {
 				kind = "NID range"
 			}
-			return NIDList{}, fmt.Errorf("invalid %s %s: %w", kind, quote(text), err)
+			return NIDList{}, fmt.Errorf("invalid %s %s: %w", kind, escape.Quote(text), err)
 		}
 		list.items = append(list.items, item)
 	}
@@ -88,7 +90,7 @@ func (l NIDList) Expand(limit int) ([]NID, error) {
 		total += l.items[i].addrs.count()
 	}
 	if total > float64(limit) {
-		return nil, fmt.Errorf("the NID range %s has %.12g NIDs, over the limit of %d; narrow it", quote(l.text), total, limit)
+		return nil, fmt.Errorf("the NID range %s has %.12g NIDs, over the limit of %d; narrow it", escape.Quote(l.text), total, limit)
 	}
 	var nids []NID
 	seen := map[NID]bool{}

@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
+
+	"github.com/lnetgo/lnetgo/internal/escape"
 )
 
 // anyNIDText is how Lustre prints the wildcard.
@@ -18,7 +20,7 @@ const anyNIDText = "<?>"
 func ParseNID(s string) (NID, error) {
 	n, err := parseNID(s)
 	if err != nil {
-		return NID{}, fmt.Errorf("invalid NID %s: %w", quote(s), err)
+		return NID{}, fmt.Errorf("invalid NID %s: %w", escape.Quote(s), err)
 	}
 	return n, nil
 }
@@ -81,9 +83,9 @@ func explainBadIP(s string, t NetType) error {
 	case strings.ContainsAny(s, "*[/,"):
 		return fmt.Errorf("a range or list is not allowed here; give one address, as in 192.0.2.1@%s", t)
 	case strings.Trim(s, "0123456789.") == "":
-		return fmt.Errorf("%s is not an IPv4 address; write four numbers from 0 to 255 with no leading zeros, as in 192.0.2.1@%s", quote(s), t)
+		return fmt.Errorf("%s is not an IPv4 address; write four numbers from 0 to 255 with no leading zeros, as in 192.0.2.1@%s", escape.Quote(s), t)
 	}
-	return fmt.Errorf("%s is not an IP address; write the address, not a host name, as in 192.0.2.1@%s", quote(s), t)
+	return fmt.Errorf("%s is not an IP address; write the address, not a host name, as in 192.0.2.1@%s", escape.Quote(s), t)
 }
 
 // parseNumber reads a decimal or 0x number. Lustre releases disagree on
@@ -96,10 +98,10 @@ func parseNumber(s string, limit uint32) (uint32, error) {
 	}
 	v, err := strconv.ParseUint(digits, base, 32)
 	if err != nil || v > uint64(limit) {
-		return 0, fmt.Errorf("%s is not a number from 0 to %d", quote(s), limit)
+		return 0, fmt.Errorf("%s is not a number from 0 to %d", escape.Quote(s), limit)
 	}
 	if base == 10 && s[0] == '0' && v > 7 {
-		return 0, fmt.Errorf("%s could be octal or decimal; leave out the leading zero", quote(s))
+		return 0, fmt.Errorf("%s could be octal or decimal; leave out the leading zero", escape.Quote(s))
 	}
 	return uint32(v), nil
 }
@@ -180,7 +182,7 @@ func ParseMountNIDs(s string) ([][]NID, error) {
 		end := mountNIDEnd(rest)
 		nid, err := ParseNID(rest[:end])
 		if err != nil {
-			return nil, fmt.Errorf("mount string %s: %w", quote(s), err)
+			return nil, fmt.Errorf("mount string %s: %w", escape.Quote(s), err)
 		}
 		last := len(nodes) - 1
 		nodes[last] = append(nodes[last], nid)

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+
+	"github.com/lnetgo/lnetgo/internal/escape"
 )
 
 // Pattern selects networks or NIDs in selection (UDSP) and fault rules, in the
@@ -28,7 +30,7 @@ type Pattern struct {
 func ParsePattern(s string) (Pattern, error) {
 	p, err := parsePattern(s)
 	if err != nil {
-		return Pattern{}, fmt.Errorf("invalid NID pattern %s: %w", quote(s), err)
+		return Pattern{}, fmt.Errorf("invalid NID pattern %s: %w", escape.Quote(s), err)
 	}
 	return p, nil
 }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+
+	"github.com/lnetgo/lnetgo/internal/escape"
 )
 
 // PID tells apart the LNet instances that share a NID.
@@ -55,7 +57,7 @@ func ParseProcessID(s string) (ProcessID, error) {
 		if pid, ok := parsePID(strings.ToUpper(strings.TrimSpace(pidText))); ok {
 			id.PID, nidText = pid, rest
 		} else if _, err := ParseNID(rest); err == nil {
-			return ProcessID{}, fmt.Errorf("invalid process id %s: %s is not a PID; write one such as 12345 or U40000", quote(s), quote(pidText))
+			return ProcessID{}, fmt.Errorf("invalid process id %s: %s is not a PID; write one such as 12345 or U40000", escape.Quote(s), escape.Quote(pidText))
 		}
 	}
 	if err := assign(&id.NID, parsePrintedNID, nidText); err != nil {

@@ -6,6 +6,8 @@ import (
 	"iter"
 	"net/netip"
 	"strings"
+
+	"github.com/lnetgo/lnetgo/internal/escape"
 )
 
 // span is the numbers low, low+step, ... up to high.
@@ -19,10 +21,10 @@ func parseTerm(s string, limit uint32) (term, error) {
 	if bracketed {
 		var closed bool
 		if inner, closed = strings.CutSuffix(inner, "]"); !closed {
-			return nil, fmt.Errorf("%s lacks its closing ]", quote(s))
+			return nil, fmt.Errorf("%s lacks its closing ]", escape.Quote(s))
 		}
 	} else if strings.ContainsAny(s, ",-") {
-		return nil, fmt.Errorf("the range %s needs brackets, as in [1-9]", quote(s))
+		return nil, fmt.Errorf("the range %s needs brackets, as in [1-9]", escape.Quote(s))
 	}
 	var t term
 	for part := range strings.SplitSeq(inner, ",") {
@@ -56,9 +58,9 @@ func parseSpan(s string, limit uint32) (span, error) {
 	}
 	switch {
 	case sp.low > sp.high:
-		return span{}, fmt.Errorf("the range %s runs backwards; put the lower number first", quote(s))
+		return span{}, fmt.Errorf("the range %s runs backwards; put the lower number first", escape.Quote(s))
 	case sp.step == 0:
-		return span{}, fmt.Errorf("the range %s has a step of 0; use 1 or more", quote(s))
+		return span{}, fmt.Errorf("the range %s has a step of 0; use 1 or more", escape.Quote(s))
 	}
 	return sp, nil
 }
@@ -104,7 +106,7 @@ func parseAddrRange(s string, t NetType) (addrRange, error) {
 		if !strings.ContainsAny(s, "*[") {
 			return addrRange{}, explainBadIP(s, t)
 		}
-		return addrRange{}, fmt.Errorf("%s does not have four parts; write an IPv4 range as in 192.0.2.[1-9] or 192.0.*.*", quote(s))
+		return addrRange{}, fmt.Errorf("%s does not have four parts; write an IPv4 range as in 192.0.2.[1-9] or 192.0.*.*", escape.Quote(s))
 	}
 	var r addrRange
 	for part := range strings.SplitSeq(s, ".") {
@@ -129,7 +131,7 @@ func parsePrefix(s string, t NetType) (netip.Prefix, error) {
 	length := uint32(addr.BitLen())
 	if hasLength {
 		if length, err = parseNumber(lengthText, length); err != nil || length == 0 {
-			return netip.Prefix{}, fmt.Errorf("the prefix length %s is not a number from 1 to %d", quote(lengthText), addr.BitLen())
+			return netip.Prefix{}, fmt.Errorf("the prefix length %s is not a number from 1 to %d", escape.Quote(lengthText), addr.BitLen())
 		}
 	}
 	return addr.Prefix(int(length))
