@@ -127,8 +127,8 @@ func (b *builder) addNI(line int, ni NI) {
 			return
 		}
 	}
-	if len(b.NIs) == wire.MaxInterfaces-1 {
-		b.failf(line, "a node has at most %d interfaces", wire.MaxInterfaces-1)
+	if len(b.NIs) == transport.MaxInterfaces {
+		b.failf(line, "a node has at most %d interfaces", transport.MaxInterfaces)
 	}
 	tunables := map[string]int{}
 	maps.Copy(tunables, ni.Tunables)

@@ -11,12 +11,13 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// Export returns the settings of a running node, which uses those drivers. It
-// lists only static peers: importing a discovered one would fix its NIDs.
+// Export returns every setting of a running node, which uses those drivers, except
+// Listen, PID and those that are code. It lists only static peers: importing
+// a discovered one would fix its NIDs.
 func Export(node *transport.Node, drivers Drivers) *Settings {
 	drivers = Drivers{cmp.Or(drivers.TCP, new(tcp.Driver)), cmp.Or(drivers.RDMA, new(rdma.Driver))}
 	c := node.Config()
-	s := &Settings{Policies: node.Policies(), Global: exportGlobals(&c), Options: exportOptions(drivers)}
+	s := &Settings{Policies: node.Policies(), Global: exportGlobals(&c), Options: exportOptions(&c, drivers)}
 	for _, status := range node.Interfaces() {
 		s.NIs = append(s.NIs, NI{status.NID.Net(), status.Device, status.NID, exportTunables(&status, drivers)})
 	}
@@ -36,11 +37,28 @@ func Export(node *transport.Node, drivers Drivers) *Settings {
 		s.Global["routing"] = 1
 		s.Buffers = map[string]int{"tiny": c.RouterBuffers.Tiny, "small": c.RouterBuffers.Small, "large": c.RouterBuffers.Large}
 	}
+	// Whatever Lustre's keys leave out, or round, goes into Own.
+	var restarted nodeConfig
+	var err error
+	if restarted.Config, restarted.Drivers, err = s.NodeConfig(); err != nil { // it has only backends of other kinds
+		restarted = nodeConfig{s.globalConfig(), s.drivers()}
+	}
+	// These spell a default out, which changes nothing.
+	restarted.RouterCheckInterval = cmp.Or(restarted.RouterCheckInterval, time.Minute)
+	restarted.RouterPingTimeout = cmp.Or(restarted.RouterPingTimeout, 50*time.Second)
+	if drivers.RDMA.ConnsPerPeer == 0 {
+		restarted.RDMA.ConnsPerPeer = 0
+	}
+	if drivers.RDMA.Keepalive < 0 {
+		restarted.RDMA.Keepalive = drivers.RDMA.Keepalive
+	}
+	s.Own = restarted.ownDifferences(&nodeConfig{c, drivers})
 	return s
 }
 
+func wholeSeconds(d time.Duration) int { return int((max(d, 0) + time.Second - 1) / time.Second) }
+
 func exportGlobals(c *transport.Config) map[string]int {
-	wholeSeconds := func(d time.Duration) int { return int((d + time.Second - 1) / time.Second) }
 	oneIf := map[bool]int{true: 1}
 	return map[string]int{
 		"numa_range":          c.NUMARange,
@@ -68,17 +86,31 @@ func exportTunables(status *transport.InterfaceStatus, drivers Drivers) map[stri
 	return tunables
 }
 
-// exportOptions returns the options that a peer must know of to connect.
-func exportOptions(drivers Drivers) map[string]string {
+// exportOptions returns the module options that differ from a kernel's defaults.
+func exportOptions(c *transport.Config, d Drivers) map[string]string {
 	options := map[string]string{}
-	if port := drivers.TCP.Port; port != 0 && port != tcp.DefaultPort {
-		options["lnet.accept_port"] = strconv.Itoa(port)
+	add := func(id string, value, standard int) {
+		if value != standard {
+			options[id] = strconv.Itoa(value)
+		}
 	}
-	if port := drivers.RDMA.Port; port != 0 && port != rdma.DefaultPort {
-		options["ko2iblnd.service"] = strconv.Itoa(port)
+	oneIf := map[bool]int{true: 1}
+	port := cmp.Or(d.TCP.Port, tcp.DefaultPort)
+	add("lnet.accept_port", port, tcp.DefaultPort)
+	if bulk := cmp.Or(d.TCP.BulkPort, port); port != tcp.DefaultPort || bulk != port {
+		options["lnet.accept_port_bulk"] = strconv.Itoa(bulk)
 	}
-	if accept := drivers.TCP.Accept; accept != tcp.AcceptDefault {
-		options["lnet.accept"] = accept.String()
+	if d.TCP.Accept != tcp.AcceptDefault {
+		options["lnet.accept"] = d.TCP.Accept.String()
+	}
+	add("lnet.alive_router_check_interval", wholeSeconds(c.RouterCheckInterval), 60)
+	add("lnet.router_ping_timeout", wholeSeconds(c.RouterPingTimeout), 50)
+	add("lnet.avoid_asym_router_failure", oneIf[!c.IgnoreRouterFarSide], 1)
+	add("ksocklnd.enable_csum", oneIf[d.TCP.Checksum], 0)
+	add("ko2iblnd.service", cmp.Or(d.RDMA.Port, rdma.DefaultPort), rdma.DefaultPort)
+	add("ko2iblnd.require_privileged_port", oneIf[d.RDMA.RequirePrivilegedPort], 0)
+	if d.RDMA.Keepalive != 0 {
+		options["ko2iblnd.keepalive"] = strconv.Itoa(wholeSeconds(d.RDMA.Keepalive))
 	}
 	return options
 }

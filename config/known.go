@@ -69,7 +69,10 @@ var (
 	// optionKeys are the module options that we honour and lnetctl has no key for.
 	optionKeys = []key{
 		{"lnet.accept_port", 1, 65535, ""},
-		{"lnet.alive_router_check_interval", 0, noMax, ""},
+		{"lnet.accept_port_bulk", 1, 65535, ""},
+		{"lnet.alive_router_check_interval", math.MinInt32, noMax, ""},
+		{"lnet.live_router_check_interval", math.MinInt32, noMax, ""},
+		{"lnet.dead_router_check_interval", math.MinInt32, noMax, ""},
 		{"lnet.router_ping_timeout", 0, noMax, ""},
 		{"lnet.avoid_asym_router_failure", 0, 1, ""},
 		{"ksocklnd.sock_timeout", 0, noMax, ""},

@@ -59,6 +59,9 @@ func (b *builder) readModprobe(lines []string) {
 		}
 	}
 	b.applyOptions(options)
+	if _, ok := index[[2]string{"lnet", "accept_port"}]; ok {
+		b.ofKernel = true
+	}
 }
 
 // parseModprobeLine returns the options that a line gives to LNet's modules.
@@ -201,7 +204,7 @@ func (b *builder) setOption(line int, k key, text string) {
 	_, k.name, _ = strings.Cut(id, ".")
 	v := b.value(line, k, text)
 	b.Options[id] = strconv.Itoa(v)
-	if id == "lnet.accept_port" && v != 988 || id == "ko2iblnd.service" && v != 987 {
+	if strings.HasPrefix(id, "lnet.accept_port") && v != 988 || id == "ko2iblnd.service" && v != 987 {
 		b.warnf(line, "%s is %d, so every peer must use that port too: a NID does not carry one", k.name, v)
 	}
 }

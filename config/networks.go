@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"iter"
 	"regexp"
 	"slices"
@@ -117,6 +118,7 @@ func (b *builder) addressRange(line int, text string) wire.Pattern {
 // readIP2Nets applies each rule that matches any address of the host, whichever
 // interface the rule names.
 func (b *builder) readIP2Nets(o option) {
+	firstRule, rule := map[wire.Net]int{}, 0
 	for line, fields := range o.rules() {
 		if len(fields) < 2 {
 			b.failf(line, "the ip2nets rule %s has no addresses; write one as in \"tcp(eth0) 192.0.2.*\"", escape.Quote(fields[0]))
@@ -138,7 +140,11 @@ func (b *builder) readIP2Nets(o option) {
 		}
 		before := len(b.NIs)
 		b.addNetworks(line, nis)
+		rule++
 		for _, ni := range b.NIs[before:] {
+			if firstRule[ni.Net] = cmp.Or(firstRule[ni.Net], rule); firstRule[ni.Net] != rule {
+				b.warnf(line, "two ip2nets rules for %s match this host: both apply here, as from Lustre 2.14 on, but up to 2.12 only the first does", ni.Net)
+			}
 			if len(nis) == 1 && len(matching.named(ni.Interface).Addrs) == 0 && nis[0].Interface == "" {
 				b.warnf(line, "this rule matches the address of %s, but it names no interface, so %s lands on the first, %s", matching[0].Name, ni.Net, ni.Interface)
 			}

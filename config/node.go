@@ -63,7 +63,9 @@ func (s *Settings) NodeConfig() (transport.Config, Drivers, error) {
 		return slices.ContainsFunc(p.NIDs, func(nid wire.NID) bool { return own[nid] })
 	})
 	c.Policies = slices.Clone(s.Policies)
-	return c, drivers, nil
+	n := nodeConfig{c, drivers}
+	err := n.applyOwn(s.Own)
+	return n.Config, drivers, err
 }
 
 // The most that a node takes for a count or a time; a kernel takes more.
@@ -85,7 +87,7 @@ func (s *Settings) globalConfig() transport.Config {
 		NUMARange:           min(s.Global["numa_range"], mostCount),
 		TransactionTimeout:  seconds(s.Global["transaction_timeout"]),
 		LNDTimeout:          seconds(max(s.option("ksocklnd.sock_timeout"), s.option("ko2iblnd.timeout"))),
-		RouterCheckInterval: seconds(s.option("lnet.alive_router_check_interval")),
+		RouterCheckInterval: s.routerCheckInterval(),
 		RouterPingTimeout:   seconds(s.option("lnet.router_ping_timeout")),
 		IgnoreRouterFarSide: s.Options["lnet.avoid_asym_router_failure"] == "0",
 		RouterBuffers: transport.RouterBuffers{
@@ -109,6 +111,21 @@ func (s *Settings) globalConfig() transport.Config {
 	return c
 }
 
+// routerCheckInterval takes the longest that any release would, so that a router
+// of ours does not take a quiet network for dead. Up to 2.12 there are two options.
+func (s *Settings) routerCheckInterval() time.Duration {
+	const alive, live, dead, standard = "lnet.alive_router_check_interval", "lnet.live_router_check_interval", "lnet.dead_router_check_interval", 60
+	has := func(id string) bool { return s.Options[id] != "" }
+	longest := max(s.option(alive), s.option(live), s.option(dead))
+	switch {
+	case !has(alive) && has(live) != has(dead):
+		return seconds(max(longest, standard))
+	case has(alive) && s.option(alive) == 0, has(live) && longest == 0:
+		return transport.Off
+	}
+	return seconds(longest)
+}
+
 func isZero(values map[string]int, name string) bool {
 	v, written := values[name]
 	return written && v == 0
@@ -117,7 +134,8 @@ func isZero(values map[string]int, name string) bool {
 func (s *Settings) drivers() Drivers {
 	d := Drivers{
 		TCP: &tcp.Driver{
-			Port: s.option("lnet.accept_port"), Checksum: s.option("ksocklnd.enable_csum") == 1,
+			Port: s.option("lnet.accept_port"), BulkPort: s.option("lnet.accept_port_bulk"),
+			Checksum:     s.option("ksocklnd.enable_csum") == 1,
 			ConnsPerPeer: s.highest(wire.TCP, "conns_per_peer"), TOS: s.highest(wire.TCP, "tos"),
 			Accept: map[string]tcp.AcceptPolicy{"secure": tcp.AcceptSecure, "all": tcp.AcceptAll}[s.Options["lnet.accept"]],
 		},
@@ -126,6 +144,9 @@ func (s *Settings) drivers() Drivers {
 			ConnsPerPeer: min(s.highest(wire.O2IB, "conns_per_peer"), 64), TOS: s.highest(wire.O2IB, "tos"),
 			Keepalive: seconds(s.option("ko2iblnd.keepalive")),
 		},
+	}
+	if s.ofKernel { // a kernel's bulk port does not follow its other one
+		d.TCP.BulkPort = cmp.Or(d.TCP.BulkPort, tcp.DefaultPort)
 	}
 	if credits := s.highest(wire.O2IB, "peer_credits"); credits > 0 {
 		d.RDMA.QueueDepth = queueDepth(credits)

@@ -41,9 +41,23 @@ type Settings struct {
 	// Options holds the module options that the fields above cannot, under
 	// names such as "lnet.accept_port" and "ksocklnd.sock_timeout".
 	Options map[string]string
+	// Own holds the settings that Lustre has no key for, such as "allow" and the
+	// limits. They override the fields above. Set checks one as it adds it.
+	Own map[string]string
+	// Serve holds flags of "lnet serve", which a node itself knows nothing of.
+	Serve []Setting
 	// Warnings tells of known traps, and of each setting that a node of ours
 	// ignores, in the order of the file.
 	Warnings []Warning
+
+	// ofKernel reports that a kernel's module options gave the acceptor's port.
+	ofKernel bool
+}
+
+// Setting is a name and its value, and where they were written.
+type Setting struct {
+	Position
+	Name, Value string
 }
 
 // NI is one local network interface.

@@ -10,7 +10,7 @@ import (
 
 // checkWhole makes the checks that need the whole file.
 func (b *builder) checkWhole() {
-	if len(b.NIs)+len(b.Routes)+len(b.Peers)+len(b.Policies)+len(b.Global)+len(b.Buffers)+len(b.Options) == 0 {
+	if len(b.NIs)+len(b.Routes)+len(b.Peers)+len(b.Policies)+len(b.Global)+len(b.Buffers)+len(b.Options)+len(b.Own)+len(b.Serve) == 0 {
 		b.warnf(0, "it sets nothing for LNet on this host")
 	}
 	b.checkGlobals()

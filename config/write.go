@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/lnetgo/lnetgo/internal/lnetyaml"
 	"github.com/lnetgo/lnetgo/transport"
@@ -16,7 +17,7 @@ import (
 const hiddenPrefix = "#lnetgo "
 
 // YAML returns the settings as lnetctl 2.15 lays them out, for "lnetctl import"
-// and for Load. What the importer cannot take (Options, and some Policies) ends
+// and for Load. What the importer cannot take (Options, Own, Serve and some Policies) ends
 // the file in comments that start with "#lnetgo", which Load reads.
 func (s *Settings) YAML() []byte {
 	doc, hidden := s.document(nil), lnetyaml.Map{}
@@ -26,6 +27,7 @@ func (s *Settings) YAML() []byte {
 	}
 	hidden.AddFilled("udsp", exact)
 	hidden.AddFilled("module options", s.options())
+	s.addOwn(&hidden)
 	b := doc.YAML()
 	if len(hidden) > 0 {
 		b = append(b, "# lnetctl cannot import what follows; lnetgo reads it.\n"...)
@@ -67,13 +69,33 @@ func ranks(p transport.Policy) bool { return p.Src.IsZero() != p.Dst.IsZero() &&
 
 func (s *Settings) options() (m lnetyaml.Map) {
 	for _, id := range slices.Sorted(maps.Keys(s.Options)) {
-		if number, err := strconv.Atoi(s.Options[id]); err == nil {
-			m.Add(id, number)
-		} else {
-			m.Add(id, s.Options[id])
-		}
+		m.Add(id, typed(s.Options[id]))
 	}
 	return m
+}
+
+func (s *Settings) addOwn(doc *lnetyaml.Map) {
+	var own, serve lnetyaml.Map
+	for _, k := range ownKeys {
+		if value, ok := s.Own[k.name]; ok {
+			own.Add(k.name, typed(value))
+		}
+	}
+	for _, setting := range s.Serve {
+		serve.Add(setting.Name, typed(setting.Value))
+	}
+	doc.AddFilled(ownSection, own)
+	doc.AddFilled(serveSection, serve)
+}
+
+// typed returns text as a number or a bool if that writes it back alike.
+func typed(text string) any {
+	if number, err := strconv.Atoi(text); err == nil && strconv.Itoa(number) == text {
+		return number
+	} else if strings.EqualFold(text, "true") || strings.EqualFold(text, "false") {
+		return strings.EqualFold(text, "true")
+	}
+	return text
 }
 
 // MarshalJSON returns the keys and nesting of YAML, as JSON that Load reads too.
@@ -90,6 +112,7 @@ func (s *Settings) MarshalJSON() ([]byte, error) {
 	doc := s.document(global)
 	doc.AddFilled("udsp", mapEach(s.Policies, policyEntry))
 	doc.AddFilled("module options", options)
+	s.addOwn(&doc)
 	return doc.MarshalJSON()
 }
 

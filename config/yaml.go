@@ -23,7 +23,7 @@ var stateKeys = map[string]bool{
 }
 
 func isSection(name string) bool {
-	return slices.Contains([]string{"net", "ip2nets", "route", "peer", "udsp", "global", "routing", "buffers", "numa"}, name)
+	return slices.Contains([]string{"net", "ip2nets", "route", "peer", "udsp", "global", "routing", "buffers", "numa", ownSection, serveSection}, name)
 }
 
 func (b *builder) readYAML(lines []string) {
@@ -56,10 +56,36 @@ func (b *builder) readSection(section field) {
 		for _, f := range b.fields(section) {
 			b.readSetting(section.name, f)
 		}
+	case ownSection, serveSection:
+		b.readOwn(section)
 	case "statistics", "ping", "discover", "manage":
 		b.ignore(section.line, "the section "+escape.Quote(section.name), "it is a report, not a setting")
 	default:
 		b.failf(section.line, "%s is not a section of lnetctl YAML; write net, ip2nets, route, peer, udsp, global, routing, buffers or numa, or indent this line", escape.Quote(section.name))
+	}
+}
+
+// readOwn refuses what it does not know, since a lost "allow" would let everyone in.
+func (b *builder) readOwn(section field) {
+	seen := map[string]field{}
+	for _, f := range b.fields(section) {
+		if first, ok := seen[f.name]; ok && b.text(first) != b.text(f) {
+			b.failf(f.line, "%s already has a value on line %d; keep one", escape.Quote(f.name), first.line)
+		}
+		seen[f.name] = f
+	}
+	// A key for o2ib alone follows the one that it refines, however they were written.
+	for _, forO2IB := range []bool{false, true} {
+		for _, name := range slices.Sorted(maps.Keys(seen)) {
+			switch f := seen[name]; {
+			case strings.HasPrefix(name, "o2ib-") != forO2IB:
+			case section.name == ownSection:
+				b.check(f.line, b.Set(name, b.text(f)))
+			default:
+				b.Serve = slices.DeleteFunc(b.Serve, func(s Setting) bool { return s.Name == name })
+				b.Serve = append(b.Serve, Setting{Position{b.file, f.line}, name, b.text(f)})
+			}
+		}
 	}
 }
 

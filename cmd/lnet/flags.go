@@ -105,7 +105,7 @@ func sizeFlag(v *int64) pflag.Value { return parsedFlag(v, "SIZE", units.ParseSi
 
 // durationFlag has the value in v as its default.
 func durationFlag(v *time.Duration) pflag.Value {
-	f := parsedFlag(v, "DURATION", parseDuration)
+	f := parsedFlag(v, "DURATION", units.ParseDuration)
 	if *v != 0 {
 		f.standard = v.String()
 	}
@@ -115,23 +115,11 @@ func durationFlag(v *time.Duration) pflag.Value {
 // timeoutFlag is a durationFlag that cannot be zero.
 func timeoutFlag(v *time.Duration) pflag.Value {
 	return &funcFlag{"DURATION", v.String(), func(text string) (err error) {
-		if *v, err = parseDuration(text); err == nil && *v == 0 {
+		if *v, err = units.ParseDuration(text); err == nil && *v == 0 {
 			err = errors.New("a timeout must be above zero")
 		}
 		return err
 	}}
-}
-
-// parseDuration also takes a bare number, as seconds, like ping and lnetctl.
-func parseDuration(text string) (time.Duration, error) {
-	d, err := time.ParseDuration(text)
-	if err != nil && strings.Trim(text, "0123456789.") == "" {
-		d, err = time.ParseDuration(text + "s")
-	}
-	if err != nil || d < 0 {
-		return 0, fmt.Errorf("%q is not a duration; write one like 200ms, 5s or 2m", text)
-	}
-	return d, nil
 }
 
 // printJSON writes v as an indented document.

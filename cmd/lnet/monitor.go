@@ -110,7 +110,7 @@ func (m *monitor) startControl(ctx context.Context, p *plan.Plan, node *transpor
 	} else if err != nil {
 		return err
 	}
-	c := &control.Controller{Node: node, Drivers: p.Drivers, Faults: &m.faults}
+	c := &control.Controller{Node: node, Drivers: p.Drivers, Faults: &m.faults, Flags: p.Serve}
 	c.NewInterface = func(nid wire.NID) (transport.Interface, error) {
 		ni, err := p.NewInterface(nid)
 		ni.Driver = m.faults.Wrap(ni.Driver)

@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"log/slog"
+	"strconv"
 	"strings"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/control"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
+	"github.com/lnetgo/lnetgo/config"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -38,20 +40,28 @@ func addNodeFlags(cmd *cobra.Command, listen bool, timeout time.Duration, timeou
 	cmd.Flags().BoolVarP(&f.Verbose, "verbose", "v", false, "log what the node does to standard error")
 
 	var fs pflag.FlagSet
+	ownSwitch := func(name, usage string) {
+		fs.BoolFunc(name, usage, func(text string) error {
+			on, err := strconv.ParseBool(text)
+			f.Own = append(f.Own, config.Setting{Name: name, Value: strconv.FormatBool(on)})
+			return err
+		})
+	}
 	fs.Var(listFlag(&f.NIDs, "NID", wire.ParseNID), "nid", "a local NID; repeat it for more rails")
 	fs.StringVar(&f.Networks, "networks", "", "local NIs as Lustre's `LIST` names them: 'tcp(eth0),o2ib(ib0)'")
 	fs.StringVar(&f.ConfigFile, "config", "", "take settings from an lnet.conf or modprobe `FILE`")
 	fs.Var(listFlag(&f.Routes, "NET=GATEWAY", parseRoute), "route", "reach NET through a router; repeatable")
 	fs.Var(countFlag(&f.Port, 1, 65535), "port", "the TCP port (988) and rdma_cm service (987), the same on both ends")
+	fs.Var(countFlag(&f.BulkPort, 1, 65535), "bulk-port", "the TCP port of bulk connections, as accept_port_bulk (the same as --port)")
 	fs.Var(textFlag(&f.Accept, "secure|all"), "accept", "which source ports may connect (secure; all on a port above 1023)")
 	fs.Var(nidListFlag(&f.Allow), "allow", "the only NIDs that may connect, as a Lustre NID list; repeatable")
-	fs.BoolVar(&f.AllowNAT, "allow-nat", false, "believe a peer whose NID is not the address it connects from")
+	ownSwitch("allow-nat", "believe a peer whose NID is not the address it connects from")
 	fs.Var(countFlag(&f.ConnsPerPeer, 1, 127), "conns-per-peer", "bulk connections to each peer NI (by link speed)")
 	fs.Var(countFlag(&f.Credits, 1, maxCredits), "credits", "unfinished sends on each NI (by backend)")
 	fs.Var(countFlag(&f.PeerCredits, 1, maxCredits), "peer-credits", "unfinished sends to each peer NI (by backend)")
-	fs.BoolVar(&f.Repin, "repin", false, "move an unhealthy preferred NI in place of failing the send")
-	fs.BoolVar(&f.BusyPoll, "busy-poll", false, "spend a core for the lowest latency")
-	fs.Var(listFlag(&f.Limits, "NAME=VALUE", parseLimit), "limit", "set a limit; 'lnet help limits' lists them")
+	ownSwitch("repin", "move an unhealthy preferred NI in place of failing the send")
+	ownSwitch("busy-poll", "spend a core for the lowest latency")
+	fs.Var(listFlag(&f.Own, "NAME=VALUE", parseLimit), "limit", "set a limit; 'lnet help limits' lists them")
 	fs.VisitAll(func(flag *pflag.Flag) {
 		flag.Annotations = map[string][]string{nodeFlagMark: nil}
 		cmd.Flags().AddFlag(flag)

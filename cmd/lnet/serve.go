@@ -41,6 +41,7 @@ With no --nid, --networks or --config it takes the first interface, on tcp.`,
 	cmd.Flags().BoolVar(&s.forward, "forward", false, "act as a router between the local networks")
 	s.addFlags(cmd)
 	s.monitor.addFlags(cmd)
+	recordServeSettings(cmd.Flags())
 	return cmd
 }
 
@@ -50,7 +51,13 @@ func (s *serveCommand) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	plan.Forward = plan.Forward || s.forward
+	if plan.Serve, err = applyServeSettings(cmd.Flags(), plan.Serve); err != nil {
+		return err
+	}
+	plan.Logger, plan.NewCredits, plan.NewPeerCredits = s.logger(cmd), s.Credits, s.PeerCredits
+	if cmd.Flags().Changed("forward") {
+		plan.Forward = s.forward
+	}
 	onOtherNet := func(ni transport.Interface) bool { return ni.NID.Net() != plan.Interfaces[0].NID.Net() }
 	if s.forward && !slices.ContainsFunc(plan.Interfaces, onOtherNet) {
 		fmt.Fprintln(cmd.ErrOrStderr(), "warning: a router needs two networks; name them with --networks, or add one with 'lnet net add'")

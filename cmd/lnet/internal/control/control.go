@@ -64,6 +64,8 @@ type Controller struct {
 	Node    *transport.Node
 	Drivers config.Drivers
 	Faults  *fault.Set
+	// Flags are those of "lnet serve" that an export holds.
+	Flags []config.Setting
 	// NewInterface describes an NI that is to be added.
 	NewInterface func(wire.NID) (transport.Interface, error)
 
@@ -86,7 +88,7 @@ var views = map[string]func(*Controller, *Request) (document, error){
 	"udsp show":     (*Controller).showPolicies,
 	"fault show":    (*Controller).showFaults,
 	"stats show":    (*Controller).showStats,
-	"export":        func(c *Controller, _ *Request) (document, error) { return config.Export(c.Node, c.Drivers), nil },
+	"export":        (*Controller).export,
 }
 
 var changes = map[string]func(*Controller, context.Context, *Request) error{
@@ -125,6 +127,12 @@ func (c *Controller) Do(ctx context.Context, r *Request) ([]byte, error) {
 		return doc.MarshalJSON()
 	}
 	return doc.YAML(), nil
+}
+
+func (c *Controller) export(*Request) (document, error) {
+	settings := config.Export(c.Node, c.Drivers)
+	settings.Serve = c.Flags
+	return settings, nil
 }
 
 // failure is an error in our own words that matches a cause.

@@ -29,14 +29,13 @@ type Options struct {
 	Networks, ConfigFile string
 	Routes               []transport.Route
 
-	Port                 int
+	Port, BulkPort       int
 	Accept               tcp.AcceptPolicy
 	Allow                wire.NIDList
-	AllowNAT             bool
 	ConnsPerPeer         int
 	Credits, PeerCredits int
-	Repin, BusyPoll      bool
-	Limits               []func(*Plan)
+	// Own holds values for config.Settings.Set, such as the limits.
+	Own []config.Setting
 
 	Logger *slog.Logger
 	// Warn is told of NIs that are left out. With Listen or Verbose, it also gets the
@@ -49,6 +48,11 @@ type Options struct {
 type Plan struct {
 	transport.Config
 	config.Drivers
+	// Serve holds the files' flags for "lnet serve".
+	Serve []config.Setting
+	// NewCredits and NewPeerCredits are for NIs that are added later.
+	NewCredits, NewPeerCredits int
+
 	options *Options
 	// Chosen reports that the user named no NI, so that IP routing picks them.
 	Chosen bool
@@ -103,7 +107,7 @@ func New(options Options, targets ...wire.NID) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Plan{options: o, Chosen: len(settings.NIs) == 0}
+	p := &Plan{options: o, Serve: settings.Serve, NewCredits: o.Credits, NewPeerCredits: o.PeerCredits, Chosen: len(settings.NIs) == 0}
 	routes := o.Routes
 	if p.Chosen {
 		p.Routes = slices.Concat(o.Routes, settings.Routes)
@@ -191,6 +195,11 @@ func (o *Options) settings() (*config.Settings, error) {
 	if len(nis) > 0 {
 		file.NIs = nis
 	}
+	for _, s := range o.Own {
+		if err := file.Set(s.Name, s.Value); err != nil {
+			return nil, exit.With(exit.Usage, err)
+		}
+	}
 	return file, nil
 }
 
@@ -215,21 +224,21 @@ func (p *Plan) applyOptions() {
 	o, t, r := p.options, p.TCP, p.RDMA
 	p.Listen, p.Logger = o.Listen, o.Logger
 	p.Forward = p.Forward && p.Listen
-	p.Repin = o.Repin
-	p.Allow = o.Allow
+	if !o.Allow.IsEmpty() {
+		p.Allow = o.Allow
+	}
+	if o.Port != 0 || o.BulkPort != 0 { // --port alone means one port
+		t.BulkPort = o.BulkPort
+	}
 	t.Port, r.Port = cmp.Or(o.Port, t.Port), cmp.Or(o.Port, r.Port)
 	t.ConnsPerPeer, r.ConnsPerPeer = cmp.Or(o.ConnsPerPeer, t.ConnsPerPeer), cmp.Or(o.ConnsPerPeer, r.ConnsPerPeer)
 	if o.PeerCredits > 0 { // on o2ib it is also the queue depth, as in a kernel
 		r.QueueDepth = min(max(o.PeerCredits, 8), 255)
 	}
 	t.Accept = cmp.Or(o.Accept, t.Accept)
-	t.BusyPoll, r.BusyPoll = o.BusyPoll, o.BusyPoll
-	t.AllowNAT, r.AllowNAT = o.AllowNAT, o.AllowNAT
-	for _, set := range o.Limits {
-		set(p)
-	}
 	for i := range p.Interfaces {
-		p.setCredits(&p.Interfaces[i])
+		ni := &p.Interfaces[i]
+		ni.Credits, ni.PeerCredits = cmp.Or(o.Credits, ni.Credits), cmp.Or(o.PeerCredits, ni.PeerCredits)
 	}
 }
 
@@ -250,14 +259,8 @@ func (p *Plan) AddNIDs(nids ...wire.NID) error {
 
 // NewInterface describes one more local NI.
 func (p *Plan) NewInterface(nid wire.NID) (transport.Interface, error) {
-	ni := transport.Interface{NID: nid, Driver: p.For(nid.Net())}
-	p.setCredits(&ni)
+	ni := transport.Interface{NID: nid, Driver: p.For(nid.Net()), Credits: p.NewCredits, PeerCredits: p.NewPeerCredits}
 	return ni, checkNet(nid.Net())
-}
-
-func (p *Plan) setCredits(ni *transport.Interface) {
-	ni.Credits = cmp.Or(p.options.Credits, ni.Credits)
-	ni.PeerCredits = cmp.Or(p.options.PeerCredits, ni.PeerCredits)
 }
 
 // JoinNIDs writes NIDs with commas, as lnetctl takes them.
