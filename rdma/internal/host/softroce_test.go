@@ -24,9 +24,10 @@ import (
 	"github.com/lnetgo/lnetgo/rdma/internal/kernel"
 	"github.com/lnetgo/lnetgo/rdma/internal/selfcheck"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
+	suite "github.com/lnetgo/lnetgo/rdma/internal/verbssuite"
 )
 
-func onKernel(t *testing.T, k kernel.Kernel) rig {
+func onKernel(t *testing.T, k kernel.Kernel) suite.Rig {
 	open := func() verbs.Stack {
 		s, err := host.OpenOn(k)
 		if err != nil {
@@ -39,7 +40,7 @@ func onKernel(t *testing.T, k kernel.Kernel) rig {
 		})
 		return s
 	}
-	return newRig(t, open(), open())
+	return suite.NewRig(t, open(), open())
 }
 
 // An olderKernel is the real one, less the ioctls that older ones lack.
@@ -80,10 +81,10 @@ func TestOnSoftRoCE(t *testing.T) {
 	if !vmtest.Inside(t) {
 		return
 	}
-	open := func(t *testing.T) rig { return onKernel(t, kernel.Linux{}) }
-	runSuite(t, open)
-	t.Run("WrappedOnly", func(t *testing.T) { testSelfCheck(onKernel(t, olderKernel{wraps: true})) })
-	t.Run("WriteOnly", func(t *testing.T) { testSelfCheck(onKernel(t, olderKernel{})) })
+	open := func(t *testing.T) suite.Rig { return onKernel(t, kernel.Linux{}) }
+	suite.Run(t, open)
+	t.Run("WrappedOnly", func(t *testing.T) { suite.SelfCheck(onKernel(t, olderKernel{wraps: true})) })
+	t.Run("WriteOnly", func(t *testing.T) { suite.SelfCheck(onKernel(t, olderKernel{})) })
 	t.Run("Unprivileged", func(t *testing.T) {
 		cmd := exec.Command("/proc/self/exe", "-test.run=^TestOnSoftRoCE$")
 		cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
@@ -93,10 +94,10 @@ func TestOnSoftRoCE(t *testing.T) {
 	})
 	t.Run("NoAnswer", func(t *testing.T) {
 		r := open(t)
-		_, err := r.client.Resolve(r.ctx, verbs.Route{
-			Local: netip.AddrPortFrom(clientAddr, 0), Remote: netip.MustParseAddrPort("10.0.0.99:987"), Timeout: 50 * time.Millisecond,
+		_, err := r.Client.Resolve(r.Ctx, verbs.Route{
+			Local: netip.AddrPortFrom(suite.ClientAddr, 0), Remote: netip.MustParseAddrPort("10.0.0.99:987"), Timeout: 50 * time.Millisecond,
 		})
-		r.want(err, verbs.ErrAddr)
+		r.Want(err, verbs.ErrAddr)
 	})
 	t.Run("HugePages", func(t *testing.T) { testHugePages(open(t)) })
 	t.Run("NUMA", func(t *testing.T) { testNUMA(open(t)) })
@@ -111,35 +112,35 @@ func TestOnSoftRoCE(t *testing.T) {
 	})
 }
 
-func checkUnprivileged(r rig) {
-	_, err := r.server.Listen(netip.AddrPortFrom(serverAddr, 987))
-	r.wantText(err, verbs.ErrPrivilege, "987", "CAP_NET_BIND_SERVICE")
-	_, err = r.client.Resolve(r.ctx, verbs.Route{Remote: netip.AddrPortFrom(serverAddr, 987), Privileged: true})
-	r.want(err, verbs.ErrPrivilege)
-	testPorts(r)
+func checkUnprivileged(r suite.Rig) {
+	_, err := r.Server.Listen(netip.AddrPortFrom(suite.ServerAddr, 987))
+	r.WantText(err, verbs.ErrPrivilege, "987", "CAP_NET_BIND_SERVICE")
+	_, err = r.Client.Resolve(r.Ctx, verbs.Route{Remote: netip.AddrPortFrom(suite.ServerAddr, 987), Privileged: true})
+	r.Want(err, verbs.ErrPrivilege)
+	suite.Ports(r)
 	for _, limit := range []uint64{1 << 20, 0} {
-		r.ok(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limit, Max: limit}))
-		_, err = selfcheck.NewEnd(r.client, clientAddr)
-		r.wantText(err, verbs.ErrMemlock, fmt.Sprint(limit>>10, " KiB"), "ulimit -l")
+		r.OK(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limit, Max: limit}))
+		_, err = selfcheck.NewEnd(r.Client, suite.ClientAddr)
+		r.WantText(err, verbs.ErrMemlock, fmt.Sprint(limit>>10, " KiB"), "ulimit -l")
 	}
 }
 
-func testHugePages(r rig) {
+func testHugePages(r suite.Rig) {
 	const dir = "/sys/kernel/mm/hugepages/hugepages-2048kB"
-	r.ok(os.WriteFile(dir+"/nr_hugepages", []byte("1"), 0))
-	client, server := r.pair() // one gets the page, and the other does without
+	r.OK(os.WriteFile(dir+"/nr_hugepages", []byte("1"), 0))
+	client, server := r.Pair() // one gets the page, and the other does without
 	if free := kernel.Attribute(dir, "free_hugepages"); free != "0" || kernel.Attribute(dir, "nr_hugepages") != "1" {
 		r.Errorf("%s huge pages are free", free)
 	}
-	if status := r.write(server, r.grant(client, client.Memory[12345:20000]), 5000); status != verbs.Success || client.Memory[17344] != 0xee {
+	if status := r.Write(server, r.Grant(client, client.Memory[12345:20000]), 5000); status != verbs.Success || client.Memory[17344] != 0xee {
 		r.Errorf("a write to a huge page gave %v", status)
 	}
 }
 
-func testNUMA(r rig) {
+func testNUMA(r suite.Rig) {
 	for node, policy := range map[int]string{0: "prefer:0", verbs.AnyNode: "default"} {
-		memory, err := r.client.Alloc(1<<16, node)
-		r.ok(err)
+		memory, err := r.Client.Alloc(1<<16, node)
+		r.OK(err)
 		// The mapping may have merged with a neighbour that starts lower.
 		var found string
 		for line := range strings.Lines(kernel.Attribute("/proc/self", "numa_maps")) {
@@ -148,7 +149,7 @@ func testNUMA(r rig) {
 				found = fields[1]
 			}
 		}
-		if r.ok(memory.Close()); found != policy {
+		if r.OK(memory.Close()); found != policy {
 			r.Errorf("memory for node %d has the policy %q, want %q", node, found, policy)
 		}
 	}
@@ -156,11 +157,11 @@ func testNUMA(r rig) {
 
 const rpingSize = 3000
 
-func (r rig) startRping(args ...string) *testproc.Process {
-	cmd := exec.Command("stdbuf", append([]string{"-oL", "rping", "-d", "-a", serverAddr.String(), "-S", strconv.Itoa(rpingSize)}, args...)...)
+func startRping(r suite.Rig, args ...string) *testproc.Process {
+	cmd := exec.Command("stdbuf", append([]string{"-oL", "rping", "-d", "-a", suite.ServerAddr.String(), "-S", strconv.Itoa(rpingSize)}, args...)...)
 	p := testproc.NewProcess("rping", func(sig syscall.Signal) { _ = cmd.Process.Signal(sig) })
 	cmd.Stdout, cmd.Stderr = p.Writers()
-	r.ok(cmd.Start())
+	r.OK(cmd.Start())
 	go func() {
 		_ = cmd.Wait()
 		p.Exited(cmd.ProcessState.ExitCode())
@@ -176,20 +177,20 @@ func (r rig) startRping(args ...string) *testproc.Process {
 
 // rping's client offers a source, then a sink, and with -V compares the two. Its
 // server copies by RDMA READ, which we lack; but the text can be worked out.
-func testServeRping(r rig) {
+func testServeRping(r suite.Rig) {
 	const pings = 20
-	l, e := r.listen(), r.end(r.server, serverAddr)
-	rping := r.startRping("-c", "-V", "-C", strconv.Itoa(pings), "-p", fmt.Sprint(l.Addr().Port()))
+	l, e := r.Listen(), r.End(r.Server, suite.ServerAddr)
+	rping := startRping(r, "-c", "-V", "-C", strconv.Itoa(pings), "-p", fmt.Sprint(l.Addr().Port()))
 	c, _, err := l.Next()
-	r.ok(err)
-	r.ok(e.Adopt(c))
+	r.OK(err)
+	r.OK(e.Adopt(c))
 	offer, text := e.Memory[:16], e.Memory[4096:][:rpingSize]
 	recv := []verbs.Recv{{ID: 1, Key: e.Region.Key(), Data: offer}}
-	r.ok(e.QP.PostRecv(recv))
-	r.ok(c.Accept(r.ctx, selfcheck.Params))
+	r.OK(e.QP.PostRecv(recv))
+	r.OK(c.Accept(r.Ctx, selfcheck.Params))
 	for i := range 2 * pings {
-		_, err := e.Expect(r.ctx, selfcheck.EventDriven, 1)
-		r.ok(err)
+		_, err := e.Expect(r.Ctx, selfcheck.EventDriven, 1)
+		r.OK(err)
 		var batch []verbs.Send
 		if i%2 == 1 {
 			n := copy(text, fmt.Sprintf("rdma-ping-%d: ", i/2))
@@ -200,33 +201,33 @@ func testServeRping(r rig) {
 			sink := verbs.Remote{Addr: binary.BigEndian.Uint64(offer), Key: binary.BigEndian.Uint32(offer[8:])}
 			batch = append(batch, verbs.Send{Op: verbs.OpWrite, Key: e.Region.Key(), Data: text, Remote: sink})
 		}
-		r.ok(e.QP.PostRecv(recv))
+		r.OK(e.QP.PostRecv(recv))
 		// Soft-RoCE frees an entry without a completion, which would mix with the receives.
-		r.ok(e.QP.PostSend(append(batch, verbs.Send{Data: make([]byte, 16), Inline: true})))
+		r.OK(e.QP.PostSend(append(batch, verbs.Send{Data: make([]byte, 16), Inline: true})))
 	}
 	if out := rping.Succeed(r) + rping.Output(); strings.Contains(out, "mismatch") {
 		r.Error("rping got other bytes than it offered")
 	}
-	r.ended(c, verbs.ErrDisconnected)
+	r.Ended(c, verbs.ErrDisconnected)
 }
 
 // rping's server takes our offer of a source. It gets no further, as we allow no reads.
-func testDialRping(r rig) {
-	rping := r.startRping("-s", "-p", "7174")
+func testDialRping(r suite.Rig) {
+	rping := startRping(r, "-s", "-p", "7174")
 	rping.WaitFor(r, "^rdma_listen")
 	var e *selfcheck.End
 	testproc.Eventually(r, func() error { // it prints that just before it listens
 		var result <-chan error
 		if e != nil {
-			r.ok(e.Close())
+			r.OK(e.Close())
 		}
-		e, result = r.dial(r.ctx, netip.AddrPortFrom(serverAddr, 7174), "")
+		e, result = r.Dial(r.Ctx, netip.AddrPortFrom(suite.ServerAddr, 7174), "")
 		return <-result
 	})
 	rping.WaitFor(r, "^ESTABLISHED")
-	source := r.grant(e, e.Memory[:rpingSize])
+	source := r.Grant(e, e.Memory[:rpingSize])
 	offer := binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(nil, source.Addr), source.Key), rpingSize)
-	if status := r.do(e, verbs.Send{Data: offer, Inline: true}); status != verbs.Success {
+	if status := r.Do(e, verbs.Send{Data: offer, Inline: true}); status != verbs.Success {
 		r.Fatal(status)
 	}
 	rping.WaitFor(r, fmt.Sprintf("^Received rkey %x addr %x len %d", source.Key, source.Addr, rpingSize))
