@@ -1,0 +1,75 @@
+package roce
+
+import (
+	"fmt"
+	"net/netip"
+	"path/filepath"
+
+	"github.com/lnetgo/lnetgo/internal/hostnet"
+	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
+)
+
+// The kinds of link that matter here, as sysfs numbers them.
+const (
+	linkEthernet   = 1
+	linkInfiniBand = 32
+	linkLoopback   = 772
+)
+
+// Interface returns the interface that has an address, if RoCE in software may use
+// it there. Otherwise the error is a *verbs.HostError that says why not.
+func Interface(addr netip.Addr) (hostnet.Interface, error) {
+	list, err := hostnet.Interfaces()
+	if err != nil {
+		return hostnet.Interface{}, err
+	}
+	nic, _, ok := list.Holding(addr)
+	if !ok || !addr.Is4() {
+		return nic, &verbs.HostError{Kind: verbs.ErrNoDevice, Detail: fmt.Sprintf("no interface of this host has the IPv4 address %s", addr)}
+	}
+	return nic, checkInterface(hostnet.Sysfs, nic.Name, addr)
+}
+
+// checkInterface refuses an address that the kernel's RDMA could be using. Its
+// adapter would keep the answers from us, yet our requests would go out, and a
+// server would drop the host's Lustre mount for them.
+func checkInterface(sysfs, name string, addr netip.Addr) error {
+	const useKernel = "use that device, with --verbs kernel"
+	if device := rdmaDeviceOf(sysfs, name, addr); device != "" {
+		return &verbs.HostError{Kind: verbs.ErrAddrInUse, Cure: useKernel,
+			Detail: fmt.Sprintf("%s belongs to the RDMA device %s, so RoCE in software cannot have it", addr, device)}
+	}
+	switch hostnet.Number(sysfs, "class/net", name, "type") {
+	case linkEthernet, linkLoopback:
+		return nil
+	case linkInfiniBand:
+		return &verbs.HostError{Kind: verbs.ErrNoDevice, Cure: useKernel,
+			Detail: fmt.Sprintf("%s is an InfiniBand interface, and RoCE in software needs Ethernet", name)}
+	case -1:
+		return &verbs.HostError{Kind: verbs.ErrNoDevice, Cure: "mount this network namespace's sysfs on /sys",
+			Detail: fmt.Sprintf("%s is not in /sys/class/net, so it is unknown whether an RDMA device has %s", name, addr)}
+	}
+	return &verbs.HostError{Kind: verbs.ErrNoDevice, Cure: "use an address of an Ethernet interface, or a tcp NID",
+		Detail: fmt.Sprintf("%s is not an Ethernet interface, which RoCE in software needs", name)}
+}
+
+// rdmaDeviceOf returns the RDMA device that has addr in a GID table, or would have
+// it once its interface is up, or else "".
+func rdmaDeviceOf(sysfs, name string, addr netip.Addr) string {
+	devices, _ := filepath.Glob(filepath.Join(sysfs, "class/infiniband/*"))
+	for _, dir := range devices {
+		device := filepath.Base(dir)
+		siblings, _ := filepath.Glob(filepath.Join(dir, "device/net", name))
+		index := hostnet.Attribute(sysfs, "class/net", name, "ifindex")
+		sameCard := len(siblings) > 0 && hostnet.Attribute(siblings[0], "ifindex") == index
+		files, _ := filepath.Glob(filepath.Join(dir, "ports/*/gids/*"))
+		for _, file := range files {
+			// A card whose RoCE is turned off has no GID at all.
+			gid, err := netip.ParseAddr(hostnet.Attribute(file))
+			if err == nil && (gid.Unmap() == addr || sameCard && !gid.IsUnspecified()) {
+				return device
+			}
+		}
+	}
+	return ""
+}
