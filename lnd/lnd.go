@@ -14,6 +14,9 @@
 // while it calls one. Send, Abort, Nudge and Disconnect never call the handler
 // on the calling goroutine.
 //
+// A callback runs the application's code, which may wait, or end its goroutine as
+// t.Fatal does. A backend should let neither cost more than one connection.
+//
 // # Epochs
 //
 // An epoch is one attempt to reach a peer: it begins with a dial or an accepted

@@ -105,7 +105,8 @@ type Driver struct {
 
 	// MaxConns bounds the dialled and accepted connections of one local address,
 	// and MaxConnsPerAddress those from one remote address. A peer's first bulk
-	// connection in each direction may go past them. Zero means the default.
+	// connection in each direction may go past them. Zero means the default, which
+	// for one address is at most three quarters of the limit on descriptors.
 	MaxConns, MaxConnsPerAddress int
 	// MaxHandshakes bounds the unfinished handshakes at one local address. One
 	// more closes the oldest. Zero means the default.
@@ -113,7 +114,8 @@ type Driver struct {
 
 	links     linkwatch.Watcher
 	heldPorts heldPorts
-	watchlist watchlist
+	started   sync.Once
+	timers    *timers
 
 	mu        sync.Mutex
 	listeners map[netip.Addr]*listener
@@ -130,6 +132,7 @@ func (d *Driver) Open(ctx context.Context, c lnd.Config, h lnd.Handler) (lnd.NI,
 	}
 	c.Timeout = cmp.Or(c.Timeout, lnd.DefaultTimeout)
 	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
+	d.started.Do(func() { d.timers = newTimers() })
 	n := newNI(d, c, h)
 	if err := n.start(); err != nil {
 		return nil, err
@@ -185,9 +188,11 @@ func (d *Driver) port() uint16 { return uint16(cmp.Or(d.Port, DefaultPort)) }
 func (d *Driver) bulkPort() uint16 { return cmp.Or(uint16(d.BulkPort), d.port()) }
 
 func (d *Driver) limits() backend.Limits {
+	// One address must not take all of the process's descriptors.
+	perAddress := min(DefaultMaxConnsPerAddress, max(1, sock.DescriptorLimit()/4*3))
 	return backend.Limits{
 		MaxConns:           cmp.Or(d.MaxConns, DefaultMaxConns),
-		MaxConnsPerAddress: cmp.Or(d.MaxConnsPerAddress, DefaultMaxConnsPerAddress),
+		MaxConnsPerAddress: cmp.Or(d.MaxConnsPerAddress, perAddress),
 		MaxHandshakes:      cmp.Or(d.MaxHandshakes, DefaultMaxHandshakes),
 	}
 }

@@ -14,11 +14,11 @@ import (
 )
 
 const (
-	// A reader judges its pace once in so many reads. It blocks if they all came
-	// within maxWindow, and at most a few of them were other readers'.
-	paceWindow     = 32
-	maxWindow      = 10 * time.Millisecond
-	maxOthersReads = paceWindow / 4
+	// A reader reviews its pace once in a window of so many reads. It blocks if they
+	// all came within maxWindow, and other readers have been far less busy.
+	paceWindow    = 32
+	maxWindow     = 10 * time.Millisecond
+	maxOthersLoad = 0.25 // their windows per window of ours
 	// maxBlock bounds a blocking read, which nothing can interrupt.
 	maxBlock = 5 * time.Millisecond
 	// Before it blocks, it polls for maxLinger. Where answers take longer than that,
@@ -37,8 +37,8 @@ const (
 // An eager reader holds one of the runtime's processors, so like those these
 // belong to the process.
 var (
-	allReads atomic.Uint64
-	spinners atomic.Int32
+	allWindows atomic.Uint64 // written once per window, not for each read
+	spinners   atomic.Int32
 )
 
 // pace is a reader's view of how busy it is.
@@ -48,8 +48,9 @@ type pace struct {
 
 	windowLeft  int
 	windowStart time.Time
-	windowBase  uint64 // allReads at that time
-	unfit       bool   // something in this window spoke against blocking
+	windowBase  uint64  // allWindows at that time
+	othersLoad  float64 // a moving average
+	unfit       bool    // something in this window spoke against blocking
 }
 
 // readEagerly reports whether it has read without the poller. With wokeOthers,
@@ -110,17 +111,18 @@ func (g *gamble) record(won bool) {
 }
 
 func (c *conn) judgePace(unfit bool) {
-	reads := allReads.Add(1)
 	c.unfit = c.unfit || unfit
 	if c.windowLeft--; c.windowLeft > 0 {
 		return
 	}
-	now := time.Now()
-	alone := reads-c.windowBase <= paceWindow+maxOthersReads
+	now, windows := time.Now(), allWindows.Add(1)
+	others := min(windows-c.windowBase-1, 2)
+	c.othersLoad += (float64(others) - c.othersLoad) / 4
+	alone := c.othersLoad <= maxOthersLoad
 	// Once it blocks, a reader keeps to it until a read finds nothing.
 	fast := c.blocking || now.Sub(c.windowStart) < maxWindow && runtime.GOMAXPROCS(0) > 1
 	c.setBlocking(alone && fast && !c.unfit)
-	c.windowLeft, c.windowStart, c.windowBase, c.unfit = paceWindow, now, reads, false
+	c.windowLeft, c.windowStart, c.windowBase, c.unfit = paceWindow, now, windows, false
 }
 
 func (c *conn) setBlocking(blocking bool) {
@@ -172,9 +174,9 @@ func (c *conn) spin(left int) bool {
 func (c *conn) flushForOthers() {
 	if s := c.session; s.unflushed.Load() {
 		s.mu.Lock()
+		defer s.mu.Unlock()
 		s.unflushed.Store(false)
 		s.flush()
-		s.mu.Unlock()
 	}
 }
 

@@ -81,8 +81,8 @@ func (s *session) end(r lnd.Result, how ending) {
 // failMessages ends the sends that an ended session holds, once no writer has any.
 func (s *session) failMessages(lost bool) {
 	s.mu.Lock()
-	for s.holders > 0 {
-		s.released.Wait()
+	for s.writers > 0 {
+		s.idle.Wait()
 	}
 	var sent, unsent lnd.Queue
 	sent.Take(&s.unreported)
@@ -103,8 +103,19 @@ func (s *session) failMessages(lost bool) {
 	close(s.settled)
 
 	s.recordOutcome()
-	s.reportAll(&sent, lnd.Result{})
-	s.reportAll(&unsent, failed)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for sent.Len() > 0 {
+		s.complete(sent.Pop(), lnd.Result{})
+	}
+	s.goCallback(func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.report(&unsent, failed, nil, false)
+	})
+	for s.callbacks > 0 {
+		s.idle.Wait()
+	}
 }
 
 // recordOutcome leaves the back-off for the peer's next session.
@@ -148,10 +159,11 @@ func (n *ni) forget(s *session) {
 	n.mu.Lock()
 	if n.sessions[s.peer] == s {
 		delete(n.sessions, s.peer)
+		n.index.Delete(s.peer)
 	}
 	delete(n.replaced, s)
 	n.mu.Unlock()
-	n.recent.CompareAndSwap(s, nil)
+	n.newest.CompareAndSwap(s, nil)
 	n.tasks.Done()
 }
 
@@ -215,7 +227,7 @@ func (s *session) closeGently() {
 // the data on its own connection, so that one may still have some under way.
 func (s *session) sayFarewell(pending []*conn) bool {
 	switch {
-	case s.holders > 0 || s.corks > 0 || s.spinner != nil || len(pending) > 1:
+	case s.writers > 0 || s.corks > 0 || s.spinner != nil || len(pending) > 1:
 		return false
 	case len(pending) == 1:
 		pending[0].closeWrite()

@@ -129,7 +129,7 @@ type answerReader struct {
 
 func (r answerReader) Read(b []byte) (int, error) {
 	for {
-		if err := r.waitUpTo(r.socket, calmTick); err != nil {
+		if err := r.waitUpTo(r.socket, checkInterval); err != nil {
 			return 0, err
 		}
 		if n, err := r.socket.Read(b); !errors.Is(err, os.ErrDeadlineExceeded) {

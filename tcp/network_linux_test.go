@@ -163,10 +163,19 @@ func setDescriptorLimit(t *testing.T, limit uint64) {
 	t.Cleanup(func() { _ = syscall.Setrlimit(syscall.RLIMIT_NOFILE, &old) })
 }
 
+func countDescriptors(t *testing.T) int {
+	open, err := os.ReadDir("/proc/self/fd")
+	if err != nil {
+		t.Fatal(err)
+	}
+	return len(open)
+}
+
 // TestResources has a process to itself, to measure and to starve.
 func TestResources(t *testing.T) {
 	t.Parallel()
-	if nstest.Inside(t) == nil {
+	host := nstest.Inside(t)
+	if host == nil {
 		return
 	}
 	d := &tcp.Driver{}
@@ -203,6 +212,42 @@ func TestResources(t *testing.T) {
 		if t.Logf("%d handshakes hold %d bytes", n.counter("handshakes"), held); held > 48<<20 {
 			t.Error("that is too much")
 		}
+	})
+
+	t.Run("OneAddressLeavesDescriptorsForOthers", func(t *testing.T) {
+		var n *node
+		t.Run("open", func(inner *testing.T) {
+			setDescriptorLimit(inner, 400)
+			n = newServer(t, &tcp.Driver{})
+		})
+		hello := withType(kernelHello(loopbackNID()), sockwire.ConnBulkOut)
+		for range 300 {
+			dialIn(n, hello)
+		}
+		connect(n, hello.Src.Addr(), 0).ask(n.id.NID, hello).wantAnswer(sockwire.ConnNone)
+		dialIn(n, kernelHello(loopbackNID()))
+	})
+
+	t.Run("AbortedDialsGiveTheirDescriptorsBack", func(t *testing.T) {
+		host.Firewall(t, "ip daddr 127.50.0.0/16 drop")
+		n := open(t, &tcp.Driver{}, client(wire.MustParseNID("127.0.0.1@tcp")))
+		before := countDescriptors(t)
+		var sends []*lnd.Tx
+		for i := range 30 {
+			sends = append(sends, n.start(kernelAt(fmt.Sprintf("127.50.0.%d@tcp", i+1)), 0))
+		}
+		for range sends {
+			n.wantPath(lnd.Silent)
+		}
+		for _, tx := range sends {
+			n.Abort(tx.Peer, tx.ID)
+		}
+		testproc.Eventually(t, func() error {
+			if now := countDescriptors(t); now > before {
+				return fmt.Errorf("%d descriptors are open, and %d were", now, before)
+			}
+			return nil
+		})
 	})
 
 	t.Run("NoDescriptors", func(t *testing.T) {

@@ -33,10 +33,12 @@ type ni struct {
 	connsPerPeer int
 
 	counters counters
-	recent   atomic.Pointer[session] // spares most sends the map
-	spinner  atomic.Pointer[conn]    // the one connection that may busy-poll
-	tasks    sync.WaitGroup          // sessions, and callbacks that belong to none
-	closing  sync.Once
+	// Sends find their session in these two, without writing to shared memory.
+	newest  atomic.Pointer[session]
+	index   sync.Map             // a copy of sessions
+	spinner atomic.Pointer[conn] // the one connection that may busy-poll
+	tasks   sync.WaitGroup       // sessions, and callbacks that belong to none
+	closing sync.Once
 
 	mu       sync.RWMutex
 	sessions map[wire.ProcessID]*session // each peer's latest, until it has gone
@@ -103,9 +105,6 @@ func (n *ni) Send(tx *lnd.Tx) {
 		n.refuse(tx, backend.Unsendable(err))
 		return
 	}
-	if s := n.recent.Load(); s != nil && s.peer == tx.Peer && s.send(tx) {
-		return
-	}
 	if s := n.lookup(tx.Peer); s != nil && s.send(tx) {
 		return
 	}
@@ -115,9 +114,12 @@ func (n *ni) Send(tx *lnd.Tx) {
 }
 
 func (n *ni) lookup(peer wire.ProcessID) *session {
-	n.mu.RLock()
-	defer n.mu.RUnlock()
-	return n.sessions[peer]
+	if s := n.newest.Load(); s != nil && s.peer == peer {
+		return s
+	}
+	found, _ := n.index.Load(peer)
+	s, _ := found.(*session)
+	return s
 }
 
 // sendFirst queues tx for a peer that had no open session, or says why not.

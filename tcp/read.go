@@ -84,13 +84,41 @@ func (c *conn) attend() error {
 }
 
 func (c *conn) readLoop() {
+	var returned bool
+	defer func() {
+		if !returned {
+			c.session.workers.Go(c.recoverFromExit)
+		}
+	}()
 	var err error
 	for err == nil {
 		err = c.readFrame()
 	}
 	c.uncork()
-	c.stopReading()
+	returned = true
+	c.finishReading(err)
+}
 
+// recoverFromExit ends the session of a reader whose goroutine a callback has
+// ended, as t.Fatal does in a test's handler, so that Close can still return.
+func (c *conn) recoverFromExit() {
+	s, r := c.session, c.rx
+	s.mu.Lock()
+	s.end(failure(lnd.LocalAborted, lnd.StageTransfer, "", "a handler has ended the goroutine that reads from %s", s.peer), stop)
+	if c.corked > 0 {
+		s.corks--
+	}
+	r.failure = s.result
+	s.mu.Unlock()
+	if !r.state.CompareAndSwap(offered, abandoned) && !r.state.CompareAndSwap(awaited, abandoned) && r.accepted {
+		s.workers.Go(func() { s.ni.handler.Received(r.id, r.failure) })
+	}
+	c.finishReading(errStopped)
+}
+
+// finishReading ends the session, and closes the socket once no writer needs it.
+func (c *conn) finishReading(err error) {
+	c.stopReading()
 	s, n := c.session, c.session.ni
 	s.mu.Lock()
 	s.fail(err)
@@ -133,14 +161,11 @@ func (c *conn) cork() {
 		return
 	}
 	s := c.session
-	if s.ni.recent.Load() != s {
-		s.ni.recent.Store(s)
-	}
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.corks++
 	s.batches++
-	s.reportLone()
-	s.mu.Unlock()
+	s.reportDeferred()
 }
 
 // uncork reports whether there was anything to write.
@@ -152,7 +177,9 @@ func (c *conn) uncork() bool {
 	s := c.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.corks--
+	if s.corks--; s.corks == 0 && s.uncorkedFor > 0 {
+		s.uncorkedFor--
+	}
 	return s.flush()
 }
 
@@ -268,6 +295,7 @@ func (c *conn) deliver(r *rx, p *payload) error {
 	if c.corked == 0 {
 		c.cork()
 	}
+	r.accepted = false // Nothing more is owed for it.
 	s.ni.handler.Received(id, result)
 	return err
 }

@@ -27,22 +27,26 @@ type session struct {
 
 	unflushed atomic.Bool // there is output for the spinner
 
-	mu         sync.Mutex
-	closing    bool
-	ended      bool
-	ending     ending
-	result     lnd.Result // why it ended
-	conns      []*conn
-	sole       [loadKinds]*conn // the fittest for each load, unless it has equals
-	waiting    lnd.Queue        // for the first connection
-	unreported lnd.Queue        // lone messages that have left; see sendLone
-	sentTimer  *time.Timer
-	sentArmed  bool
-	holders    int       // goroutines that hold messages outside the lock
-	released   sync.Cond // signals holders == 0 once ended
-	corks      int       // readers that will flush when their callbacks are done
-	batches    uint64    // counts corkings, which prove the peer alive
-	spinner    *conn     // the reader that busy-polls, and so writes too
+	mu               sync.Mutex
+	closing          bool
+	ended            bool
+	ending           ending
+	result           lnd.Result // why it ended
+	conns            []*conn
+	sole             [loadKinds]*conn // the fittest for each load, unless it has equals
+	waiting          lnd.Queue        // for the first connection
+	unreported       lnd.Queue        // lone messages that have left; see sendLone
+	sentTimer        *time.Timer
+	sentArmed        bool
+	writers          int       // goroutines that own a connection's output
+	callbacks        int       // goroutines that are making Sent callbacks
+	idle             sync.Cond // signals that either count is zero, once ended
+	reporting        []*sentBatch
+	callbacksWatched bool
+	uncorkedFor      int    // batches during which sends do not wait for a reader
+	corks            int    // readers that will flush when their callbacks are done
+	batches          uint64 // counts corkings, which prove the peer alive
+	spinner          *conn  // the reader that busy-polls, and so writes too
 
 	version         uint32 // of all its connections
 	peerIncarnation uint64
@@ -54,7 +58,7 @@ type session struct {
 func (n *ni) newSession(peer wire.ProcessID) *session {
 	n.epoch++
 	s := &session{ni: n, peer: peer, epoch: n.epoch, settled: make(chan struct{}), poke: make(chan struct{}, 1)}
-	s.released.L = &s.mu
+	s.idle.L = &s.mu
 	if last := n.sessions[peer]; last != nil {
 		n.replaced[last] = struct{}{}
 		s.reports, s.watch.silent = last.reports, last.watch.silent
@@ -62,6 +66,8 @@ func (n *ni) newSession(peer wire.ProcessID) *session {
 		s.reports, s.watch.silent = new(backend.Notifier), n.backoffs.Get(peer).Silent
 	}
 	n.sessions[peer] = s
+	n.index.Store(peer, s)
+	n.newest.Store(s)
 	n.tasks.Add(1)
 	return s
 }
@@ -91,13 +97,23 @@ func (s *session) send(tx *lnd.Tx) bool {
 		return false
 	}
 	switch c := s.enqueue(tx); {
-	case c == nil || c.writing || s.corks > 0:
+	case c == nil || c.writing || s.leavesToReader():
 	case tx.Lone:
 		c.sendLone(tx)
 	default:
 		c.startWriter()
 	}
 	s.mu.Unlock()
+	return true
+}
+
+// leavesToReader reports whether new output can wait for a reader, which will
+// write it when its callbacks are done. It needs the lock.
+func (s *session) leavesToReader() bool {
+	if s.corks == 0 || s.uncorkedFor > 0 {
+		return false
+	}
+	s.watchCallbacks()
 	return true
 }
 
@@ -199,30 +215,9 @@ func (s *session) attach(c *conn, hello *sockwire.Hello) {
 	s.workers.Go(c.readLoop)
 }
 
-// release undoes holders++.
-func (s *session) release() {
-	if s.holders--; s.holders == 0 && s.ended {
-		s.released.Broadcast()
-	}
-}
-
-// complete ends a send from under the lock.
-func (s *session) complete(tx *lnd.Tx, r lnd.Result) {
-	r.Epoch = s.epoch
-	s.holders++
-	go func() {
-		s.ni.handler.Sent(tx, r)
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.release()
-	}()
-}
-
-// reportAll ends the sends in q. The lock is not held.
-func (s *session) reportAll(q *lnd.Queue, r lnd.Result) {
-	r.Epoch = s.epoch
-	for q.Len() > 0 {
-		s.ni.handler.Sent(q.Pop(), r)
+func (s *session) endWriter() {
+	if s.writers--; s.writers == 0 && s.ended {
+		s.idle.Broadcast()
 	}
 }
 

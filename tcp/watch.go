@@ -1,8 +1,9 @@
 package tcp
 
+// While a session has unacknowledged data, it asks TCP from time to time what has
+// become of it. That finds a silent path, and a peer that has stopped reading.
+
 import (
-	"slices"
-	"sync"
 	"time"
 
 	"github.com/lnetgo/lnetgo/internal/backend"
@@ -12,25 +13,29 @@ import (
 const (
 	// minSilence is longer than TCP takes to resend one lost packet.
 	minSilence = 250 * time.Millisecond
-	// The watch looks at a session at these intervals, while it has unacknowledged data.
-	calmTick    = 100 * time.Millisecond
-	worriedTick = 25 * time.Millisecond
-	// maxSkippedTicks bounds the ticks for which incoming messages are proof enough.
-	maxSkippedTicks = 10
+	// checkInterval is the time between checks. The short one applies just before
+	// a path would be called silent.
+	checkInterval      = 100 * time.Millisecond
+	shortCheckInterval = 25 * time.Millisecond
+	// maxStalledChecks bounds the checks per interval of sessions that are silent or
+	// make no progress, since there may be thousands for as long as the timeout.
+	maxStalledChecks = 400
+	// maxSkippedChecks bounds the checks in a row that incoming messages make needless.
+	maxSkippedChecks = 10
 )
 
-// watchState is a session's watch for silence and stalls, under its lock.
+// watchState is a session's part of those checks. The session's lock guards it.
 type watchState struct {
 	armed   bool
 	silent  bool
-	batches uint64 // the session's, at the last tick
+	batches uint64 // the session's count at the last check
 	skipped int
 }
 
-// connWatch is one connection's part of it.
+// connWatch is one connection's part of them.
 type connWatch struct {
-	written    bool // since the last look
-	pending    bool // at the last look
+	written    bool // since the last check
+	pending    bool // at the last check
 	mark       uint64
 	progressed time.Time
 	awaiting   time.Time // since when an acknowledgement is owed; zero if none is
@@ -40,120 +45,73 @@ type connWatch struct {
 func (c *conn) watchOutput() {
 	c.watched.written = true
 	if s := c.session; !s.watch.armed && !s.ended {
-		s.armWatch(calmTick)
+		s.armWatch(&s.ni.driver.timers.delivery)
 	}
 }
 
-func (s *session) armWatch(d time.Duration) {
+func (s *session) armWatch(t *ticker) {
+	if s.ni.config.Timeout < 4*checkInterval {
+		t = &s.ni.driver.timers.soon
+	}
 	s.watch.armed = true
-	s.ni.driver.watchlist.add(s, min(d, s.ni.config.Timeout/4))
+	t.add(s)
 }
 
-// A watchlist ticks all of a Driver's sessions from one timer, which runs only
-// while it has any.
-type watchlist struct {
-	mu      sync.Mutex
-	entries []watchEntry
-	spare   []*session
-	timer   *time.Timer
-	next    time.Time // when it fires; zero if it is not set
-}
-
-type watchEntry struct {
-	session *session
-	due     time.Time
-}
-
-func (w *watchlist) add(s *session, after time.Duration) {
-	due := time.Now().Add(after)
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.entries = append(w.entries, watchEntry{s, due})
-	w.fireBy(due)
-}
-
-func (w *watchlist) fireBy(due time.Time) {
-	if !w.next.IsZero() && !due.Before(w.next) {
-		return
-	}
-	if w.next = due; w.timer == nil {
-		w.timer = time.AfterFunc(time.Until(due), w.fire)
-	} else {
-		w.timer.Reset(time.Until(due))
-	}
-}
-
-// fire also takes what is nearly due, so that many sessions share few wake-ups.
-func (w *watchlist) fire() {
-	horizon := time.Now().Add(worriedTick)
-	w.mu.Lock()
-	due := w.spare
-	w.spare, w.next = nil, time.Time{}
-	w.entries = slices.DeleteFunc(w.entries, func(e watchEntry) bool {
-		if e.due.After(horizon) {
-			w.fireBy(e.due)
-			return false
-		}
-		due = append(due, e.session)
-		return true
-	})
-	w.mu.Unlock()
-
-	for _, s := range due {
-		s.tick()
-	}
-	clear(due)
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.spare = due[:0]
-}
-
-// tick asks TCP what has become of the data written, and asks for another tick
-// only while some is unacknowledged.
-func (s *session) tick() {
+// checkDelivery makes one check, and asks for another while data is unacknowledged.
+func (s *session) checkDelivery() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.ended {
 		return
 	}
-	w := &s.watch
+	w, timers := &s.watch, s.ni.driver.timers
 	heard := w.batches != s.batches
 	w.batches, w.armed = s.batches, false
-	if heard && !w.silent && w.skipped < maxSkippedTicks {
+	if heard && !w.silent && w.skipped < maxSkippedChecks {
 		w.skipped++
-		s.armWatch(calmTick)
+		s.armWatch(&timers.delivery)
 		return
 	}
 	w.skipped = 0
 
 	now := time.Now()
-	var pending bool
-	var owed, patience time.Duration // the longest wait for an acknowledgement, and what is normal
+	var pending, moving bool
+	var owed, allowed time.Duration // the longest wait for an acknowledgement, and the longest normal one
+	quiet := time.Duration(1<<63 - 1)
 	for _, c := range s.conns {
 		if !c.watched.written && !c.watched.pending {
 			continue
 		}
 		d := c.socket.Delivery()
 		c.watched.update(d, now)
-		if pending = pending || d.Pending; d.Pending && now.Sub(c.watched.progressed) >= s.ni.config.Timeout {
+		stalled := now.Sub(c.watched.progressed)
+		if d.Pending && stalled >= s.ni.config.Timeout {
 			s.ni.counters.Add(backend.Timeouts, 1)
 			s.end(s.timeoutResult(d.Awaiting), reset)
 			return
 		}
+		pending, moving = pending || d.Pending, moving || d.Pending && (d.Awaiting || stalled < minSilence)
 		if d.Awaiting {
-			owed, patience = max(owed, now.Sub(c.watched.awaiting)), max(patience, silenceAfter(d))
+			owed, allowed = max(owed, now.Sub(c.watched.awaiting)), max(allowed, silenceAfter(d))
+			quiet = min(quiet, d.SinceHeard)
 		}
 	}
-	quiet := owed
-	for i := 0; i < len(s.conns) && quiet >= calmTick; i++ {
-		quiet = min(quiet, s.conns[i].socket.Delivery().SinceHeard)
+	// Anything heard on another connection shows that the path works.
+	quiet = min(quiet, owed)
+	for _, c := range s.conns {
+		if owed > 0 && quiet >= allowed && c.watched.awaiting.IsZero() {
+			quiet = min(quiet, c.socket.Delivery().SinceHeard)
+		}
 	}
-	s.setSilent(owed > 0 && quiet >= patience)
+	s.setSilent(owed > 0 && quiet >= allowed)
 	switch {
-	case quiet >= calmTick && !w.silent:
-		s.armWatch(worriedTick)
-	case pending:
-		s.armWatch(calmTick)
+	case !pending:
+	case w.silent || !moving:
+		s.armWatch(&timers.stalled)
+	case owed > 0 && allowed-quiet < checkInterval:
+		s.armWatch(&timers.soon)
+	default:
+		s.armWatch(&timers.delivery)
 	}
 }
 
@@ -168,6 +126,6 @@ func (w *connWatch) update(d sock.Delivery, now time.Time) {
 	case !d.Awaiting:
 		w.awaiting = time.Time{}
 	case w.awaiting.IsZero():
-		w.awaiting = now.Add(-min(d.SinceSent, calmTick))
+		w.awaiting = now.Add(-min(d.SinceSent, checkInterval))
 	}
 }

@@ -8,8 +8,6 @@ import (
 	"errors"
 	"os"
 	"slices"
-	"syscall"
-	"time"
 
 	"github.com/lnetgo/lnetgo/internal/sockwire"
 	"github.com/lnetgo/lnetgo/lnd"
@@ -24,8 +22,6 @@ const (
 	maxWrite = wire.MTU
 	// maxReaderRounds bounds the writes that a reader makes before it reads again.
 	maxReaderRounds = 4
-	// maxSentDelay is the longest that a lone message's Sent waits for its response.
-	maxSentDelay = time.Millisecond
 )
 
 // output is the sending half of a connection.
@@ -38,6 +34,7 @@ type output struct {
 	writing     bool     // someone owns the fields below
 	interrupted bool     // the write deadline has been moved to the past
 	writeClosed bool
+	seenWaiting bool          // checkCallbacks has found output with no owner since the last round
 	wakeWriter  chan struct{} // nil until the goroutine has started
 
 	// These belong to the owner.
@@ -58,12 +55,12 @@ func (c *conn) hasOutput() bool {
 
 func (c *conn) claim() {
 	c.writing = true
-	c.session.holders++
+	c.session.writers++
 }
 
 func (c *conn) disown() {
 	c.writing, c.aborts = false, c.aborts[:0]
-	c.session.release()
+	c.session.endWriter()
 }
 
 // startWriter sees to it that the output is written. It needs the lock.
@@ -78,7 +75,7 @@ func (c *conn) startWriter() {
 func (c *conn) handOver() {
 	if c.wakeWriter == nil {
 		c.wakeWriter = make(chan struct{}, 1)
-		go c.writeLoop()
+		go c.writeLoop(c.wakeWriter)
 	}
 	c.wakeWriter <- struct{}{}
 }
@@ -97,17 +94,27 @@ func (c *conn) closeWrite() {
 	c.socket.CloseWrite()
 }
 
-// writeLoop is the only owner that waits for room. The reader ends it.
-func (c *conn) writeLoop() {
-	s := c.session
-	for range c.wakeWriter {
-		s.mu.Lock()
-		for c.hasOutput() && !s.ended {
-			c.round(waitAndReport)
+// writeLoop is the only owner that waits for room. The reader ends it, and
+// takeOver replaces it if a callback holds it up.
+func (c *conn) writeLoop(wake <-chan struct{}) {
+	for range wake {
+		if !c.writeAll() {
+			return
 		}
-		c.disown()
-		s.mu.Unlock()
 	}
+}
+
+func (c *conn) writeAll() (stillWriter bool) {
+	s := c.session
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for c.hasOutput() && !s.ended {
+		if !c.round(waitAndReport) {
+			return false
+		}
+	}
+	c.disown()
+	return true
 }
 
 // flush writes, on a reader's goroutine, what was queued while it was corked.
@@ -124,10 +131,13 @@ func (s *session) flush() (wrote bool) {
 		if s.wantsOwnCore(c) {
 			rounds = 0
 		}
-		for c.full = false; rounds > 0 && !c.full && c.hasOutput() && !s.ended; rounds-- {
-			c.round(report)
+		owned := true
+		for c.full = false; owned && rounds > 0 && !c.full && c.hasOutput() && !s.ended; rounds-- {
+			owned = c.round(writeAndReport)
 		}
-		c.yield()
+		if owned {
+			c.yield()
+		}
 	}
 	return wrote
 }
@@ -137,10 +147,11 @@ func (c *conn) yield() {
 	switch s := c.session; {
 	case !c.hasOutput() || s.ended:
 		c.disown()
-	case s.spinner != nil && !s.wantsOwnCore(c):
+	case s.spinner != nil && s.uncorkedFor == 0 && !s.wantsOwnCore(c):
 		c.writing = false // its aborts stay for the next owner
-		s.release()
+		s.endWriter()
 		s.unflushed.Store(true)
+		s.watchCallbacks()
 	default:
 		c.handOver()
 	}
@@ -162,57 +173,26 @@ func (c *conn) sendLone(tx *lnd.Tx) {
 	c.claim()
 	c.round(writeOnly)
 	if answered && s.batches == batches && !s.ended {
-		s.unreported.Take(&c.done)
-		s.armSentTimer()
+		s.deferSent(&c.done)
 	}
 	c.yield()
 }
 
-func (s *session) armSentTimer() {
-	switch {
-	case s.sentArmed:
-	case s.sentTimer == nil:
-		s.sentTimer = time.AfterFunc(maxSentDelay, s.sentTimerFired)
-	default:
-		s.sentTimer.Reset(maxSentDelay)
-	}
-	s.sentArmed = true
-}
-
-func (s *session) sentTimerFired() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.sentArmed = false
-	s.reportLone()
-}
-
-// reportLone needs the lock, and drops it meanwhile.
-func (s *session) reportLone() {
-	if s.unreported.Len() == 0 || s.ended {
-		return
-	}
-	var sent lnd.Queue
-	sent.Take(&s.unreported)
-	s.holders++
-	s.mu.Unlock()
-	s.reportAll(&sent, lnd.Result{})
-	s.mu.Lock()
-	s.release()
-}
-
-// A manner is what the owner's goroutine may do in a round.
-type manner uint8
+// A writeMode says what the owner's goroutine may do in a round.
+type writeMode uint8
 
 const (
-	writeOnly manner = iota
-	report
+	writeOnly writeMode = iota
+	writeAndReport
 	waitAndReport
 )
 
-// round makes one write. It needs the lock, and drops it meanwhile.
-func (c *conn) round(m manner) {
+// round makes one write, and reports whether the caller still owns the connection.
+// It treats the lock as session.report does.
+func (c *conn) round(m writeMode) (stillOwned bool) {
 	s := c.session
 	c.out.Take(&c.queue)
+	c.seenWaiting = false
 	if c.interrupted || s.closing || len(c.aborts) > 0 {
 		c.applyAborts()
 	}
@@ -236,9 +216,6 @@ func (c *conn) round(m manner) {
 	default:
 		c.sendOnce()
 	}
-	if m != writeOnly {
-		s.reportAll(&c.done, lnd.Result{})
-	}
 
 	s.mu.Lock()
 	c.backlog -= c.retired
@@ -247,6 +224,7 @@ func (c *conn) round(m manner) {
 	if c.sendErr != nil {
 		s.fail(c.sendErr)
 	}
+	return m == writeOnly || s.report(&c.done, lnd.Result{}, c, m == waitAndReport)
 }
 
 // applyAborts needs the lock and ownership.
@@ -283,96 +261,6 @@ func (c *conn) cancel(id uint64) {
 	c.session.complete(tx, r)
 }
 
-// encode writes the headers of tx to b and returns their size.
-func (c *conn) encode(b []byte, tx *lnd.Tx) int {
-	n, _ := c.outFormat.EncodeMessage(b, &tx.Header) // enqueue has checked the NIDs
-	if c.outFormat.Version == sockwire.V2 && c.session.ni.driver.Checksum {
-		sum := c.outFormat.StartChecksum(b[:n])
-		addToChecksum(&sum, tx.Payload)
-		_, _ = c.outFormat.Encode(b, &sockwire.Frame{Type: sockwire.FrameLNet, Checksum: sum.Sum(), Header: tx.Header})
-	}
-	return n
-}
-
-func addToChecksum(sum *sockwire.Checksum, b lnd.Buffer) {
-	for ; b.Len() > 0; b = b.Skip(len(b.First())) {
-		sum.Add(b.First())
-	}
-}
-
-// sendOnce offers the socket one batch, and reports false if it had no room.
-func (c *conn) sendOnce() bool {
-	sc := scratchPool.Get().(*scratch)
-	c.gather(sc)
-	n, err := c.socket.Send(&sc.vector)
-	c.full = n < sc.vector.Bytes()
-	sc.vector.Reset()
-	scratchPool.Put(sc)
-	if err == syscall.EAGAIN {
-		return false
-	}
-	c.sendErr = err
-	c.advance(n)
-	return true
-}
-
-// gather lists what is to be written. Headers and small payloads are joined in
-// sc.bytes; large payloads stay where they are.
-func (c *conn) gather(sc *scratch) {
-	v, b := &sc.vector, sc.bytes
-	v.Add(c.lead)
-	headerSize := c.outFormat.HeaderSize()
-	listed, used := 0, 0 // b[listed:used] is not in v yet
-	for tx, skip := c.out.Front(), c.offset; tx != nil; tx, skip = c.out.After(tx), 0 {
-		if len(b)-used < headerSize+maxCopiedPayload || v.Room() < 2 || v.Bytes() >= maxWrite {
-			break
-		}
-		if skip < headerSize {
-			listed += skip
-			used += c.encode(b[used:], tx)
-			if first, size := tx.Payload.First(), int(tx.Header.PayloadLength); size == len(first) && size <= maxCopiedPayload {
-				used += copy(b[used:], first)
-				continue
-			}
-		}
-		payload := tx.Payload.Skip(max(skip-headerSize, 0))
-		if payload.Len() <= maxCopiedPayload {
-			used += payload.CopyTo(b[used:])
-			continue
-		}
-		v.Add(b[listed:used])
-		listed = used
-		for ; payload.Len() > 0 && v.Room() > 0; payload = payload.Skip(len(payload.First())) {
-			v.Add(payload.First())
-		}
-	}
-	v.Add(b[listed:used])
-}
-
-// advance accounts for n bytes written.
-func (c *conn) advance(n int) {
-	if len(c.lead) > 0 {
-		if n < len(c.lead) {
-			c.lead = c.lead[n:]
-			return
-		}
-		n -= len(c.lead)
-		if c.lead = c.lead[:0]; cap(c.lead) > maxCopiedPayload {
-			c.lead = nil
-		}
-	}
-	for n += c.offset; n > 0; {
-		size := c.frameSize(c.out.Front())
-		if n < size {
-			break
-		}
-		n -= size
-		c.retired += size
-		c.done.Push(c.out.Pop())
-	}
-	c.offset = n
-}
-
 // queueNoop needs the lock. A NOOP overtakes the messages that have not begun.
 func (c *conn) queueNoop(frame sockwire.Frame) {
 	if c.writeClosed {
@@ -381,7 +269,7 @@ func (c *conn) queueNoop(frame sockwire.Frame) {
 	end := len(c.noops)
 	c.noops = slices.Grow(c.noops, sockwire.NoopSize)[:end+sockwire.NoopSize]
 	_, _ = c.outFormat.Encode(c.noops[end:], &frame) // it has no NIDs to fail on
-	if c.session.corks == 0 {
+	if !c.session.leavesToReader() {
 		c.startWriter()
 	}
 }

@@ -3,6 +3,7 @@ package backend
 import (
 	"errors"
 	"net/netip"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -117,7 +118,11 @@ func TestNotifierKeepsOrder(t *testing.T) {
 	var q Notifier
 	var got, want []int
 	for i := range 1000 {
-		q.Post(func() { got = append(got, i) })
+		q.Post(func() {
+			if got = append(got, i); i%100 == 0 {
+				runtime.Goexit()
+			}
+		})
 		want = append(want, i)
 	}
 	if q.Flush(); !slices.Equal(got, want) {

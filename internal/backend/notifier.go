@@ -23,18 +23,31 @@ func (q *Notifier) Post(f func()) {
 }
 
 func (q *Notifier) run() {
-	for {
-		q.mu.Lock()
-		batch := q.queue
-		q.queue, q.running = nil, len(batch) > 0
-		q.mu.Unlock()
-		if len(batch) == 0 {
-			return
+	var batch []func()
+	var returned bool
+	defer func() {
+		if !returned { // A callback has ended the goroutine, as t.Fatal does.
+			q.mu.Lock()
+			defer q.mu.Unlock()
+			q.queue = append(batch, q.queue...)
+			go q.run()
 		}
-		for _, f := range batch {
-			f()
+	}()
+	for batch = q.take(); len(batch) > 0; {
+		f := batch[0]
+		batch = batch[1:]
+		if f(); len(batch) == 0 {
+			batch = q.take()
 		}
 	}
+	returned = true
+}
+
+func (q *Notifier) take() (batch []func()) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	batch, q.queue, q.running = q.queue, nil, len(q.queue) > 0
+	return batch
 }
 
 // Flush waits for the callbacks that have been posted so far.

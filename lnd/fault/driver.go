@@ -173,14 +173,16 @@ func (i *ni) releaseDue() {
 		return
 	}
 	i.releasing = true
+	defer func() { // A handler may end the goroutine.
+		i.releasing = false
+		i.arm()
+		i.idle.Broadcast()
+	}()
 	for len(i.held) > 0 && !time.Now().Before(i.held[0].due) {
 		h := i.held[0]
 		i.held[0], i.held = nil, i.held[1:]
 		i.release(h)
 	}
-	i.releasing = false
-	i.arm()
-	i.idle.Broadcast()
 }
 
 func (i *ni) release(h *held) {

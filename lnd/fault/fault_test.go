@@ -27,7 +27,8 @@ func TestConformance(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			lndtest.Run(t, lndtest.Backend{
-				NIDs: nids, SharesNIDs: true, Allocates: rules != nil,
+				SurvivesGoexit: true,
+				NIDs:           nids, SharesNIDs: true, Allocates: rules != nil,
 				NewDriver: func(t *testing.T) lnd.Driver { return setOf(t, rules...).Wrap(lndtest.NewNetwork()) },
 			})
 		})

@@ -17,6 +17,7 @@ func TestConformance(t *testing.T) {
 			}
 			var network *lndtest.Network
 			lndtest.Run(t, lndtest.Backend{
+				SurvivesGoexit: true,
 				NewDriver: func(*testing.T) lnd.Driver {
 					network = lndtest.NewNetwork()
 					return network

@@ -3,6 +3,7 @@ package lndtest
 import (
 	"cmp"
 	"errors"
+	"slices"
 	"sync"
 
 	"github.com/lnetgo/lnetgo/lnd"
@@ -230,14 +231,42 @@ func (i *ni) post(e event) {
 	}
 }
 
+// unlocked makes callbacks without the lock. Its callers clean up in deferred
+// calls, because a test's handler may end the goroutine with t.Fatal.
+func (i *ni) unlocked(callbacks func()) {
+	i.net.mu.Unlock()
+	defer i.net.mu.Lock()
+	callbacks()
+}
+
 func (i *ni) report() {
 	i.net.mu.Lock()
+	defer i.net.mu.Unlock()
+	defer func() {
+		if i.reporting = len(i.events) > 0; i.reporting {
+			go i.reportFunc()
+		}
+	}()
 	for len(i.events) > 0 {
-		batch, owed := i.events, 0
-		i.events = i.spare[:0]
-		i.net.mu.Unlock()
+		i.reportBatch()
+	}
+}
+
+func (i *ni) reportBatch() {
+	batch, begun, owed := i.events, 0, 0
+	i.events = i.spare[:0]
+	defer func() {
+		i.events = slices.Insert(i.events, 0, batch[begun:]...)
+		clear(batch)
+		i.spare = batch
+		i.repay(owed)
+	}()
+	i.unlocked(func() {
 		for k := range batch {
 			e := &batch[k]
+			if begun++; e.owed {
+				owed++
+			}
 			switch e.kind {
 			case sentEvent:
 				i.handler.Sent(e.tx, e.result)
@@ -246,17 +275,8 @@ func (i *ni) report() {
 			case linkEvent:
 				i.handler.LinkChanged(e.up)
 			}
-			if e.owed {
-				owed++
-			}
 		}
-		clear(batch)
-		i.net.mu.Lock()
-		i.spare = batch
-		i.repay(owed)
-	}
-	i.reporting = false
-	i.net.mu.Unlock()
+	})
 }
 
 // A registrar is an NI on an o2ib net. It only keeps the books.

@@ -52,22 +52,31 @@ func (i *ni) wakeReader() {
 // read serves the ready connections in turn, one step each.
 func (i *ni) read() {
 	i.net.mu.Lock()
+	defer i.net.mu.Unlock()
+	defer func() {
+		i.reading = false
+		i.wakeReader() // There is work left if a handler has ended the goroutine.
+		i.repay(1)
+	}()
 	for i.canRead() {
 		c := i.firstReady
 		if i.firstReady, c.nextReady = c.nextReady, nil; i.firstReady == nil {
 			i.lastReady = nil
 		}
-		if c.held != nil {
-			c.held.store()
-		} else if m := c.inbox.pop(); m != nil {
-			c.deliver(m)
-		}
+		c.readStep()
+	}
+}
+
+func (c *conn) readStep() {
+	defer func() {
 		c.ready = false
 		c.advance()
+	}()
+	if c.held != nil {
+		c.held.store()
+	} else if m := c.inbox.pop(); m != nil {
+		c.deliver(m)
 	}
-	i.reading = false
-	i.repay(1)
-	i.net.mu.Unlock()
 }
 
 // deliver shows a message to the observers and the handler, without the lock.
@@ -75,11 +84,11 @@ func (c *conn) deliver(m *message) {
 	i := c.ni
 	c.held = m
 	if observers := i.net.observers.list(); len(observers) > 0 && m.kind != noMatch && !i.closed {
-		i.net.mu.Unlock()
-		for _, observe := range observers {
-			(*observe)(Message{From: c.peer, To: i.id, Header: m.header, Payload: lnd.Bytes(m.data)})
-		}
-		i.net.mu.Lock()
+		i.unlocked(func() {
+			for _, observe := range observers {
+				(*observe)(Message{From: c.peer, To: i.id, Header: m.header, Payload: lnd.Bytes(m.data)})
+			}
+		})
 	}
 	switch {
 	case i.closed:
@@ -89,9 +98,7 @@ func (c *conn) deliver(m *message) {
 		m.finish()
 	default:
 		m.open = true
-		i.net.mu.Unlock()
-		i.handler.Arrived(m)
-		i.net.mu.Lock()
+		i.unlocked(func() { i.handler.Arrived(m) })
 	}
 }
 
@@ -134,19 +141,19 @@ func (m *message) beginAnswer() *conn {
 func (m *message) Accept(id uint64, dst lnd.Buffer) {
 	c := m.beginAnswer()
 	i := c.ni
+	defer i.net.mu.Unlock()
+	defer c.advance()
 	m.id, m.dst = id, dst
 	switch {
 	case i.closed:
 		m.store()
 	case len(m.data) <= inlineLimit:
 		i.owed++
+		defer i.repay(1)
 		m.store()
-		i.repay(1)
 	default:
 		m.accepted = true
 	}
-	c.advance()
-	i.net.mu.Unlock()
 }
 
 // store ends an accepted receive, and calls the handler without the lock.
@@ -163,10 +170,8 @@ func (m *message) store() {
 	}
 	r.Epoch = c.epoch
 	m.accepted = false
-	c.ni.net.mu.Unlock()
-	c.ni.handler.Received(m.id, r)
-	c.ni.net.mu.Lock()
-	m.finish()
+	defer m.finish()
+	c.ni.unlocked(func() { c.ni.handler.Received(m.id, r) })
 }
 
 func (m *message) Reply(tx *lnd.Tx) {

@@ -26,6 +26,9 @@ type Backend struct {
 
 	// SharesNIDs says that NIs with different PIDs may be open at one NID.
 	SharesNIDs bool
+	// SurvivesGoexit says that every transfer ends and Close returns even if a
+	// callback ends its goroutine, as t.Fatal in a handler does.
+	SurvivesGoexit bool
 	// Allocates waives the rule that a steady flow of messages allocates nothing,
 	// for a backend that runs on a simulated device.
 	Allocates bool
@@ -67,6 +70,7 @@ func Run(t *testing.T, b Backend) {
 		{name: "BothEndsAtOnce", run: testBothEndsAtOnce},
 		{name: "ManySenders", run: testManySenders},
 		{name: "CallsFromCallbacks", run: testCallsFromCallbacks},
+		{name: "Goexit", run: testGoexit, omitted: !b.SurvivesGoexit},
 		{name: "Client", run: testClient},
 		{name: "SharedNID", run: testSharedNID, omitted: !b.SharesNIDs},
 		{name: "NobodyListening", run: testNobodyListening},

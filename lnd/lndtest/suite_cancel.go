@@ -2,7 +2,10 @@ package lndtest
 
 import (
 	"errors"
+	"runtime"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
@@ -154,4 +157,38 @@ func testAfterClose(l *lab) {
 	b.abort(a.id, l.lastID.Add(1))
 	b.nudge(a.id)
 	b.disconnect(a.id)
+}
+
+// testGoexit ends the goroutine in each of a node's first callbacks in turn, as
+// t.Fatal in a handler does.
+func testGoexit(l *lab) {
+	for fatal := range int32(6) {
+		a, b := l.open(0), l.open(1)
+		var count atomic.Int32
+		exit := func() {
+			if count.Add(1) == fatal+1 {
+				runtime.Goexit()
+			}
+		}
+		b.setAnswer(func(r *receive) {
+			b.acceptAll(r)
+			exit()
+		})
+		l.locked(func() {
+			b.onCallback = func(name string) {
+				if name == "Sent" || name == "Received" {
+					exit()
+				}
+			}
+		})
+		var sends []*send
+		for _, size := range []int{1, 100_000, 1} {
+			sends = append(sends, a.put(b, size), b.put(a, size))
+		}
+		l.await("a handler may end its goroutine", func() bool {
+			return count.Load() > fatal && !slices.ContainsFunc(sends, func(s *send) bool { return !s.done })
+		})
+		b.close()
+		a.close()
+	}
 }

@@ -23,7 +23,7 @@ type node struct {
 
 	// Guarded by lab.mu.
 	answer     func(*receive) // what Arrived does; nil holds the header
-	onCallback func()
+	onCallback func(name string)
 	sends      map[*lnd.Tx]*send
 	receives   map[uint64]*receive // by key
 	accepted   map[uint64]*receive // by id
@@ -181,7 +181,7 @@ func (n *node) drop(r *receive) {
 // whether the callback may come after Close.
 func (n *node) callback(name string, record func() (late bool)) {
 	inside := insideCall()
-	var hook func()
+	var hook func(string)
 	n.locked(func() {
 		if inside {
 			n.broken("Send, Abort, Nudge and Disconnect never call the handler on the calling goroutine", "%s at %v", name, n.id)
@@ -192,7 +192,7 @@ func (n *node) callback(name string, record func() (late bool)) {
 		hook = n.onCallback
 	})
 	if hook != nil {
-		hook()
+		hook(name)
 	}
 }
 

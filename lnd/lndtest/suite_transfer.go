@@ -331,7 +331,7 @@ func testCallsFromCallbacks(l *lab) {
 		from, to := pair[0], pair[1]
 		var count atomic.Int32
 		l.locked(func() {
-			from.onCallback = func() {
+			from.onCallback = func(string) {
 				from.ni.Info()
 				from.abort(to.id, l.lastID.Add(1))
 				from.nudge(to.id)

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"math"
 	"net"
 	"net/netip"
 	"os"
@@ -130,6 +131,13 @@ func Listen(at netip.AddrPort, device string) (*net.TCPListener, error) {
 		return nil, err
 	}
 	return l.(*net.TCPListener), nil
+}
+
+// DescriptorLimit returns how many descriptors the process may have open.
+func DescriptorLimit() int {
+	limit := unix.Rlimit{Cur: math.MaxInt32}
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // A failure leaves it unlimited.
+	return int(min(limit.Cur, math.MaxInt32))
 }
 
 // setOption is for options that only tune: a socket works without them, and one

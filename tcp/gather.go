@@ -1,0 +1,100 @@
+package tcp
+
+// This file turns a connection's queue of messages into one vectored write.
+
+import (
+	"syscall"
+
+	"github.com/lnetgo/lnetgo/internal/sockwire"
+	"github.com/lnetgo/lnetgo/lnd"
+)
+
+// encode writes the headers of tx to b and returns their size.
+func (c *conn) encode(b []byte, tx *lnd.Tx) int {
+	n, _ := c.outFormat.EncodeMessage(b, &tx.Header) // enqueue has checked the NIDs
+	if c.outFormat.Version == sockwire.V2 && c.session.ni.driver.Checksum {
+		sum := c.outFormat.StartChecksum(b[:n])
+		addToChecksum(&sum, tx.Payload)
+		_, _ = c.outFormat.Encode(b, &sockwire.Frame{Type: sockwire.FrameLNet, Checksum: sum.Sum(), Header: tx.Header})
+	}
+	return n
+}
+
+func addToChecksum(sum *sockwire.Checksum, b lnd.Buffer) {
+	for ; b.Len() > 0; b = b.Skip(len(b.First())) {
+		sum.Add(b.First())
+	}
+}
+
+// sendOnce offers the socket one batch, and reports false if it had no room.
+func (c *conn) sendOnce() bool {
+	sc := scratchPool.Get().(*scratch)
+	c.gather(sc)
+	n, err := c.socket.Send(&sc.vector)
+	c.full = n < sc.vector.Bytes()
+	sc.vector.Reset()
+	scratchPool.Put(sc)
+	if err == syscall.EAGAIN {
+		return false
+	}
+	c.sendErr = err
+	c.advance(n)
+	return true
+}
+
+// gather lists what is to be written. Headers and small payloads are joined in
+// sc.bytes; large payloads stay where they are.
+func (c *conn) gather(sc *scratch) {
+	v, b := &sc.vector, sc.bytes
+	v.Add(c.lead)
+	headerSize := c.outFormat.HeaderSize()
+	listed, used := 0, 0 // b[listed:used] is not in v yet
+	for tx, skip := c.out.Front(), c.offset; tx != nil; tx, skip = c.out.After(tx), 0 {
+		if len(b)-used < headerSize+maxCopiedPayload || v.Room() < 2 || v.Bytes() >= maxWrite {
+			break
+		}
+		if skip < headerSize {
+			listed += skip
+			used += c.encode(b[used:], tx)
+			if first, size := tx.Payload.First(), int(tx.Header.PayloadLength); size == len(first) && size <= maxCopiedPayload {
+				used += copy(b[used:], first)
+				continue
+			}
+		}
+		payload := tx.Payload.Skip(max(skip-headerSize, 0))
+		if payload.Len() <= maxCopiedPayload {
+			used += payload.CopyTo(b[used:])
+			continue
+		}
+		v.Add(b[listed:used])
+		listed = used
+		for ; payload.Len() > 0 && v.Room() > 0; payload = payload.Skip(len(payload.First())) {
+			v.Add(payload.First())
+		}
+	}
+	v.Add(b[listed:used])
+}
+
+// advance accounts for n bytes written.
+func (c *conn) advance(n int) {
+	if len(c.lead) > 0 {
+		if n < len(c.lead) {
+			c.lead = c.lead[n:]
+			return
+		}
+		n -= len(c.lead)
+		if c.lead = c.lead[:0]; cap(c.lead) > maxCopiedPayload {
+			c.lead = nil
+		}
+	}
+	for n += c.offset; n > 0; {
+		size := c.frameSize(c.out.Front())
+		if n < size {
+			break
+		}
+		n -= size
+		c.retired += size
+		c.done.Push(c.out.Pop())
+	}
+	c.offset = n
+}
