@@ -93,13 +93,16 @@ func (c *chooser) searchRoutes(dst *PeerNI, p *Path) error {
 	}
 
 	// Via wins unless a route has a gateway in a better state.
-	if via := c.request.Via; via != nil && via.Peer() != c.peer {
+	if via := c.request.Via; via != nil && (via.Peer() != c.peer || c.request.OnlyVia) {
 		named[0] = via
 		var h hop
 		for _, route := range routes {
 			if route.gateway.Load().Peer() == via.Peer() {
 				h.route = route
 			}
+		}
+		if c.request.OnlyVia && h.route != nil && !h.route.Alive() {
+			return ErrNoRoute
 		}
 		h.base = bit(!c.request.Response && dst.Avoids(h.route)) << shiftSuspect
 		nis := named[:]

@@ -9,7 +9,8 @@ type Request struct {
 	// Via is the gateway NI that a routed message should take if it is healthy.
 	// It needs no route.
 	Via *PeerNI
-	// OnlyVia allows no other gateway than Via, but any NI of a Multi-Rail one.
+	// OnlyVia allows no other gateway than Via, but any NI of a Multi-Rail one. If
+	// Via has a route to Dst, that must be alive.
 	OnlyVia bool
 	// Exact keeps to Dst even if its peer is Multi-Rail, as a ping must.
 	Exact bool

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -162,18 +163,36 @@ func printSweep(w io.Writer, results []*ping.Result, quiet bool) {
 	}
 }
 
+// printPaths has a column for the gateway only if some path is routed.
 func printPaths(w io.Writer, results []*ping.Result) {
-	table := newTable(w, "FROM\tTO\tANSWERED\tP50\tMAX\tRESULT")
-	defer table.Flush()
+	var paths []*ping.Series
 	for _, r := range results {
-		for _, path := range r.Paths {
-			if path.Local.IsValid() {
-				fmt.Fprintf(table, "%s\t%s\t%s\n", path.Local, pingCells(path), cmp.Or(lossReason(path), "ok"))
-			} else {
-				fmt.Fprintf(table, "-\t%s\tnot tried: %s\n", pingCells(path), lossReason(path))
-			}
-		}
+		paths = append(paths, r.Paths...)
 	}
+	from := "FROM"
+	routed := slices.ContainsFunc(paths, func(s *ping.Series) bool { return s.Gateway.IsValid() })
+	if routed {
+		from += "\tVIA"
+	}
+	table := newTable(w, from+"\tTO\tANSWERED\tP50\tMAX\tRESULT")
+	defer table.Flush()
+	for _, path := range paths {
+		from, result := nidOrDash(path.Local), cmp.Or(lossReason(path), "ok")
+		if routed {
+			from += "\t" + nidOrDash(path.Gateway)
+		}
+		if !path.Local.IsValid() {
+			result = "not tried: " + result
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\n", from, pingCells(path), result)
+	}
+}
+
+func nidOrDash(nid wire.NID) string {
+	if !nid.IsValid() {
+		return "-"
+	}
+	return nid.String()
 }
 
 type seriesJSON struct {
@@ -201,7 +220,8 @@ func seriesToJSON(s *ping.Series) seriesJSON {
 }
 
 type pathJSON struct {
-	Local wire.NID `json:"local_nid"`
+	Local   wire.NID `json:"local_nid"`
+	Gateway wire.NID `json:"gateway,omitzero"`
 	seriesJSON
 }
 
@@ -221,7 +241,7 @@ func pingDocument(results []*ping.Result) map[string][]pingJSON {
 			j.Primary = j.NIDs[0]
 		}
 		for _, path := range r.Paths {
-			j.Paths = append(j.Paths, pathJSON{path.Local, seriesToJSON(path)})
+			j.Paths = append(j.Paths, pathJSON{path.Local, path.Gateway, seriesToJSON(path)})
 		}
 		list[i] = j
 	}

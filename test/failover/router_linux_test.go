@@ -19,6 +19,7 @@ const farNID = "10.0.1.20@tcp1"
 // near .10 -- tcp -- .1, .2 routers .1, .2 -- tcp1 -- .20 far
 type routedLab struct {
 	near, far cmdtest.User
+	nearHost  *nstest.Host
 	routers   []*end
 }
 
@@ -28,7 +29,7 @@ func newRoutedLab(t testing.TB, routers int) routedLab {
 	left, right, near, far := lab.Switch(t), lab.Switch(t), lab.Host(t, "near"), lab.Host(t, "far")
 	near.Plug(t, left, "10.0.0.10/24")
 	far.Plug(t, right, "10.0.1.20/24")
-	l := routedLab{near: cmdtest.As(near.Launcher, "10.0.0.10@tcp"), far: cmdtest.As(far.Launcher, farNID)}
+	l := routedLab{near: cmdtest.As(near.Launcher, "10.0.0.10@tcp"), far: cmdtest.As(far.Launcher, farNID), nearHost: near}
 	for i := 1; i <= routers; i++ {
 		a, b := fmt.Sprint("10.0.0.", i), fmt.Sprint("10.0.1.", i)
 		r := &end{Host: lab.Host(t, fmt.Sprint("router", i)), nids: []string{a + "@tcp", b + "@tcp1"}}

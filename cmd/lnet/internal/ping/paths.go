@@ -31,8 +31,8 @@ func (p *pinger) pingAllPaths(ctx context.Context, r *Result) {
 	try(rails.Others(p.node, r.Target, r.Answer.NIs)...)
 }
 
-// pathsTo returns a series for each local NI that leads to target or, if none
-// does, one without a source that says why.
+// pathsTo returns a series for each local NI and gateway that lead to target or, if
+// none does, one without a source that says why.
 func (p *pinger) pathsTo(ctx context.Context, target wire.ProcessID) (paths []*Series) {
 	why := fmt.Errorf("no local NI or route leads to %s", target.NID.Net())
 	if p.plan.Chosen {
@@ -41,7 +41,9 @@ func (p *pinger) pathsTo(ctx context.Context, target wire.ProcessID) (paths []*S
 		}
 	}
 	for _, path := range rails.PathsTo(p.node, target) {
-		paths = append(paths, &Series{Path: path})
+		for _, path := range path.ThroughEachGateway(p.node) {
+			paths = append(paths, &Series{Path: path})
+		}
 	}
 	if len(paths) == 0 {
 		return []*Series{{Path: rails.Path{Target: target}, Err: why}}

@@ -26,14 +26,30 @@ type Path struct {
 	// Local is zero if the node chooses.
 	Local  wire.NID
 	Target wire.ProcessID
+	// Gateway is zero if the path is direct, or if the node chooses among its routes.
+	Gateway wire.NID
 
 	connected bool
 }
 
-// PathsTo returns every path to one NI of a peer.
+// PathsTo returns a path to one NI of a peer from each local NI that leads to it.
 func PathsTo(node *transport.Node, target wire.ProcessID) (paths []Path) {
 	for _, local := range Sources(node, target.NID) {
 		paths = append(paths, Path{Local: local, Target: target})
+	}
+	return paths
+}
+
+// ThroughEachGateway returns a copy of p for each route that it could take, or p
+// alone if it is direct.
+func (p Path) ThroughEachGateway(node *transport.Node) (paths []Path) {
+	for _, route := range node.Routes() {
+		if route.Net == p.Target.NID.Net() && route.Gateway.Net() == p.Local.Net() {
+			paths = append(paths, Path{Local: p.Local, Target: p.Target, Gateway: route.Gateway})
+		}
+	}
+	if paths == nil {
+		return []Path{p}
 	}
 	return paths
 }
@@ -72,5 +88,5 @@ func (p *Path) Measure(ctx context.Context, node *transport.Node, timeout time.D
 func (p *Path) ping(ctx context.Context, node *transport.Node, timeout time.Duration) (transport.PingResult, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	return node.PingWith(ctx, transport.PingRequest{Target: p.Target, Source: p.Local, NoResend: true})
+	return node.PingWith(ctx, transport.PingRequest{Target: p.Target, Source: p.Local, Via: p.Gateway, NoResend: true})
 }
