@@ -10,8 +10,22 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// verifiedBuffers is how many PUTs a responder checks at once. More wait their turn.
-const verifiedBuffers = 8
+const (
+	// verifiedBuffers is how many PUTs a responder checks at once. More wait their turn.
+	verifiedBuffers = 8
+	// maxReserved is how many clients also have a buffer of their own, since one that
+	// stalls in the middle of its PUTs can hold all the others.
+	maxReserved = 128
+)
+
+// A verifier is one buffer for verified PUTs.
+type verifier struct {
+	data []byte
+	id   transport.BufferID
+	// client is the only node that may use it, or zero, and hop is the way it comes by.
+	client, hop wire.NID
+	withdrawn   bool
+}
 
 // A Responder makes a node a target of Run. It uses portals 62 and 63, and 2 MiB of
 // Memory, of which peers may write the half that is never read.
@@ -22,7 +36,8 @@ type Responder struct {
 
 	mu       sync.Mutex
 	closed   bool
-	prepared bool
+	common   []*verifier
+	reserved []*verifier // the oldest first
 	buffers  map[transport.BufferID]struct{}
 	faults   []byte
 	faultsID transport.BufferID
@@ -79,20 +94,50 @@ func (r *Responder) attach(b transport.Buffer) (transport.BufferID, error) {
 func (r *Responder) prepare(e *transport.Event) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if e.Kind != transport.EventGet || r.prepared {
+	if e.Kind != transport.EventGet {
 		return
 	}
-	r.prepared = true
-	for range verifiedBuffers {
-		data := make([]byte, wire.MTU)
-		r.postVerified(&data)
+	for len(r.common) < verifiedBuffers {
+		v := &verifier{data: make([]byte, wire.MTU)}
+		r.common = append(r.common, v)
+		r.postVerified(v)
 	}
+	v := &verifier{client: e.Initiator.NID, hop: e.Sender.NID}
+	if i := slices.IndexFunc(r.reserved, func(old *verifier) bool { return old.client == v.client }); i >= 0 {
+		v = r.reserved[i]
+		r.reserved = append(slices.Delete(r.reserved, i, i+1), v)
+		return
+	}
+	if len(r.reserved) == maxReserved {
+		r.withdrawOne()
+	}
+	v.data, r.reserved = make([]byte, wire.MTU), append(r.reserved, v)
+	r.postVerified(v)
 }
 
-func (r *Responder) postVerified(data *[]byte) {
-	_, err := r.attach(transport.Buffer{
+// withdrawOne takes away the oldest reserved buffer of the last hop that has the most.
+func (r *Responder) withdrawOne() {
+	held := make(map[wire.NID]int)
+	for _, v := range r.reserved {
+		held[v.hop]++
+	}
+	v := slices.MaxFunc(r.reserved, func(a, b *verifier) int { return held[a.hop] - held[b.hop] })
+	r.reserved = slices.DeleteFunc(r.reserved, func(other *verifier) bool { return other == v })
+	v.withdrawn = true
+	_ = r.node.Unlink(v.id) // it may have just been used up
+}
+
+// postVerified puts the common buffers first, so that the reserved ones are seldom
+// touched, and take no real memory.
+func (r *Responder) postVerified(v *verifier) {
+	if v.withdrawn {
+		return
+	}
+	var err error
+	v.id, err = r.attach(transport.Buffer{
 		Portal: dataPortal, MatchBits: verifiedBits, IgnoreBits: ^uint64(kindMask),
-		Options: transport.OpPut, Threshold: 1, Data: *data, Handler: r.onPut, Tag: data,
+		From: wire.ProcessID{NID: v.client}, Before: !v.client.IsValid(),
+		Options: transport.OpPut, Threshold: 1, Data: v.data, Handler: r.onPut, Tag: v,
 	})
 	if err == nil { // otherwise the responder or its node has closed
 		r.attached.Add(1)
@@ -113,7 +158,7 @@ func (r *Responder) verify(e *transport.Event) {
 	if offset >= 0 {
 		r.recordFault(e.MatchBits, e.HdrData, offset)
 	}
-	r.postVerified(e.Tag.(*[]byte))
+	r.postVerified(e.Tag.(*verifier))
 }
 
 // recordFault keeps the first fault of each of the latest runs that had one.
