@@ -57,7 +57,7 @@ func TestSelftestSessionEndsWithItsConsole(t *testing.T) {
 }
 
 const slurmConfig = `ClusterName=test
-SlurmctldHost=n1
+SlurmctldHost=n1(10.0.0.1)
 SlurmUser=root
 AuthType=auth/none
 CredType=cred/none
@@ -69,7 +69,7 @@ ReturnToService=2
 SlurmdParameters=config_overrides
 StateSaveLocation=/run/slurm-state
 SlurmdSpoolDir=/run/slurm-spool
-NodeName=n[1-3] CPUs=1
+NodeName=n[1-3] NodeAddr=10.0.0.[1-3] CPUs=1
 PartitionName=all Nodes=n[1-3] Default=YES
 `
 
@@ -91,7 +91,8 @@ func TestBenchUnderSlurm(t *testing.T) {
 		h.Sh(t, "mkdir -m 755 "+dir+"; install -m 755 "+lnet+" "+dir+"/lnet")
 		h.WriteFile(t, dir+"/slurm.conf", []byte(slurmConfig))
 		h.WriteFile(t, dir+"/cgroup.conf", []byte("CgroupPlugin=cgroup/v1\n"))
-		h.WriteFile(t, dir+"/hosts", []byte("127.0.0.1 localhost\n10.0.0.1 n1\n10.0.0.2 n2\n10.0.0.3 n3\n"))
+		// Only Slurm knows the addresses of the other hosts.
+		h.WriteFile(t, dir+"/hosts", fmt.Appendf(nil, "127.0.0.1 localhost\n10.0.0.%[1]d n%[1]d\n", i))
 		h.Run(t, "mount", "--bind", dir+"/hosts", "/etc/hosts")
 		if i == 1 {
 			h.Launch(t, testproc.Command{Args: []string{controller, "-D", "-c"}, Env: env}).WaitFor(t, "Running as primary")

@@ -217,14 +217,13 @@ func (b *benchCommand) runFleet(cmd *cobra.Command, job *fleet.Job) error {
 }
 
 // startRank runs a full node. Unless NIs are named, it takes the one that routes
-// to the next task's host.
+// to the other tasks' hosts.
 func (b *benchCommand) startRank(cmd *cobra.Command, job *fleet.Job) ([]*transport.Node, error) {
-	next := job.Hosts[(job.Rank+1)%len(job.Hosts)]
-	addrs, err := net.DefaultResolver.LookupNetIP(cmd.Context(), "ip", next)
+	neighbour, err := job.Neighbour(cmd.Context())
 	if err != nil {
 		return nil, withStatus(exitHost, err)
 	}
-	plan, err := b.plan(cmd, wire.NIDFromAddr(wire.MakeNet(wire.TCP, 0), addrs[0]))
+	plan, err := b.plan(cmd, neighbour)
 	if err != nil {
 		return nil, err
 	}

@@ -73,9 +73,12 @@ func (l *link) receive() (n note, err error) {
 	return n, err
 }
 
-// LeaderAddress is where rank 0 listens: its host name, at the port after the nodes'.
-func (j *Job) LeaderAddress() string {
-	return net.JoinHostPort(j.Hosts[0], strconv.Itoa(j.Port+1))
+// LeaderAddress is where rank 0 listens: at the port after the nodes'.
+func (j *Job) LeaderAddress(ctx context.Context) string {
+	if j.leader == "" {
+		j.leader = j.Address(ctx, 0)
+	}
+	return net.JoinHostPort(j.leader, strconv.Itoa(j.Port+1))
 }
 
 // Follow serves as a rank other than 0, whose node has nid, until the leader ends
@@ -136,7 +139,7 @@ func dialLeader(ctx context.Context, job *Job) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, JoinTimeout)
 	defer cancel()
 	for {
-		conn, err := new(net.Dialer).DialContext(ctx, "tcp", job.LeaderAddress())
+		conn, err := new(net.Dialer).DialContext(ctx, "tcp", job.LeaderAddress(ctx))
 		if err == nil {
 			return conn, nil
 		}

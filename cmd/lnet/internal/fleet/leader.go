@@ -62,7 +62,7 @@ func Lead(ctx context.Context, job *Job, nid wire.NID) (*Leader, error) {
 	greeting.Wait()
 	if missing := l.missing(); len(missing) > 0 {
 		l.Close()
-		return nil, fmt.Errorf("no rank joined from %s; check that they can reach %s", strings.Join(missing, ", "), job.LeaderAddress())
+		return nil, fmt.Errorf("no rank joined from %s; check that they can reach %s", strings.Join(missing, ", "), job.LeaderAddress(context.WithoutCancel(ctx)))
 	}
 	return l, nil
 }

@@ -1,9 +1,15 @@
 package fleet
 
 import (
+	"context"
+	"errors"
 	"fmt"
+	"net"
+	"os/exec"
 	"strconv"
 	"strings"
+
+	"github.com/lnetgo/lnetgo/wire"
 )
 
 // Job is this process's place in a launch on many hosts.
@@ -13,6 +19,8 @@ type Job struct {
 	Hosts []string // one a rank; rank 0 leads
 	// Port is free for the ranks' LNet nodes, as far as can be told.
 	Port int
+
+	leader string // the address of rank 0, once it is known
 }
 
 const maxHosts = 1 << 16
@@ -25,7 +33,7 @@ func FromSlurm(getenv func(string) string) (*Job, error) {
 		return n
 	}
 	tasks := number("SLURM_STEP_NUM_TASKS")
-	if tasks < 2 {
+	if tasks < 2 || getenv("SLURM_PTY_PORT") != "" { // the shell of srun --pty has its step's variables
 		return nil, nil
 	}
 	hosts, err := expandHosts(getenv("SLURM_STEP_NODELIST"))
@@ -43,6 +51,40 @@ func FromSlurm(getenv func(string) string) (*Job, error) {
 		ID: getenv("SLURM_JOB_ID") + "." + getenv("SLURM_STEP_ID"), Rank: rank, Hosts: hosts,
 		Port: firstPort + 2*int(spread%ports),
 	}, nil
+}
+
+// Address returns where a rank's host is reached. That is its NodeAddr, which a site
+// may set to something else than its name. Without scontrol it is the name.
+func (j *Job) Address(ctx context.Context, rank int) string {
+	ctx, cancel := context.WithTimeout(ctx, JoinTimeout/2)
+	defer cancel()
+	out, _ := exec.CommandContext(ctx, "scontrol", "--oneliner", "show", "node", j.Hosts[rank]).Output()
+	for field := range strings.FieldsSeq(string(out)) {
+		if address, found := strings.CutPrefix(field, "NodeAddr="); found {
+			return address
+		}
+	}
+	return j.Hosts[rank]
+}
+
+// Neighbour returns a NID, on tcp, that leads this rank to the others' network.
+func (j *Job) Neighbour(ctx context.Context) (wire.NID, error) {
+	var errs []error
+	for rank := range min(len(j.Hosts), 4) { // a sick host may have no address
+		if rank == j.Rank {
+			continue
+		}
+		address := j.Address(ctx, rank)
+		if rank == 0 {
+			j.leader = address
+		}
+		addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", address)
+		if err == nil {
+			return wire.NIDFromAddr(wire.MakeNet(wire.TCP, 0), addrs[0]), nil
+		}
+		errs = append(errs, err)
+	}
+	return wire.NID{}, errors.Join(errs...)
 }
 
 // expandHosts expands a Slurm host list, such as "a,r[1-2]n[08-10,12]".
