@@ -71,8 +71,11 @@ func RunGroup(ctx context.Context, g Group, console *transport.Node) (results []
 			results = []Result{result}
 		}
 	}
-	// Stopping first spares the members the errors of an abort.
-	if stopErr := session.Stop(context.WithoutCancel(ctx)); err == nil {
+	stop := session.Stop
+	if m.serverSilent {
+		stop = session.Abort
+	}
+	if stopErr := stop(context.WithoutCancel(ctx)); err == nil {
 		err = stopErr
 	}
 	return results, err
@@ -84,6 +87,8 @@ type groupMeter struct {
 	tallies  []tally
 	readings int
 	progress progress
+
+	serverSilent bool
 }
 
 // A tally is one client's work, timed by its own clock.
@@ -136,6 +141,10 @@ func (m *groupMeter) read(ctx context.Context) (rate float64, err error) {
 	if ctx.Err() != nil {
 		return 0, ctx.Err()
 	}
+	m.serverSilent = slices.ContainsFunc(m.Targets, func(server wire.NID) bool {
+		_, answered := counters[server]
+		return !answered
+	})
 	for i, client := range m.Clients {
 		t := &m.tallies[i]
 		now, answered := counters[client]

@@ -12,7 +12,8 @@ import (
 )
 
 // drainAfterCancel is how long messages may still finish once the context has
-// ended. Cutting them off makes a kernel log errors.
+// ended. Selftest RPCs are never cut off while their target answers, because a kernel
+// leaks those that it is still serving when the session ends.
 const drainAfterCancel = time.Second
 
 // Run measures spec from one worker on each of the nodes, which may repeat. It
@@ -171,7 +172,9 @@ func (r *run) phase(ctx context.Context, length time.Duration, count int64, repo
 			stop()
 			r.sample(time.Since(began), true, report)
 		case <-canceled:
-			canceled, cutOffAt = nil, time.Now().Add(drainAfterCancel)
+			if canceled = nil; !r.spec.Selftest {
+				cutOffAt = time.Now().Add(drainAfterCancel)
+			}
 			stop()
 		case now := <-ticker.C:
 			if !stopped {

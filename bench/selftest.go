@@ -14,7 +14,10 @@ func (r *run) openSession(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	r.closers = append(r.closers, session.Close)
+	r.closers = append(r.closers, func() error {
+		r.eachWorker(func(_ *flow, w *worker) { session.Abandon(w.failedTargets()...) })
+		return session.Close()
+	})
 	return session.Serve(ctx, spec.Targets, spec.selftestWork(spec.Op), spec.Depth*len(r.nodes)*len(spec.ops()))
 }
 

@@ -269,6 +269,17 @@ func (w *worker) audit() {
 	}
 }
 
+func (w *worker) failedTargets() (targets []wire.NID) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, s := range w.streams {
+		if s.err != nil {
+			targets = append(targets, s.path.Target.NID)
+		}
+	}
+	return targets
+}
+
 // takeStock passes on the latencies, and returns the messages of this phase so far.
 func (w *worker) takeStock() (completed int64) {
 	w.mu.Lock()

@@ -34,7 +34,7 @@ type call struct {
 
 func newCall(node *transport.Node, path transport.Request, done func(*srpc.Message, error)) *call {
 	c := &call{node: node, done: done, lastID: rand.Uint64()}
-	c.op.Target, c.op.Source, c.op.OnlyTarget = path.Target, path.Source, path.OnlyTarget
+	c.op.Target, c.op.Source, c.op.OnlyTarget, c.op.Via = path.Target, path.Source, path.OnlyTarget, path.Via
 	if c.op.Target.PID == 0 {
 		c.op.Target.PID = wire.LustrePID
 	}
@@ -142,13 +142,12 @@ func (c *call) cancel(cause error) {
 	}
 }
 
-var errNoAnswer = fmt.Errorf("%w waiting for the reply; is the lnet_selftest module loaded there, or lnet serve --selftest running?", transport.ErrTimeout)
+var errNoAnswer = fmt.Errorf("%w waiting for the reply", transport.ErrTimeout)
 
 // ask makes one RPC. The reply is valid with an srpc.Status error too.
 func ask(ctx context.Context, node *transport.Node, to wire.NID, m srpc.Message, bulk []byte) (srpc.Message, error) {
 	done := make(chan error, 1)
 	c := newCall(node, transport.Request{Target: wire.ProcessID{NID: to}}, func(_ *srpc.Message, err error) { done <- err })
-	m.Features = srpc.FeatureBulkLength
 	c.start(&m, bulk, transport.OpGet)
 	defer context.AfterFunc(ctx, func() {
 		if errors.Is(ctx.Err(), context.DeadlineExceeded) {

@@ -3,6 +3,7 @@ package selftest
 import (
 	"context"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"github.com/lnetgo/lnetgo/bench/selftest/internal/srpc"
@@ -15,6 +16,8 @@ const (
 	sessionTimeout = 100 * time.Second
 	rpcTimeout     = 64 * time.Second
 	listTimeout    = 5 * time.Second
+	// leaseTimeout replaces sessionTimeout in the sessions of our own consoles.
+	leaseTimeout = 8 * time.Second
 
 	maxTests        = 1024
 	maxUnits        = 1 << 15
@@ -28,17 +31,22 @@ type memberSession struct {
 	features   uint32
 	references int
 	began      time.Time
-	askedAt    time.Time
-	ended      chan struct{}
+	console    wire.ProcessID
+	timeout    time.Duration
+	// silence is how many ticks ago the console was last heard. A process that was
+	// not given the processor misses ticks, and so does not blame its console.
+	silence atomic.Int32
+	ctx     context.Context
+	end     context.CancelFunc
 
 	batches             map[uint64][]*clientTest // nil stands for a server's test
 	tests, units, bytes int
 }
 
 // handle answers a framework request, unless the protocol has no answer for it.
-func (m *Member) handle(request *srpc.Message, back transport.Request) (reply srpc.Message, answer bool) {
+func (m *Member) handle(request *srpc.Message, back transport.Request, listed bool) (reply srpc.Message, answer bool) {
 	reply = srpc.Message{Service: request.Service, Reply: true, Session: srpc.NoSessionID(), Features: srpc.FeatureBulkLength}
-	if consoles := m.config.Consoles; !consoles.IsEmpty() && !consoles.Contains(back.Target.NID) {
+	if !listed {
 		m.log.Warn("refused a selftest console that is not on the list", "nid", back.Target.NID)
 		reply.Status = srpc.NotPermitted
 		return reply, true
@@ -52,8 +60,10 @@ func (m *Member) handle(request *srpc.Message, back transport.Request) (reply sr
 		reply.Status = m.perform(request, &reply, back)
 	}
 	if s := m.session; s != nil {
-		s.askedAt = time.Now()
-		reply.Session, reply.Features, reply.Timeout = s.id, s.features, uint32(sessionTimeout/time.Second)
+		if reply.Status == srpc.OK && request.Session == s.id {
+			s.silence.Store(0)
+		}
+		reply.Session, reply.Features, reply.Timeout = s.id, s.features, uint32(s.timeout/time.Second)
 		if request.Service == srpc.Debug || reply.Status == srpc.Busy {
 			reply.Name = s.name
 		}
@@ -87,7 +97,7 @@ func (m *Member) admit(request *srpc.Message) srpc.Status {
 func (m *Member) perform(request, reply *srpc.Message, back transport.Request) srpc.Status {
 	switch request.Service {
 	case srpc.MakeSession:
-		return m.makeSession(request, back.Target.NID)
+		return m.makeSession(request, back.Target)
 	case srpc.RemoveSession:
 		if m.session.references--; m.session.references == 0 {
 			m.endSession()
@@ -102,7 +112,7 @@ func (m *Member) perform(request, reply *srpc.Message, back transport.Request) s
 	return srpc.OK
 }
 
-func (m *Member) makeSession(request *srpc.Message, console wire.NID) srpc.Status {
+func (m *Member) makeSession(request *srpc.Message, console wire.ProcessID) srpc.Status {
 	switch s := m.session; {
 	case s != nil && s.id == request.Session:
 		s.references++
@@ -113,12 +123,16 @@ func (m *Member) makeSession(request *srpc.Message, console wire.NID) srpc.Statu
 	m.endSession()
 	s := &memberSession{
 		id: request.Session, name: request.Name, features: request.Features, references: 1,
-		began: time.Now(), ended: make(chan struct{}), batches: make(map[uint64][]*clientTest),
+		began: time.Now(), console: console, timeout: sessionTimeout, batches: make(map[uint64][]*clientTest),
 	}
+	if s.id.Leased() {
+		s.timeout = leaseTimeout
+	}
+	s.ctx, s.end = context.WithCancel(context.Background())
 	m.session = s
 	m.counts.brwErrors.Store(0)
 	m.counts.pingErrors.Store(0)
-	m.log.Info("selftest session began", "name", s.name, "console", console)
+	m.log.Info("selftest session began", "name", s.name, "console", console.NID)
 	m.handling.Go(func() { m.watch(s) })
 	return srpc.OK
 }
@@ -126,10 +140,16 @@ func (m *Member) makeSession(request *srpc.Message, console wire.NID) srpc.Statu
 func (m *Member) endSession() {
 	if s := m.session; s != nil {
 		m.session = nil
-		m.tests.serving.Store(false)
+		m.tests.serving.Store(nil)
 		s.eachTest(func(t *clientTest) { t.stop(true) })
-		close(s.ended)
+		s.end()
 	}
+}
+
+// isConsole reports whether id is the console, or a worker in its process. A kernel
+// on the console's host is neither.
+func (s *memberSession) isConsole(id wire.ProcessID) bool {
+	return id == s.console || id.PID.IsUser() && id.NID == s.console.NID
 }
 
 func (s *memberSession) eachTest(visit func(*clientTest)) {
@@ -148,7 +168,7 @@ func (m *Member) watch(s *memberSession) {
 	defer ticker.Stop()
 	for {
 		select {
-		case <-s.ended:
+		case <-s.ctx.Done():
 			s.eachTest((*clientTest).close)
 			m.log.Info("selftest session ended", "name", s.name)
 			return
@@ -156,7 +176,8 @@ func (m *Member) watch(s *memberSession) {
 		}
 		m.mu.Lock()
 		s.eachTest((*clientTest).expire)
-		if m.session == s && time.Since(s.askedAt) >= sessionTimeout {
+		if m.session == s && time.Duration(s.silence.Add(1))*time.Second > s.timeout {
+			m.log.Warn("the console of a selftest session has gone", "name", s.name, "console", s.console.NID)
 			m.endSession()
 		}
 		m.mu.Unlock()
@@ -168,9 +189,13 @@ func workOf(service srpc.Service, request *srpc.Message, length uint64) (Work, b
 	if service == srpc.Ping {
 		return Work{}, true
 	}
+	check := request.Check
+	if check == srpc.CheckDiscard {
+		check = srpc.CheckNone
+	}
 	valid := service == srpc.BRW && (request.Operation == srpc.Read || request.Operation == srpc.Write) &&
-		request.Check >= srpc.CheckNone && request.Check <= srpc.CheckFull && length <= wire.MTU
-	work := Work{Kind: Kind(request.Operation), Size: int(length), Check: Check(request.Check - 1)}
+		check >= srpc.CheckNone && check <= srpc.CheckFull && length <= wire.MTU
+	work := Work{Kind: Kind(request.Operation), Size: int(length), Check: Check(check - 1)}
 	return work, valid && work.Validate() == nil
 }
 
@@ -191,7 +216,7 @@ func (m *Member) addTest(request *srpc.Message, back transport.Request) srpc.Sta
 		if test, status = m.makeClientTest(request, back); status != srpc.OK {
 			return status
 		}
-	} else if err := m.tests.prepare(); err != nil {
+	} else if err := m.tests.prepare(s); err != nil {
 		m.log.Warn("cannot serve a selftest", "cause", err)
 		return srpc.NoMemory
 	}
@@ -210,7 +235,7 @@ func (m *Member) makeClientTest(request *srpc.Message, back transport.Request) (
 		return nil, srpc.Invalid
 	}
 	m.mu.Unlock()
-	servers, status := m.fetchDestinations(request, back)
+	servers, status := m.fetchDestinations(s.ctx, request, back)
 	m.mu.Lock()
 	units, bytes := len(servers)*int(request.Concurrency), work.Size
 	if work.Kind == Read && work.Check != CheckNone {
@@ -229,15 +254,14 @@ func (m *Member) makeClientTest(request *srpc.Message, back transport.Request) (
 		m.log.Warn("cannot run a selftest", "cause", err)
 		return nil, srpc.NoMemory
 	}
-	load.features = s.features
 	s.units, s.bytes = s.units+units, s.bytes+bytes
 	return newClientTest(m, load, servers, request), srpc.OK
 }
 
-func (m *Member) fetchDestinations(request *srpc.Message, back transport.Request) ([]wire.ProcessID, srpc.Status) {
+func (m *Member) fetchDestinations(ctx context.Context, request *srpc.Message, back transport.Request) ([]wire.ProcessID, srpc.Status) {
 	back.MatchBits, back.Timeout = request.BulkID, listTimeout
 	back.Data = make([]byte, request.Destinations*srpc.DestinationSize)
-	if length, err := m.node.Get(context.Background(), back); err != nil || length != len(back.Data) {
+	if length, err := m.node.Get(ctx, back); err != nil || length != len(back.Data) {
 		return nil, srpc.IOError
 	}
 	servers, err := srpc.ParseDestinations(back.Data, request.BigEndian)

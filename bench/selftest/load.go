@@ -79,10 +79,9 @@ func (e *DataError) Error() string {
 // A Load is the client side of one test on one node. It holds the memory that its
 // callers share.
 type Load struct {
-	node     *transport.Node
-	work     Work
-	features uint32
-	memory   *transport.Memory
+	node   *transport.Node
+	work   Work
+	memory *transport.Memory
 }
 
 // NewLoad prepares work. Its servers must be given it first, with Session.Serve:
@@ -91,7 +90,7 @@ func NewLoad(node *transport.Node, work Work) (*Load, error) {
 	if err := work.Validate(); err != nil {
 		return nil, err
 	}
-	l := &Load{node: node, work: work, features: srpc.FeatureBulkLength}
+	l := &Load{node: node, work: work}
 	var err error
 	switch {
 	case work.Kind == Write:
@@ -124,12 +123,14 @@ type Caller struct {
 	access  transport.Options
 }
 
-// NewCaller returns a caller of path.Target, which also takes Source and
-// OnlyTarget from path. Done is called once for each Start, under the rules of a
+// NewCaller returns a caller of path.Target, which also takes Source, OnlyTarget
+// and Via from path. Done is called once for each Start, under the rules of a
 // transport callback, and may call Start again.
 func (l *Load) NewCaller(path transport.Request, done func(error)) *Caller {
 	c := &Caller{work: l.work, access: transport.OpPut}
-	c.request = srpc.Message{Service: l.work.service(), Features: l.features, Magic: srpc.PingMagic}
+	// The length is in bytes whatever the session's features. Otherwise a server with
+	// larger pages than ours would refuse it, and 2.16 and 2.17 halt when they refuse.
+	c.request = srpc.Message{Service: l.work.service(), Features: srpc.FeatureBulkLength, Magic: srpc.PingMagic}
 	l.work.describe(&c.request)
 	switch {
 	case l.memory != nil:

@@ -135,19 +135,6 @@ func TestRemovalCannotOvertakeAnInterruptedClaim(t *testing.T) {
 	})
 }
 
-func TestAbandonedSessionStopsItsTraffic(t *testing.T) {
-	inLab(t, func(t *testing.T, network *transporttest.Network) {
-		nodes := []wire.NID{member(t, network, "tcp", MemberConfig{}), member(t, network, "tcp", MemberConfig{})}
-		s, err := Open(t.Context(), network.Client("tcp"), nodes, patience)
-		must(t, err)
-		must(t, errors.Join(s.Add(t.Context(), Test{Clients: nodes[:1], Servers: nodes[1:], Concurrency: 1}), s.Run(t.Context())))
-		s.stopKeepalive()
-		time.Sleep(sessionTimeout + 5*time.Second)
-		defer network.Observe(func(m lndtest.Message) { t.Errorf("still sending: %+v", m.Header) })()
-		time.Sleep(10 * time.Second)
-	})
-}
-
 func TestOnlyListedConsolesAreObeyed(t *testing.T) {
 	inLab(t, func(t *testing.T, network *transporttest.Network) {
 		nodes := []wire.NID{member(t, network, "10.0.0.1@tcp", MemberConfig{Consoles: wire.MustParseNIDList("10.0.0.2@tcp")})}
@@ -168,7 +155,7 @@ func TestMemberRefusesBadRequests(t *testing.T) {
 		defer s.Close()
 		must(t, s.Serve(t.Context(), []wire.NID{nid}, Work{}, 1))
 		client := func(length, destinations uint32) srpc.Message {
-			m := testMessage(Work{Kind: Write, Size: int(length)}, 1)
+			m := s.testMessage(Work{Kind: Write, Size: int(length)}, 1)
 			m.IsClient, m.Destinations, m.Session = true, destinations, s.id
 			return m
 		}
@@ -187,11 +174,12 @@ func TestMemberRefusesBadRequests(t *testing.T) {
 			{srpc.Message{Service: srpc.Test, Session: other}, srpc.NoEntry},
 			{srpc.Message{Service: srpc.Batch, Session: s.id, BatchID: 99, Operation: srpc.BatchRun}, srpc.NoEntry},
 		} {
+			c.request.Features = srpc.FeatureBulkLength
 			if _, err := ask(t.Context(), s.node, nid, c.request, nil); !errors.Is(err, c.want) {
 				t.Errorf("%+v: got %v, want %v", c.request, err, c.want)
 			}
 		}
-		bad := srpc.Message{Service: srpc.BRW, Operation: srpc.Write, Check: srpc.CheckFull, Length: 64}
+		bad := srpc.Message{Features: srpc.FeatureBulkLength, Service: srpc.BRW, Operation: srpc.Write, Check: srpc.CheckFull, Length: 64}
 		if _, err := ask(t.Context(), s.node, nid, bad, make([]byte, 64)); !errors.Is(err, srpc.BadData) {
 			t.Errorf("a write of zeros got %v", err)
 		}
@@ -228,9 +216,9 @@ func TestDistribution(t *testing.T) {
 // close with nothing left running.
 func FuzzMember(f *testing.F) {
 	var seed []byte
-	test := testMessage(Work{Kind: Write, Size: 64}, 2)
+	test := (&Session{batch: 1}).testMessage(Work{Kind: Write, Size: 64}, 2)
 	for _, m := range []srpc.Message{
-		{Service: srpc.MakeSession}, test, {Service: srpc.Batch, BatchID: theBatch, Operation: srpc.BatchRun}, {Service: srpc.QueryStat},
+		{Service: srpc.MakeSession}, test, {Service: srpc.Batch, BatchID: 1, Operation: srpc.BatchRun}, {Service: srpc.QueryStat},
 		{Service: srpc.Ping, Magic: srpc.PingMagic}, {Service: srpc.BRW, Operation: srpc.Write, Check: srpc.CheckFull, Length: 8},
 	} {
 		var b [srpc.Size]byte

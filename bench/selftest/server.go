@@ -10,24 +10,27 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// What a member holds for the RPCs that it serves.
+// What a member holds for the RPCs that it serves. The first two are shared out
+// among the nodes that the RPCs come from.
 const (
 	maxServed       = 1 << 14
-	maxCheckedBytes = 512 << 20
+	maxCheckedBytes = 1 << 30
 	keptBytes       = 64 << 20
 )
 
 // testServer serves pings and bulk while its member's session has a server's test.
 type testServer struct {
 	member  *Member
-	serving atomic.Bool
+	serving atomic.Pointer[memberSession]
 	// Every read comes from source, and every unchecked write goes to sink.
 	source, sink *transport.Memory
 	busy         sync.WaitGroup
 
-	mu           sync.Mutex
-	all, spare   []*servedRPC
-	checkedBytes int
+	mu               sync.Mutex
+	all, spare       []*servedRPC
+	served, checking shares
+	// idleBytes is the size of the buffers that the spare RPCs have kept.
+	idleBytes int
 }
 
 // A servedRPC moves its bulk, if it has any, and then sends its reply.
@@ -37,6 +40,9 @@ type servedRPC struct {
 	replied func(*transport.Op)
 	moved   func(*transport.Op)
 
+	session   *memberSession
+	hop       wire.NID
+	checking  int // bytes of the hop's share
 	work      Work
 	replyID   uint64
 	bigEndian bool
@@ -45,7 +51,7 @@ type servedRPC struct {
 	checked   []byte
 }
 
-func (s *testServer) prepare() (err error) {
+func (s *testServer) prepare(session *memberSession) (err error) {
 	node := s.member.node
 	if s.source == nil {
 		if s.source, err = node.Alloc(wire.MTU); err != nil {
@@ -58,7 +64,7 @@ func (s *testServer) prepare() (err error) {
 			return err
 		}
 	}
-	s.serving.Store(true)
+	s.serving.Store(session)
 	return nil
 }
 
@@ -77,18 +83,26 @@ func (s *testServer) close() (err error) {
 	return err
 }
 
-func (s *testServer) take() *servedRPC {
+// take returns nil if there is no test, or hop has all the RPCs that it may.
+func (s *testServer) take(hop wire.NID) (r *servedRPC) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.serving.Load() || len(s.all)-len(s.spare) >= maxServed {
+	session := s.serving.Load()
+	if session == nil || !s.served.take(hop, 1, maxServed) {
 		return nil
 	}
 	s.busy.Add(1)
 	if last := len(s.spare) - 1; last >= 0 {
-		r := s.spare[last]
-		s.spare = s.spare[:last]
-		return r
+		r, s.spare = s.spare[last], s.spare[:last]
+		s.idleBytes -= len(r.checked)
+	} else {
+		r = s.newRPC()
 	}
+	r.session, r.hop = session, hop
+	return r
+}
+
+func (s *testServer) newRPC() *servedRPC {
 	r := &servedRPC{server: s}
 	r.moved, r.replied = r.bulkMoved, func(*transport.Op) { s.give(r) }
 	s.all = append(s.all, r)
@@ -97,10 +111,13 @@ func (s *testServer) take() *servedRPC {
 
 func (s *testServer) give(r *servedRPC) {
 	s.mu.Lock()
-	if s.checkedBytes > keptBytes {
-		s.checkedBytes -= len(r.checked)
+	s.served.give(r.hop, 1)
+	s.checking.give(r.hop, r.checking)
+	if s.idleBytes+len(r.checked) > keptBytes {
 		r.checked = nil
 	}
+	s.idleBytes += len(r.checked)
+	r.session, r.checking = nil, 0
 	s.spare = append(s.spare, r)
 	s.mu.Unlock()
 	s.busy.Done()
@@ -110,13 +127,12 @@ func (s *testServer) give(r *servedRPC) {
 func (s *testServer) roomToCheck(r *servedRPC) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	more := r.work.Size - len(r.checked)
-	if more > 0 {
-		if s.checkedBytes+more > maxCheckedBytes {
-			return false
-		}
-		s.checkedBytes += more
-		r.checked = make([]byte, r.work.Size)
+	size := max(r.work.Size, len(r.checked))
+	if !s.checking.take(r.hop, size, maxCheckedBytes) {
+		return false
+	}
+	if r.checking = size; size > len(r.checked) {
+		r.checked = make([]byte, size)
 	}
 	return true
 }
@@ -124,7 +140,7 @@ func (s *testServer) roomToCheck(r *servedRPC) bool {
 func (s *testServer) serve(request *srpc.Message, back *transport.Request) {
 	var r *servedRPC
 	if request.Service != srpc.Ping || request.Magic == srpc.PingMagic {
-		r = s.take()
+		r = s.take(back.Via)
 	}
 	if r == nil {
 		s.member.counts.dropped.Add(1)
@@ -190,6 +206,9 @@ func (r *servedRPC) bulkMoved(op *transport.Op) {
 
 func (r *servedRPC) answer(status srpc.Status) {
 	m := r.server.member
+	if s := r.session; status == srpc.OK && s.id.Leased() && s.isConsole(r.op.Target) {
+		s.silence.Store(0) // its keepalives may be waiting behind its own load
+	}
 	r.reply.Status = status
 	r.reply.Encode(&r.data)
 	r.op.MatchBits, r.op.Data, r.op.Done = r.replyID, r.data[:], r.replied

@@ -5,7 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -16,32 +16,34 @@ import (
 )
 
 const (
-	// MaxConcurrency is the most RPCs that a member keeps under way to one server.
-	MaxConcurrency = 1024
-
-	keepaliveEvery = 20 * time.Second
-	askedAtOnce    = 64
-	theBatch       = 1
-	forever        = ^uint32(0)
-
-	// A kernel client allocates the bulk of all its RPCs at once, with no limit of
-	// its own, and cannot swap it.
-	maxClientBytes = 4 << 30
+	askedAtOnce = 64
+	pollEvery   = 50 * time.Millisecond
+	forever     = ^uint32(0)
 )
 
-// ErrBusy means that a node is in someone else's session, which is left alone.
-var ErrBusy = errors.New("busy with another selftest session")
+var (
+	// ErrBusy means that a node is in someone else's session, which is left alone.
+	ErrBusy = errors.New("busy with another selftest session")
+	// ErrNotMember means that a node answers pings, but ignores or refuses this console.
+	ErrNotMember = errors.New("not a selftest member")
+)
 
-// A Session holds a set of nodes for one console, with one batch of tests.
+// A Session holds a set of nodes for one console. Counters, Abandon and Token may be
+// called at any time, and the other methods one at a time.
 type Session struct {
 	node    *transport.Node
 	id      srpc.SessionID
 	timeout time.Duration
 
-	mu      sync.Mutex
-	claimed []wire.NID // every node that may have heard MAKE_SESSION
-	clients []wire.NID
+	batch   uint64
+	ran     bool       // the batch has been run, so Add begins the next
+	clients []wire.NID // of the batch
+	running bool
 
+	mu      sync.Mutex
+	claimed map[wire.NID]*claim // every node that may have heard MAKE_SESSION
+
+	alive         context.Context
 	stopKeepalive context.CancelFunc
 	keepalive     sync.WaitGroup
 }
@@ -58,22 +60,23 @@ func Open(ctx context.Context, node *transport.Node, members []wire.NID, timeout
 	if err != nil {
 		return nil, err
 	}
-	s := &Session{node: node, id: srpc.SessionID{NID: self, Stamp: rand.Uint64() >> 1}, timeout: timeout}
-	var alive context.Context
-	alive, s.stopKeepalive = context.WithCancel(context.WithoutCancel(ctx))
-	if err := cmp.Or(s.each(ctx, distinct(members), s.claim), ctx.Err()); err != nil {
+	s := &Session{node: node, id: srpc.NewLeasedSessionID(self), timeout: timeout, batch: 1, claimed: make(map[wire.NID]*claim)}
+	s.alive, s.stopKeepalive = context.WithCancel(context.WithoutCancel(ctx))
+	if err := cmp.Or(each(ctx, distinct(members), s.claim), ctx.Err()); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
-	s.keepalive.Go(func() { s.keepAlive(alive) })
 	return s, nil
 }
+
+// Token identifies the session to [Member.SessionOf].
+func (s *Session) Token() uint64 { return s.id.Stamp }
 
 func distinct(nids []wire.NID) []wire.NID {
 	return slices.Compact(slices.SortedFunc(slices.Values(nids), wire.NID.Compare))
 }
 
 // each runs one step on many nodes at once, and names those where it failed.
-func (s *Session) each(ctx context.Context, nids []wire.NID, step func(context.Context, wire.NID) error) error {
+func each(ctx context.Context, nids []wire.NID, step func(context.Context, wire.NID) error) error {
 	errs := make([]error, len(nids))
 	room := make(chan struct{}, askedAtOnce)
 	var all sync.WaitGroup
@@ -81,8 +84,6 @@ func (s *Session) each(ctx context.Context, nids []wire.NID, step func(context.C
 		room <- struct{}{}
 		all.Go(func() {
 			defer func() { <-room }()
-			ctx, cancel := context.WithTimeout(ctx, s.timeout)
-			defer cancel()
 			if err := step(ctx, nid); err != nil {
 				errs[i] = fmt.Errorf("selftest on %s: %w", nid, err)
 			}
@@ -92,179 +93,161 @@ func (s *Session) each(ctx context.Context, nids []wire.NID, step func(context.C
 	return errors.Join(errs...)
 }
 
-func (s *Session) ask(ctx context.Context, to wire.NID, m srpc.Message, bulk []byte) (srpc.Message, error) {
-	m.Session = s.id
-	return ask(ctx, s.node, to, m, bulk)
+// on returns this console's side of the session on one member.
+func (s *Session) on(nid wire.NID) remote {
+	return remote{node: s.node, nid: nid, id: s.id, features: srpc.FeatureBulkLength, timeout: s.timeout}
 }
 
 func (s *Session) claim(ctx context.Context, nid wire.NID) error {
-	if _, err := s.node.Discover(ctx, nid); err != nil { // tells a dead node from one without the module
-		return err
-	}
-	if err := ctx.Err(); err != nil {
+	r := s.on(nid)
+	info, err := r.discover(ctx)
+	if err != nil {
 		return err
 	}
 	// Were this cut short, REMOVE_SESSION could overtake it on another rail.
-	patient, cancel := context.WithTimeout(context.WithoutCancel(ctx), s.timeout)
-	defer cancel()
-	reply, err := s.ask(patient, nid, srpc.Message{Service: srpc.MakeSession, Name: "lnet-bench"}, nil)
+	reply, err := r.ask(context.WithoutCancel(ctx), srpc.Message{Service: srpc.MakeSession, Name: "lnet-bench"}, nil)
 	var refused srpc.Status
 	if !errors.As(err, &refused) {
 		s.mu.Lock()
-		s.claimed = append(s.claimed, nid)
+		s.claimed[nid] = &claim{kernel: !info.Native, unconfirmed: err != nil}
 		s.mu.Unlock()
 	}
-	if refused == srpc.Busy {
-		return fmt.Errorf("%w, %q of %s; end it there, or wait for its timeout", ErrBusy, reply.Name, wire.NIDFromUint64(reply.Session.NID))
+	switch {
+	case refused == srpc.Busy:
+		return fmt.Errorf("%w, %q of %s; if that is stale, run 'lnet bench end-session %s'", ErrBusy, reply.Name, wire.NIDFromUint64(reply.Session.NID), nid)
+	case err != nil:
+		return notMember(err)
+	case reply.Timeout > 0: // zero is a session that never expires
+		s.keepalive.Go(func() { s.keepAlive(r, time.Duration(reply.Timeout)*time.Second) })
+	}
+	return nil
+}
+
+// notMember explains the failure of the first request to a node that answers pings.
+func notMember(err error) error {
+	switch {
+	case errors.Is(err, errNoAnswer):
+		return fmt.Errorf("%w: %w; is the lnet_selftest module loaded there, or lnet serve --selftest running?", ErrNotMember, err)
+	case errors.Is(err, srpc.NotPermitted):
+		return fmt.Errorf("%w: %w", ErrNotMember, err)
 	}
 	return err
 }
 
-func (s *Session) keepAlive(ctx context.Context) {
-	ticker := time.NewTicker(keepaliveEvery)
+// keepAlive renews one member's session four times in its lifetime. It does not wait
+// for a renewal that may have been lost before it sends the next.
+func (s *Session) keepAlive(r remote, lifetime time.Duration) {
+
+	ticker := time.NewTicker(lifetime / 4)
 	defer ticker.Stop()
+	r.timeout = lifetime
 	for {
 		select {
-		case <-ctx.Done():
+		case <-s.alive.Done():
 			return
 		case <-ticker.C:
+			// A node that has gone shows itself in the test.
+			s.keepalive.Go(func() { _, _ = r.ask(s.alive, srpc.Message{Service: srpc.Debug}, nil) })
 		}
-		// A node that has gone shows itself in the test.
-		_ = s.each(ctx, s.claimed, func(ctx context.Context, nid wire.NID) error {
-			_, err := s.ask(ctx, nid, srpc.Message{Service: srpc.Debug}, nil)
-			return err
-		})
 	}
 }
 
-// Close ends the session on every member, which aborts its tests. A member that
-// cannot be reached ends it by itself after 100 seconds.
-func (s *Session) Close() error {
-	s.stopKeepalive()
-	s.keepalive.Wait()
-	claimed := s.claimed
-	s.claimed = nil
-	return s.each(context.Background(), claimed, func(ctx context.Context, nid wire.NID) error {
-		// Two NIDs of one node took a reference each, and each gives one back here.
-		_, err := s.ask(ctx, nid, srpc.Message{Service: srpc.RemoveSession}, nil)
-		if err == nil || errors.Is(err, srpc.NoSession) || errors.Is(err, srpc.Busy) {
-			return nil
-		}
-		return fmt.Errorf("ending the session: %w", err)
-	})
-}
-
-// Serve makes the servers ready for about that many RPCs of work at once.
+// Serve makes the servers ready for about that many RPCs of work at once. Call it
+// only while they carry no selftest load, which could halt a kernel.
 func (s *Session) Serve(ctx context.Context, servers []wire.NID, work Work, concurrent int) error {
 	if err := work.Validate(); err != nil {
 		return err
 	}
-	m := testMessage(work, 1)
+	m := s.testMessage(work, 1)
 	m.Loop = uint32(min(max(concurrent, 1), 1<<20))
-	return s.each(ctx, distinct(servers), func(ctx context.Context, nid wire.NID) error {
-		_, err := s.ask(ctx, nid, m, nil)
+	return each(ctx, distinct(servers), func(ctx context.Context, nid wire.NID) error {
+		if err := s.noteIdleLevel(ctx, nid); err != nil {
+			return err
+		}
+		_, err := s.on(nid).ask(ctx, m, nil)
 		return err
 	})
 }
 
-func testMessage(work Work, concurrency int) srpc.Message {
-	m := srpc.Message{Service: srpc.Test, BatchID: theBatch, Tested: work.service(), Concurrency: uint32(concurrency), Loop: forever}
+func (s *Session) testMessage(work Work, concurrency int) srpc.Message {
+	m := srpc.Message{Service: srpc.Test, BatchID: s.batch, Tested: work.service(), Concurrency: uint32(concurrency), Loop: forever}
 	work.describe(&m)
 	return m
 }
 
-// Test is work between two groups of members.
-type Test struct {
-	Work
-	Clients, Servers []wire.NID
-	// Each group of Distribute clients uses the next Span servers, as in lst's
-	// --distribute D:S. Zero means one.
-	Distribute, Span int
-	// Concurrency is how many RPCs a client keeps under way to each of its servers.
-	Concurrency int
-}
-
-// ServersOf returns the servers of the i-th client.
-func (t *Test) ServersOf(i int) []wire.NID {
-	span := max(t.Span, 1)
-	servers := make([]wire.NID, span)
-	for j := range servers {
-		servers[j] = t.Servers[(i/max(t.Distribute, 1)*span+j)%len(t.Servers)]
-	}
-	return servers
-}
-
-// Validate refuses a test that cannot be run, or would halt a kernel.
-func (t *Test) Validate() error {
-	switch {
-	case len(t.Clients) == 0 || len(t.Servers) == 0:
-		return errors.New("a test needs clients and servers")
-	case len(distinct(t.Clients)) != len(t.Clients):
-		return errors.New("a client is listed twice")
-	case t.Concurrency < 1 || t.Concurrency > MaxConcurrency:
-		return fmt.Errorf("selftest keeps 1 to %d RPCs under way, not %d", MaxConcurrency, t.Concurrency)
-	case t.Distribute < 0 || t.Span < 0 || t.Span > min(len(t.Servers), srpc.MaxDestinations):
-		return fmt.Errorf("cannot distribute %d:%d over %d servers (a client takes at most %d)", t.Distribute, t.Span, len(t.Servers), srpc.MaxDestinations)
-	case t.Kind != Ping && int64(max(t.Span, 1)*t.Concurrency)*int64(t.Size) > maxClientBytes:
-		return errors.New("each client would hold over 4 GiB of bulk; lower the depth, the size or its number of servers")
-	}
-	for _, server := range t.Servers {
-		if _, err := nid64(server); err != nil {
-			return err
-		}
-	}
-	return t.Work.Validate()
-}
-
-// Add gives the members a test, which runs from Run until Stop.
+// Add gives the members a test. Run starts those that were added since the last Run
+// or, if there are none, the same ones again.
 func (s *Session) Add(ctx context.Context, t Test) error {
 	if err := t.Validate(); err != nil {
 		return err
 	}
-	if err := s.Serve(ctx, t.Servers, t.Work, len(t.Clients)*t.Concurrency); err != nil {
-		return err
+	if s.running {
+		return errors.New("stop the running tests before adding one")
+	}
+	if s.ran {
+		s.batch, s.ran, s.clients = s.batch+1, false, nil
+	}
+	if !t.Served {
+		if err := s.Serve(ctx, t.Servers, t.Work, len(t.Clients)*t.Concurrency); err != nil {
+			return err
+		}
 	}
 	s.clients = distinct(append(s.clients, t.Clients...))
-	return s.each(ctx, t.Clients, func(ctx context.Context, nid wire.NID) error {
-		const page = 4096 // a kernel may ask for all of it
-		list := make([]byte, 0, page)
-		servers := t.ServersOf(slices.Index(t.Clients, nid))
+	places := make(map[wire.NID]int)
+	for i, nid := range t.Clients {
+		places[nid] = i
+	}
+	return each(ctx, t.Clients, func(ctx context.Context, nid wire.NID) error {
+		var list []byte
+		servers := t.ServersOf(places[nid])
 		for _, server := range servers {
 			list = srpc.AppendDestination(list, wire.ProcessID{NID: server, PID: wire.LustrePID})
 		}
-		m := testMessage(t.Work, t.Concurrency)
+		m := s.testMessage(t.Work, t.Concurrency)
 		m.IsClient, m.Destinations = true, uint32(len(servers))
-		_, err := s.ask(ctx, nid, m, list[:page])
-		return err
+		// A kernel logs an error if its list is withdrawn before it has fetched it.
+		_, err := s.on(nid).ask(context.WithoutCancel(ctx), m, list)
+		return cmp.Or(err, ctx.Err())
 	})
 }
 
-func (s *Session) batch(ctx context.Context, nid wire.NID, operation uint32) (active uint32, err error) {
-	reply, err := s.ask(ctx, nid, srpc.Message{Service: srpc.Batch, BatchID: theBatch, Operation: operation}, nil)
-	return reply.Active, err
-}
-
-// Run starts the tests.
+// Run starts the tests, which go on until Stop.
 func (s *Session) Run(ctx context.Context) error {
-	return s.each(ctx, s.clients, func(ctx context.Context, nid wire.NID) error {
-		_, err := s.batch(ctx, nid, srpc.BatchRun)
+	s.ran, s.running = true, true
+	return each(ctx, s.clients, func(ctx context.Context, nid wire.NID) error {
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		// Were this cut short, the request to stop could overtake it on another rail.
+		_, err := s.on(nid).control(context.WithoutCancel(ctx), srpc.Message{BatchID: s.batch, Operation: srpc.BatchRun})
 		return err
 	})
 }
 
 // Stop lets the RPCs under way finish, and returns once every client is idle.
-func (s *Session) Stop(ctx context.Context) error {
-	return s.each(ctx, s.clients, func(ctx context.Context, nid wire.NID) error {
-		_, err := s.batch(ctx, nid, srpc.BatchStop)
-		for err == nil {
-			var active uint32
-			if active, err = s.batch(ctx, nid, srpc.BatchQuery); active == 0 {
-				break
-			}
-			time.Sleep(50 * time.Millisecond)
-		}
+func (s *Session) Stop(ctx context.Context) error { return s.stop(ctx, false) }
+
+// Abort is Stop for RPCs that will not finish, such as those to a dead server. A
+// kernel logs each as an error.
+func (s *Session) Abort(ctx context.Context) error { return s.stop(ctx, true) }
+
+func (s *Session) stop(ctx context.Context, abort bool) error {
+	err := each(ctx, s.clients, func(ctx context.Context, nid wire.NID) error {
+		err := s.on(nid).stop(ctx, abort, s.batch)
+		s.update(nid, func(c *claim) { c.mayBeRunning = err != nil })
 		return err
 	})
+	s.running = false
+	if abort || err != nil {
+		s.Abandon(s.members()...)
+	}
+	return err
+}
+
+func (s *Session) members() []wire.NID {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.SortedFunc(maps.Keys(s.claimed), wire.NID.Compare)
 }
 
 // Counters are a member's totals. The counts wrap at 2^32, so take differences.
@@ -279,10 +262,9 @@ type Counters struct {
 // those that it got.
 func (s *Session) Counters(ctx context.Context, members []wire.NID) (map[wire.NID]Counters, error) {
 	all := make(map[wire.NID]Counters)
-	err := s.each(ctx, distinct(members), func(ctx context.Context, nid wire.NID) error {
-		reply, err := s.ask(ctx, nid, srpc.Message{Service: srpc.QueryStat}, nil)
+	err := each(ctx, distinct(members), func(ctx context.Context, nid wire.NID) error {
+		c, err := s.on(nid).counters(ctx)
 		if err == nil {
-			c := &reply.Counters
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			all[nid] = Counters{time.Duration(c.RunningMillis) * time.Millisecond, c.RPCsSent, c.BRWErrors + c.PingErrors}

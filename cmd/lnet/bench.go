@@ -91,7 +91,7 @@ Every combination of --op, --size and --depth is measured in turn.`,
 	for _, pair := range [][]string{{"time", "count"}, {"one-rail", "all-rails"}, {"duplex", "op"}, {"json", "csv"}} {
 		cmd.MarkFlagsMutuallyExclusive(pair...)
 	}
-	cmd.AddCommand(newCompareCommand())
+	cmd.AddCommand(newCompareCommand(), newEndSessionCommand())
 	return cmd
 }
 

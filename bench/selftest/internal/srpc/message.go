@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math/bits"
+	"math/rand/v2"
 )
 
 // Size is the length of every request and reply.
@@ -72,6 +73,9 @@ const (
 	CheckNone   = 1
 	CheckSimple = 2
 	CheckFull   = 3
+	// CheckDiscard, new after 2.17, is CheckNone with leave to drop the data. It must
+	// never be sent: 2.16 and 2.17 halt on any BRW request that they refuse.
+	CheckDiscard = 4
 )
 
 // Status is a positive Linux errno, whatever the host's own numbers are.
@@ -112,6 +116,18 @@ func (s Status) Error() string {
 
 // SessionID is a console's 64-bit NID and a stamp.
 type SessionID struct{ NID, Stamp uint64 }
+
+// leaseMark fills the top of the stamp of a console that renews its sessions every
+// few seconds. A kernel's stamp is its uptime in milliseconds, and never has it.
+const leaseMark, leaseShift = 0x6c67, 48
+
+// NewLeasedSessionID returns a fresh id that Leased recognises.
+func NewLeasedSessionID(nid uint64) SessionID {
+	return SessionID{nid, leaseMark<<leaseShift | rand.Uint64N(1<<leaseShift)}
+}
+
+// Leased reports whether the session's console is one of ours.
+func (id SessionID) Leased() bool { return id.Stamp>>leaseShift == leaseMark }
 
 // NoSessionID is the id that a node without a session gives.
 func NoSessionID() SessionID { return SessionID{^uint64(0), ^uint64(0)} }
