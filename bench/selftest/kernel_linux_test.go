@@ -172,9 +172,11 @@ func (l kernelLab) testRefusal(t *testing.T) {
 	running := l.us.Start(t, l.benchArgs(l.nid(1)+" --selftest --op ping --rate 5 --time 10m")...)
 	defer running.Stop(t)
 	running.WaitFor(t, "p99")
-	out := l.kernel.Sh(t, "export LST_SESSION=9; lst new_session refused; lst add_group g "+l.nid(1)+" "+l.nid(4)+
-		" 2>&1 || true; lst ping --nodes "+l.nid(1)+" "+l.nid(4)+"; lst end_session")
-	if !strings.Contains(out, "not permitted") || !strings.Contains(out, "Busy") {
+	out := l.kernel.Sh(t, `export LST_SESSION=9
+		lst new_session refused
+		for nid in `+l.nid(1)+" "+l.nid(4)+`; do lst add_group g $nid 2>&1 || true; lst ping --nodes $nid 2>&1 || true; done
+		lst end_session`)
+	if !strings.Contains(out, "not permitted") || !strings.Contains(out, "resource busy") {
 		t.Errorf("lst printed:\n%s", out)
 	}
 }
