@@ -11,8 +11,8 @@ import (
 	"strings"
 	"text/tabwriter"
 	"time"
-	"unicode"
 
+	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/internal/units"
 )
 
@@ -27,20 +27,11 @@ func (r *Result) label() string {
 
 // opName has selftest's word too, which users of lst know.
 func (r *Result) opName() string {
-	name := printable(string(r.Op))
+	name := escape.Line(string(r.Op))
 	if word := map[Op]string{Put: "/write", Get: "/read"}[r.Op]; r.Protocol == "selftest" {
 		name += word
 	}
 	return name
-}
-
-// printable escapes whatever could act on a terminal.
-func printable(text string) string {
-	if !strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar }) {
-		return text
-	}
-	quoted := strconv.Quote(text)
-	return quoted[1 : len(quoted)-1]
 }
 
 func microseconds(us float64) string { return units.Duration(time.Duration(us * 1e3)) }
@@ -86,7 +77,7 @@ func (r *Result) cells() []string {
 		latency = []string{microseconds(l.P50), microseconds(l.P99), microseconds(l.P999), microseconds(l.Max)}
 	}
 	return slices.Concat(
-		[]string{r.opName(), printable(r.Direction), size, strconv.Itoa(r.Depth), bandwidth, messageRate(r.MessagesPerSecond)},
+		[]string{r.opName(), escape.Line(r.Direction), size, strconv.Itoa(r.Depth), bandwidth, messageRate(r.MessagesPerSecond)},
 		latency, []string{cpu, strconv.FormatInt(r.Resends, 10), strconv.FormatInt(r.Errors, 10)})
 }
 
@@ -95,7 +86,7 @@ const maxListed = 16
 
 // notes returns what a table has no column for.
 func (r *Result) notes() (notes []string) {
-	add := func(format string, args ...any) { notes = append(notes, printable(fmt.Sprintf(format, args...))) }
+	add := func(format string, args ...any) { notes = append(notes, escape.Line(fmt.Sprintf(format, args...))) }
 	if r.Partial {
 		add("PARTIAL: %s", r.Error)
 	}
@@ -194,7 +185,7 @@ func (r *Report) WriteCSV(w io.Writer) error {
 
 // inert keeps a spreadsheet from taking text for a formula.
 func inert(text string) string {
-	text = printable(text)
+	text = escape.Line(text)
 	if strings.ContainsAny(cmp.Or(strings.TrimSpace(text), " ")[:1], "=+-@") {
 		return "'" + text
 	}

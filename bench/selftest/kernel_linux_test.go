@@ -56,7 +56,7 @@ func TestAgainstKernels(t *testing.T) {
 		l.us = vmtest.Boot(t, lab, "us")
 		l.us.Plug(t, sw, "10.0.0.1/24", "10.0.0.3/24", "10.0.0.4/24")
 		l.us.SoftRoCE(t, "eth0")
-		guest := vmtest.Boot(t, lab, "kernel")
+		guest := vmtest.BootDebug(t, lab, "kernel")
 		guest.Plug(t, sw, "10.0.0.2/24")
 		guest.SoftRoCE(t, "eth0")
 		l.kernel = guest.LoadLNet(t, release, nil)
@@ -82,6 +82,7 @@ func TestAgainstKernels(t *testing.T) {
 				member.Stop(t)
 			})
 		}
+		l.kernel.Unload(t, ownCopyWarning)
 	})
 }
 

@@ -3,18 +3,15 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"net"
 	"slices"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lnetgo/lnetgo/bench"
+	"github.com/lnetgo/lnetgo/bench/selftest"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/benchnode"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/fleet"
-	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
-	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -24,136 +21,49 @@ func (b *benchCommand) runAgainst(cmd *cobra.Command, targets []wire.NID) error 
 	if err != nil {
 		return err
 	}
-	nodes, err := b.startWorkers(cmd, targets)
-	defer closeAll(nodes)
+	workers, err := b.startWorkers(cmd, targets)
 	if err != nil {
 		return err
 	}
+	defer workers.Close()
 	return b.measureAll(cmd, specs, func(ctx context.Context, _ int, spec bench.Spec) ([]bench.Result, error) {
-		return runOn(nodes)(ctx, spec)
+		return workers.Run(ctx, spec)
 	})
 }
 
-func runOn(nodes []*transport.Node) fleet.Runner {
-	return func(ctx context.Context, spec bench.Spec) ([]bench.Result, error) {
-		spec.Ports = portReader(nodes[0].NIDs())
-		return bench.Run(ctx, spec, nodes...)
-	}
-}
-
-func closeAll(nodes []*transport.Node) {
-	for _, node := range nodes {
-		node.Close()
-	}
-}
-
-func isRDMA(ni transport.Interface) bool { return ni.NID.Net().Type() == wire.O2IB }
-
-// startWorkers gives each worker a node. An o2ib NID has one owner, so there they
-// share a node that has a connection for each.
-func (b *benchCommand) startWorkers(cmd *cobra.Command, targets []wire.NID) (nodes []*transport.Node, err error) {
+func (b *benchCommand) startWorkers(cmd *cobra.Command, targets []wire.NID) (benchnode.Workers, error) {
 	plan, err := b.plan(cmd, targets...)
+	if err == nil && b.allRails {
+		err = benchnode.AddRails(cmd.Context(), plan, targets, b.timeout)
+	}
 	if err != nil {
 		return nil, err
 	}
-	if b.allRails {
-		if err := b.addRails(cmd.Context(), plan, targets); err != nil {
-			return nil, err
-		}
-	}
 	plan.Listen = b.listen
-	return b.startPlan(cmd.Context(), plan, slices.ContainsFunc(plan.Interfaces, isRDMA))
+	return benchnode.Start(cmd.Context(), plan, b.workers)
 }
 
-func (b *benchCommand) startPlan(ctx context.Context, plan *plan.Plan, shared bool) (nodes []*transport.Node, err error) {
-	if shared && b.workers > 1 {
-		plan.TCP.ConnsPerPeer = cmp.Or(plan.TCP.ConnsPerPeer, b.workers)
-		plan.RDMA.ConnsPerPeer = cmp.Or(plan.RDMA.ConnsPerPeer, b.workers)
-	}
-	for len(nodes) < b.workers {
-		node, err := plan.Start(ctx)
-		if err != nil {
-			return nodes, err
-		}
-		if shared {
-			return slices.Repeat([]*transport.Node{node}, b.workers), nil
-		}
-		nodes = append(nodes, node)
-	}
-	return nodes, nil
-}
-
-// addRails asks the targets for their NIDs, and plans a local NI for each that
-// this host has a route to.
-func (b *benchCommand) addRails(ctx context.Context, plan *plan.Plan, targets []wire.NID) error {
-	scout, err := plan.Start(ctx)
-	if err != nil {
-		return err
-	}
-	defer scout.Close()
-	for _, target := range targets {
-		ctx, cancel := context.WithTimeout(ctx, b.timeout)
-		info, err := scout.Ping(ctx, target)
-		cancel()
-		if err != nil {
-			return err
-		}
-		for _, ni := range info.NIs {
-			if source, err := plan.SourceFor(ni.NID); err == nil {
-				if err := plan.AddNIDs(source); err != nil {
-					return err
-				}
-			}
-		}
-	}
-	return nil
-}
-
-// runAlone loads a peer in this process, on the loopback and a free port.
+// runAlone loads a peer in this process.
 func (b *benchCommand) runAlone(cmd *cobra.Command) error {
 	if len(b.NIDs) > 0 || b.Networks != "" || b.ConfigFile != "" || b.listen {
 		return usagef("give the NID to load; without one, bench uses only the loopback")
 	}
-	self := wire.MustParseNID("127.0.0.1@tcp")
-	if _, err := b.sweep([]wire.NID{self}, b.checkSpec); err != nil {
+	targets := []wire.NID{benchnode.Loopback()}
+	if _, err := b.sweep(targets, b.checkSpec); err != nil {
 		return err
 	}
-	peer, err := b.startLoopbackPeer(cmd, self)
-	if err != nil {
-		return err
+	var member *selftest.MemberConfig
+	if b.spec.Selftest {
+		member = new(selftest.MemberConfig)
 	}
-	defer peer.Close()
-	stop, err := serveBenchmarks(peer, b.spec.Selftest, wire.NIDList{}, nil)
+	port, stop, err := benchnode.ServeLoopback(cmd.Context(), b.options(cmd), member)
 	if err != nil {
 		return err
 	}
 	defer stop()
+	b.Port = port
 	b.say(cmd, "no NID given: loading a peer in this process, over the loopback")
-	return b.runAgainst(cmd, []wire.NID{self})
-}
-
-func (b *benchCommand) startLoopbackPeer(cmd *cobra.Command, self wire.NID) (*transport.Node, error) {
-	const tries = 5 // another process can take a free port before we do
-	chosen := b.Port != 0
-	for try := 1; ; try++ {
-		if !chosen {
-			probe, err := net.Listen("tcp", "127.0.0.1:0")
-			if err != nil {
-				return nil, withStatus(exitHost, err)
-			}
-			b.Port = probe.Addr().(*net.TCPAddr).Port
-			probe.Close()
-		}
-		plan, err := b.plan(cmd, self)
-		if err != nil {
-			return nil, err
-		}
-		plan.Listen = true
-		peer, err := plan.Start(cmd.Context())
-		if chosen || try == tries || !errors.Is(err, lnd.ErrInUse) {
-			return peer, err
-		}
-	}
+	return b.runAgainst(cmd, targets)
 }
 
 // runGroup is the console of selftest nodes that load each other.
@@ -170,13 +80,13 @@ func (b *benchCommand) runGroup(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	nodes, err := b.startWorkers(cmd, slices.Concat(clients, servers))
-	defer closeAll(nodes)
+	console, err := b.startWorkers(cmd, slices.Concat(clients, servers))
 	if err != nil {
 		return err
 	}
+	defer console.Close()
 	return b.measureAll(cmd, specs, func(ctx context.Context, _ int, spec bench.Spec) ([]bench.Result, error) {
-		return bench.RunGroup(ctx, group(spec), nodes[0])
+		return bench.RunGroup(ctx, group(spec), console[0])
 	})
 }
 
@@ -190,43 +100,21 @@ func (b *benchCommand) runFleet(cmd *cobra.Command, job *fleet.Job) error {
 	if err != nil {
 		return err
 	}
-	job.Port = cmp.Or(b.Port, job.Port)
-	b.Port = job.Port
-	nodes, err := b.startRank(cmd, job)
-	defer closeAll(nodes)
+	workers, stop, err := job.Start(ctx, b.options(cmd), b.workers, nil)
 	if err != nil {
-		return fmt.Errorf("%s: %w", job.Hosts[job.Rank], err)
-	}
-	stop, err := serveBenchmarks(nodes[0], false, wire.NIDList{}, nil)
-	if err != nil {
-		return fmt.Errorf("%s: %w", job.Hosts[job.Rank], err)
+		return err
 	}
 	defer stop()
 	if job.Rank > 0 {
-		return fleet.Follow(ctx, job, nodes[0].ID().NID, specs, runOn(nodes))
+		return fleet.Follow(ctx, job, workers[0].ID().NID, specs, workers.Run)
 	}
-	leader, err := fleet.Lead(ctx, job, nodes[0].ID().NID)
+	leader, err := fleet.Lead(ctx, job, workers[0].ID().NID)
 	if err != nil {
 		return err
 	}
 	defer leader.Close()
 	b.say(cmd, fmt.Sprintf("%d nodes have joined, on port %d", len(job.Hosts), job.Port))
 	return b.measureAll(cmd, specs, func(ctx context.Context, index int, spec bench.Spec) ([]bench.Result, error) {
-		return leader.Measure(ctx, index, spec, b.allPairs, runOn(nodes))
+		return leader.Measure(ctx, index, spec, b.allPairs, workers.Run)
 	})
-}
-
-// startRank runs a full node. Unless NIs are named, it takes the one that routes
-// to the other tasks' hosts.
-func (b *benchCommand) startRank(cmd *cobra.Command, job *fleet.Job) ([]*transport.Node, error) {
-	neighbour, err := job.Neighbour(cmd.Context())
-	if err != nil {
-		return nil, withStatus(exitHost, err)
-	}
-	plan, err := b.plan(cmd, neighbour)
-	if err != nil {
-		return nil, err
-	}
-	plan.Listen = true
-	return b.startPlan(cmd.Context(), plan, true)
 }

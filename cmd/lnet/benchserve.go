@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/lnetgo/lnetgo/bench"
 	"github.com/lnetgo/lnetgo/bench/selftest"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/benchnode"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -40,34 +40,14 @@ func (s *benchServices) start(node *transport.Node, logger *slog.Logger) (stop f
 	if err != nil {
 		return nil, err
 	}
-	consoles := wire.MustParseNIDList(strings.Join(s.consoles, " ")) // each part has been parsed
-	stopServing, err := serveBenchmarks(node, s.selftest, consoles, logger)
+	var member *selftest.MemberConfig
+	if s.selftest { // each part of the list has been parsed
+		member = &selftest.MemberConfig{Consoles: wire.MustParseNIDList(strings.Join(s.consoles, " ")), Logger: logger}
+	}
+	stopServing, err := benchnode.Serve(node, member)
 	if err != nil {
 		restore()
 		return nil, err
 	}
 	return func() { stopServing(); restore() }, nil
-}
-
-// serveBenchmarks makes node a target. The function that it returns closes the node.
-func serveBenchmarks(node *transport.Node, withSelftest bool, consoles wire.NIDList, logger *slog.Logger) (stop func(), err error) {
-	responder, err := bench.Serve(node)
-	if err != nil {
-		return nil, err
-	}
-	var member *selftest.Member
-	stop = func() {
-		if member != nil {
-			member.Close()
-		}
-		node.Close()
-		responder.Close()
-	}
-	if withSelftest {
-		if member, err = selftest.Serve(node, selftest.MemberConfig{Consoles: consoles, Logger: logger}); err != nil {
-			stop()
-			return nil, err
-		}
-	}
-	return stop, nil
 }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/bench"
+	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -162,7 +163,7 @@ func (l *Leader) round(ctx context.Context, index int, spec bench.Spec, step int
 	for rank, outcome := range outcomes {
 		parts = append(parts, outcome.Results)
 		if outcome.Error != "" {
-			errs = append(errs, fmt.Errorf("rank %d on %s: %s", rank, l.job.Hosts[rank], strings.Trim(strconv.Quote(outcome.Error), `"`)))
+			errs = append(errs, fmt.Errorf("rank %d on %s: %s", rank, l.job.Hosts[rank], escape.Line(outcome.Error)))
 		}
 		if len(outcome.Results) == 0 {
 			lost = append(lost, bench.Pair{From: l.nids[rank], To: l.nids[(rank+step)%len(l.nids)], Error: outcome.Error})

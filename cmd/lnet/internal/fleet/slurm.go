@@ -67,8 +67,8 @@ func (j *Job) Address(ctx context.Context, rank int) string {
 	return j.Hosts[rank]
 }
 
-// Neighbour returns a NID, on tcp, that leads this rank to the others' network.
-func (j *Job) Neighbour(ctx context.Context) (wire.NID, error) {
+// neighbour returns a NID, on tcp, that leads this rank to the others' network.
+func (j *Job) neighbour(ctx context.Context) (wire.NID, error) {
 	var errs []error
 	for rank := range min(len(j.Hosts), 4) { // a sick host may have no address
 		if rank == j.Rank {
