@@ -104,6 +104,9 @@ type NI interface {
 type Info struct {
 	// Device is the name of the network interface, such as eth0 or ib0.
 	Device string
+	// Verbs says what carries an o2ib NI: "kernel" for an RDMA device, and "udp" or
+	// "xdp" for RoCE in software. It is empty on other networks.
+	Verbs string
 	// NUMANode is the adapter's NUMA node, or -1.
 	NUMANode int
 	// Credits and PeerCredits are how many unfinished sends suit the backend, in
