@@ -2,7 +2,7 @@ package selector
 
 import "errors"
 
-// Why Select finds no path. It returns them bare, as wrapping would allocate.
+// These errors say why Select finds no path. It does not wrap them, as that would allocate.
 var (
 	ErrNoRoute        = errors.New("no route to the peer's network")
 	ErrSourceDown     = errors.New("the source interface is down")
@@ -12,7 +12,7 @@ var (
 	ErrNoPath         = errors.New("no other path may be tried")
 )
 
-// Why a change is refused. They come wrapped, for errors.Is.
+// These errors say why a change is refused. They are wrapped, so test them with errors.Is.
 var (
 	ErrExists     = errors.New("already exists")
 	ErrStaticPeer = errors.New("belongs to a configured peer")

@@ -9,12 +9,12 @@ import (
 // Explanation says which path a message would take, and why.
 type Explanation struct {
 	Path Path
-	// Reasons has the rules that narrowed the choice, and then what each rival
-	// path lost by.
+	// Reasons has the rules that narrowed the choice, and then why each other
+	// path was not chosen.
 	Reasons []string
 }
 
-// String returns the path, and under it one reason a line.
+// String returns the path, and under it one reason per line.
 func (e Explanation) String() string {
 	head := "no path"
 	if e.Path.Local != nil {
@@ -28,17 +28,17 @@ func (e Explanation) String() string {
 
 func pairName(l *Local, ni *PeerNI) string { return l.nid.String() + " -> " + ni.nid.String() }
 
-// Explain returns what Select would, but takes no turn of the round robin and
-// sets no pin. After an error the Explanation still has its Reasons.
+// Explain returns what Select would, but does not advance the round robin or
+// set a preferred NI. After an error the Explanation still has its Reasons.
 func (s *Selector) Explain(r *Request) (Explanation, error) {
 	var n notes
 	var e Explanation
-	c := chooser{s: s, request: r, dry: true, notes: &n}
+	c := selection{s: s, request: r, dry: true, notes: &n}
 	err := s.run(&c, &e.Path)
 	e.Reasons = n.rules
 	for _, l := range c.view.locals {
 		if !s.Healthy(l) {
-			e.Reasons = append(e.Reasons, fmt.Sprintf("local %v is %s", l.nid, ailment(&l.Cell)))
+			e.Reasons = append(e.Reasons, fmt.Sprintf("local %v is %s", l.nid, describeHealth(&l.Cell)))
 		}
 	}
 	for _, route := range c.view.routesTo(r.Dst.nid.Net()) {
@@ -50,13 +50,13 @@ func (s *Selector) Explain(r *Request) (Explanation, error) {
 		return Explanation{Reasons: append(e.Reasons, err.Error())}, err
 	}
 	if next := e.Path.Next; !s.Healthy(next) {
-		e.Reasons = append(e.Reasons, fmt.Sprintf("%v is %s, but gets a first attempt", next.nid, ailment(&next.Cell)))
+		e.Reasons = append(e.Reasons, fmt.Sprintf("%v is %s, but gets a first attempt", next.nid, describeHealth(&next.Cell)))
 	}
 	e.Reasons = append(e.Reasons, n.compare(e.Path)...)
 	return e, nil
 }
 
-func ailment(c *Cell) string {
+func describeHealth(c *Cell) string {
 	if c.Down() {
 		return "down"
 	}
@@ -76,7 +76,7 @@ type candidate struct {
 	rank  rank
 }
 
-func (c *chooser) note(rule string) {
+func (c *selection) note(rule string) {
 	if c.notes != nil {
 		c.notes.rules = append(c.notes.rules, rule)
 	}
@@ -101,14 +101,14 @@ func (n *notes) compare(p Path) (reasons []string) {
 		return []string{"it is the only candidate"}
 	}
 	winner, equals := n.candidates[i], 1
-	for _, rival := range n.candidates {
-		if rival.local == winner.local && rival.next == winner.next {
+	for _, loser := range n.candidates {
+		if loser.local == winner.local && loser.next == winner.next {
 			continue
 		}
-		if why := n.lostBy(rival, winner); why == "" {
+		if why := n.lostBy(loser, winner); why == "" {
 			equals++
 		} else {
-			reasons = append(reasons, fmt.Sprintf("not %s: %s", pairName(rival.local, rival.next), why))
+			reasons = append(reasons, fmt.Sprintf("not %s: %s", pairName(loser.local, loser.next), why))
 		}
 	}
 	if equals > 1 {
@@ -117,13 +117,13 @@ func (n *notes) compare(p Path) (reasons []string) {
 	return reasons
 }
 
-// lostBy names the weightiest difference between two ranks, if there is one.
-func (n *notes) lostBy(rival, winner candidate) string {
-	a, b := rival.rank, winner.rank
-	if rival.local != winner.local || rival.route != winner.route {
+// lostBy names the most significant difference between two ranks, if there is one.
+func (n *notes) lostBy(loser, winner candidate) string {
+	a, b := loser.rank, winner.rank
+	if loser.local != winner.local || loser.route != winner.route {
 		// A pairing counts only against the same source's other peer NIs.
 		passedOver := slices.ContainsFunc(n.candidates, func(c candidate) bool {
-			return c.local == rival.local && c.route == rival.route && c.rank.load>>shiftUnpaired < a.load>>shiftUnpaired
+			return c.local == loser.local && c.route == loser.route && c.rank.load>>shiftUnpaired < a.load>>shiftUnpaired
 		})
 		a.load = a.load&^(1<<shiftUnpaired) | bit(passedOver)<<shiftUnpaired
 		b.load &^= 1 << shiftUnpaired
@@ -135,15 +135,15 @@ func (n *notes) lostBy(rival, winner candidate) string {
 		{(a.path ^ b.path) >> shiftRemoved, "the peer NI has been removed"},
 		{(a.path ^ b.path) >> shiftDown, "the peer NI is down"},
 		{(a.path ^ b.path) >> shiftUnhealthy, "it is unhealthy"},
-		{(a.path ^ b.path) >> shiftSuspect, "it has gone silent"},
-		{(a.path ^ b.path) >> shiftStray, "a resend changes only the end that failed"},
+		{(a.path ^ b.path) >> shiftSuspect, "it has gone silent, or its gateway has failed to reach the peer"},
+		{(a.path ^ b.path) >> shiftOtherEnd, "a resend changes only the end that failed"},
 		{(a.path ^ b.path) >> shiftUsed, "this message has tried it"},
-		{(a.path ^ b.path) >> shiftUnwanted, "the message names another peer NI"},
+		{(a.path ^ b.path) >> shiftSecondChoice, "the message names another peer NI, or no answer has come through the route yet"},
 		{(a.path ^ b.path) >> shiftOtherGateway, "another gateway is preferred"},
 		{(a.path ^ b.path) >> shiftRoutePriority, "worse route priority"},
 		{(a.path ^ b.path) >> shiftHops, "more hops"},
 		{(a.path ^ b.path) >> shiftHealth, fmt.Sprintf("less health (local %d and peer %d, against %d and %d)",
-			rival.local.Health(), rival.next.Health(), winner.local.Health(), winner.next.Health())},
+			loser.local.Health(), loser.next.Health(), winner.local.Health(), winner.next.Health())},
 		{(a.policy ^ b.policy) >> shiftPeerNet, "a policy ranks the peer's network lower"},
 		{(a.policy ^ b.policy) >> shiftLocalNet, "a policy ranks the local network lower"},
 		{(a.policy ^ b.policy) >> shiftLocalNI, "a policy ranks the local NI lower"},
@@ -151,7 +151,7 @@ func (n *notes) lostBy(rival, winner candidate) string {
 		{(a.policy ^ b.policy) >> shiftDistance, "greater NUMA distance"},
 		{(a.load ^ b.load) >> shiftUnpaired, "a policy pairs the source with another peer NI"},
 		{(a.load ^ b.load) >> shiftCredits, fmt.Sprintf("fewer credits, by %d",
-			winner.local.Credits()+winner.next.Credits()-rival.local.Credits()-rival.next.Credits())},
+			winner.local.Credits()+winner.next.Credits()-loser.local.Credits()-loser.next.Credits())},
 	} {
 		if criterion.difference != 0 {
 			return criterion.why

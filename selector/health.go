@@ -119,7 +119,7 @@ func (l *Local) isNew(incident uint64) bool {
 func (s *Selector) Heard(l *Local, ni *PeerNI) {
 	if !l.counted.Load() {
 		l.received.Add(1)
-		l.counted.Store(s.ticks.Load())
+		l.counted.Store(s.ticking.Load())
 	}
 	if !ni.everHeard.Load() {
 		ni.everHeard.Store(true)
@@ -127,7 +127,7 @@ func (s *Selector) Heard(l *Local, ni *PeerNI) {
 	if ni.heardBy.Load()&l.bit() == 0 && !l.Removed() {
 		ni.heardBy.Or(l.bit())
 	}
-	if (l.own.status.Load()|ni.state.status.Load())&deficitMask != 0 && s.config.Sensitivity != 0 {
+	if (l.own.status.Load()|ni.state.status.Load())&lostHealthMask != 0 && s.config.Sensitivity != 0 {
 		earn := func(h int) int { return max(h+s.config.Sensitivity, s.config.Threshold) }
 		l.own.changeHealth(earn)
 		ni.state.changeHealth(earn)
@@ -138,8 +138,8 @@ func (s *Selector) Heard(l *Local, ni *PeerNI) {
 // caller that calls it while messages are under way spares Heard a write to memory
 // that all peers share: a local interface then notes only its first message of a tick.
 func (s *Selector) Tick() {
-	if !s.ticks.Load() {
-		s.ticks.Store(true)
+	if !s.ticking.Load() {
+		s.ticking.Store(true)
 	}
 	for _, l := range s.Locals() {
 		l.counted.Store(false)
@@ -155,7 +155,7 @@ func (s *Selector) Forget(l *Local, ni *PeerNI) {
 }
 
 // SetSuspect marks a pair as having gone silent, or clears the mark. A suspect
-// pair is used only when no other healthy one is left. It does not move a pin.
+// pair is used only when no other healthy one is left. It does not change a preferred NI.
 func (s *Selector) SetSuspect(l *Local, ni *PeerNI, suspect bool) {
 	if s.Suspect(l, ni) == suspect {
 		return
@@ -167,7 +167,7 @@ func (s *Selector) SetSuspect(l *Local, ni *PeerNI, suspect bool) {
 	}
 }
 
-// setSuspect needs the Selector's lock, to keep the flag in step with the set.
+// setSuspect must be called with the Selector's lock held, to keep the flag in step with the set.
 func (ni *PeerNI) setSuspect(l *Local, suspect bool) {
 	set := ni.suspectBy.Load() &^ l.bit()
 	if suspect {

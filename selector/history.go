@@ -8,13 +8,13 @@ type History struct {
 	failure Failure
 	resend  bool
 
-	count    uint8 // of attempts in use; the oldest gives way when all are
+	count    uint8 // entries of attempts in use; when they are full, the oldest is dropped
 	attempts [8]attempt
 }
 
 type attempt struct {
-	next                  uint32 // its serial
-	local                 uint8  // its slot
+	next                  uint32 // the peer NI's serial
+	local                 uint8  // the local NI's slot
 	avoidLocal, avoidNext bool
 }
 
@@ -25,8 +25,8 @@ func (h *History) Failed(p Path, f Failure) {
 }
 
 // Moved records that the message left p while it still waited there (S51). The
-// next Select avoids p and may change the source, but is no more a resend than
-// the last one was.
+// next Select avoids p and may change the source, but counts as a resend only if
+// the last one did.
 func (h *History) Moved(p Path) {
 	h.local, h.next = nil, nil
 	h.record(p, true, true)

@@ -17,10 +17,10 @@ const inlineNIs = 4
 // Peer is an immutable record of one node's interfaces. A change makes a new
 // record, which PeerNI.Peer then returns.
 type Peer struct {
-	// The first cache line has all that selectFlawless compares.
+	// The first cache line has all that selectFast compares.
 	turn              atomic.Uint32 // for round robin
 	multiRail, static bool
-	simple            bool // selectFlawless can serve this peer
+	fast              bool // selectFast can serve this peer
 	// Past the last NI, nets is zero and states repeats the first.
 	nets   [inlineNIs]wire.Net
 	states [inlineNIs]*state
@@ -63,7 +63,7 @@ func (s *Selector) NumPeerNIs() int {
 	return s.table.live
 }
 
-// Peers yields the peers of one moment, in the order of their primary NIDs.
+// Peers yields a snapshot of the peers, in the order of their primary NIDs.
 // The loop's body may call any method.
 func (s *Selector) Peers() iter.Seq[*Peer] {
 	return func(yield func(*Peer) bool) {
@@ -127,17 +127,17 @@ func (s *Selector) publishPeer(nis []*PeerNI, multiRail, static bool, old *Peer)
 		for i, ni := range nis {
 			p.inline[i], p.nets[i], p.states[i] = ni, ni.nid.Net(), ni.state
 		}
-		p.simple = multiRail && !nis[0].pid.IsUser()
+		p.fast = multiRail && !nis[0].pid.IsUser()
 	}
 	if old != nil {
 		p.turn.Store(old.turn.Load())
 	} else {
-		// Peers start at different turns, or a message to each would take one rail.
+		// Peers start at different turns, or the first messages to all of them would take one rail.
 		p.turn.Store(s.nextTurn)
 		s.nextTurn++
 		s.peers.Add(1)
 	}
-	// A reader can reach a new cell through a sibling, so those come first.
+	// A reader can reach a new NI through a sibling, so the new NIs get the record first.
 	var fresh []*PeerNI
 	for _, ni := range nis {
 		if ni.peer.CompareAndSwap(nil, p) {
@@ -183,7 +183,7 @@ type PeerSpec struct {
 }
 
 // SetPeer makes one peer of the listed NIDs, merging and splitting what was
-// known. Cells that exist are kept, and taken from any dynamic peer that has
+// known. Peer NIs that exist are kept, and taken from any dynamic peer that has
 // them. The peer of the first NID that is already known is the one replaced:
 // those of its interfaces that are not listed are removed, and returned.
 //
@@ -197,28 +197,28 @@ func (s *Selector) SetPeer(spec PeerSpec) (p *Peer, dropped []*PeerNI, err error
 		return nil, nil, err
 	}
 	nis := make([]*PeerNI, len(spec.NIDs))
-	var holders []*Peer // the first is replaced, and the others give
+	var owners []*Peer // The first is replaced, and the others lose the listed NIs.
 	for i, nid := range spec.NIDs {
 		nis[i] = s.Lookup(wire.ProcessID{NID: nid, PID: spec.PID})
-		if nis[i] != nil && !slices.Contains(holders, nis[i].Peer()) {
-			holders = append(holders, nis[i].Peer())
+		if nis[i] != nil && !slices.Contains(owners, nis[i].Peer()) {
+			owners = append(owners, nis[i].Peer())
 		}
 	}
 	var old *Peer
-	if len(holders) > 0 {
-		old = holders[0]
+	if len(owners) > 0 {
+		old = owners[0]
 		if slices.Equal(old.nis, nis) && old.multiRail == spec.MultiRail && (old.static || !spec.Static) {
 			return old, nil, nil
 		}
 	}
-	pins := make(map[*PeerNI]*Local)
-	for _, h := range holders {
+	preferences := make(map[*PeerNI]*Local)
+	for _, h := range owners {
 		if h.static && (h != old || !spec.Static || nis[0] == nil) {
 			taken := nis[slices.IndexFunc(nis, func(ni *PeerNI) bool { return ni != nil && ni.Peer() == h })]
 			return nil, nil, fmt.Errorf("peer %v: %v %w, %v", spec.NIDs[0], taken.nid, ErrStaticPeer, h.Primary())
 		}
 		for _, ni := range h.nis {
-			pins[ni] = ni.Pin()
+			preferences[ni] = ni.Pin()
 		}
 	}
 
@@ -228,8 +228,8 @@ func (s *Selector) SetPeer(spec PeerSpec) (p *Peer, dropped []*PeerNI, err error
 		}
 	}
 	p = s.publishPeer(nis, spec.MultiRail, spec.Static, old)
-	p.inheritPins(pins)
-	for _, h := range holders {
+	p.inheritPreferred(preferences)
+	for _, h := range owners {
 		rest := slices.DeleteFunc(slices.Clone(h.nis), func(ni *PeerNI) bool { return ni.Peer() == p })
 		switch {
 		case h == old:
@@ -237,14 +237,14 @@ func (s *Selector) SetPeer(spec PeerSpec) (p *Peer, dropped []*PeerNI, err error
 		case len(rest) == 0:
 			s.peers.Add(-1)
 		default:
-			s.publishPeer(rest, h.multiRail, false, h).inheritPins(pins)
+			s.publishPeer(rest, h.multiRail, false, h).inheritPreferred(preferences)
 		}
 	}
 	for _, ni := range dropped {
 		ni.peer.Store(p) // messages already addressed to it take the peer's other NIs
 		s.removePeerNI(ni)
 	}
-	for _, h := range holders {
+	for _, h := range owners {
 		for _, ni := range h.nis {
 			s.refreshRoutes(ni.nid)
 		}

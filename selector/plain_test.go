@@ -167,7 +167,7 @@ type world struct {
 	*Selector
 	t    *rapid.T
 	nis  []*PeerNI
-	calm bool // no flaws or policies, so that selectFlawless is judged too
+	calm bool // no flaws or policies, so that selectFast is judged too
 }
 
 func (w *world) int(n int) int           { return rapid.IntRange(0, n-1).Draw(w.t, "n") }

@@ -3,7 +3,7 @@ package selector
 import "math"
 
 // A rank orders paths (S36). It is a row of penalties packed into three words,
-// the weightiest in the highest bits, and the lower rank wins.
+// the most significant in the highest bits, and the lower rank wins.
 type rank struct {
 	path, policy, load uint64
 }
@@ -20,13 +20,13 @@ func (r rank) beats(o rank) bool {
 
 // The fields of rank.path.
 const (
-	shiftRemoved       = 60 // the peer NI is
-	shiftDown          = 59 // the peer NI is
-	shiftUnhealthy     = 58 // either end is
-	shiftSuspect       = 57
-	shiftStray         = 56 // a resend does not keep the end that S5 or S43 would have it keep
+	shiftRemoved       = 60 // the peer NI has been removed
+	shiftDown          = 59 // the peer NI is down
+	shiftUnhealthy     = 58 // either end is unhealthy
+	shiftSuspect       = 57 // the pair is suspect, or the destination avoids the route
+	shiftOtherEnd      = 56 // a resend does not keep the end that S5 or S43 would have it keep
 	shiftUsed          = 54 // 2 bits: how many of source, peer NI and pair have been tried
-	shiftUnwanted      = 53 // a forwarded message leaves the NI it names, or another takes a route that is not proven
+	shiftSecondChoice  = 53 // a forwarded message leaves the NI it names, or another takes a route that is not proven
 	shiftOtherGateway  = 52 // no policy prefers the gateway
 	shiftRoutePriority = 20 // 32 bits
 	shiftHops          = 12 // 8 bits
@@ -59,9 +59,9 @@ func bit(b bool) uint64 {
 }
 
 // withLocal adds the share of the source, which is the same for all its peer NIs.
-func (c *chooser) withLocal(r rank, l *Local) rank {
+func (c *selection) withLocal(r rank, l *Local) rank {
 	policy := l.resolved()
-	r.path += uint64(l.own.status.Load() & deficitMask)
+	r.path += uint64(l.own.status.Load() & lostHealthMask)
 	r.policy |= uint64(policy.net.place)<<shiftLocalNet | uint64(policy.nid.place)<<shiftLocalNI
 	if c.request.NUMANode > 0 {
 		r.policy |= uint64(c.s.distance(c.request.NUMANode-1, l))
@@ -71,19 +71,19 @@ func (c *chooser) withLocal(r rank, l *Local) rank {
 }
 
 // rankPair adds the share of the peer NI, and of the two together.
-func (c *chooser) rankPair(r rank, l *Local, ni *PeerNI, status uint32, h *hop) rank {
+func (c *selection) rankPair(r rank, l *Local, ni *PeerNI, status uint32, h *hop) rank {
 	if status != 0 {
-		r.path += uint64(status & deficitMask)
+		r.path += uint64(status & lostHealthMask)
 		r.path |= bit(status&flagRemoved != 0)<<shiftRemoved | bit(status&unusable != 0)<<shiftDown |
 			bit(!c.s.healthy(status))<<shiftUnhealthy | bit(ni.suspectBy.Load()&l.bit() != 0)<<shiftSuspect
 	}
 	if history := &c.request.History; history.count > 0 {
 		local, next, pair := history.used(l, ni)
-		stray := history.afterPeerFailure() && (l != history.local || next) || // S5, S49
+		otherEnd := history.afterPeerFailure() && (l != history.local || next) || // S5, S49
 			history.afterLocalFailure() && ni != history.next // S43
-		r.path |= bit(stray)<<shiftStray | (bit(local)+bit(next)+bit(pair))<<shiftUsed
+		r.path |= bit(otherEnd)<<shiftOtherEnd | (bit(local)+bit(next)+bit(pair))<<shiftUsed
 	}
-	r.path |= bit(h.wanted != nil && h.wanted != ni) << shiftUnwanted
+	r.path |= bit(h.wanted != nil && h.wanted != ni) << shiftSecondChoice
 	policy := ni.resolved()
 	r.policy |= uint64(policy.net.place)<<shiftPeerNet | uint64(policy.nid.place)<<shiftPeerNI
 	r.load += uint64(math.MaxInt32 - int64(ni.state.credits.Load()))

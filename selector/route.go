@@ -59,7 +59,7 @@ func (r *Route) SetProven() {
 	}
 }
 
-// Routes returns the routes in the order of their adding. The caller must not
+// Routes returns the routes in the order in which they were added. The caller must not
 // change the slice.
 func (s *Selector) Routes() []*Route { return slices.Clip(s.view.Load().routes) }
 
@@ -101,15 +101,15 @@ func (s *Selector) AddRoutes(specs []RouteSpec) ([]*Route, error) {
 	v := s.view.Load()
 	added, changed := make([]*Route, len(specs)), make(map[wire.Net][]*Route)
 	for i, spec := range specs {
-		rivals, ok := changed[spec.Net]
+		others, ok := changed[spec.Net]
 		if !ok {
-			rivals = slices.Clip(v.routesTo(spec.Net))
+			others = slices.Clip(v.routesTo(spec.Net))
 		}
-		if err := s.checkRouteSpec(v, spec, rivals); err != nil {
+		if err := s.checkRouteSpec(v, spec, others); err != nil {
 			return nil, fmt.Errorf("route to %v through %v: %w", spec.Net, spec.Gateway, err)
 		}
 		added[i] = &Route{spec: spec}
-		changed[spec.Net] = append(rivals, added[i])
+		changed[spec.Net] = append(others, added[i])
 	}
 	gateways := make(map[wire.NID]bool)
 	for _, r := range added {
@@ -150,7 +150,7 @@ func (s *Selector) publishRoutes(routes []*Route, changed map[wire.Net][]*Route)
 	s.view.Store(&v)
 }
 
-func (s *Selector) checkRouteSpec(v *view, spec RouteSpec, rivals []*Route) error {
+func (s *Selector) checkRouteSpec(v *view, spec RouteSpec, others []*Route) error {
 	if err := checkNID(spec.Gateway); err != nil {
 		return fmt.Errorf("gateway: %w", err)
 	}
@@ -165,9 +165,9 @@ func (s *Selector) checkRouteSpec(v *view, spec RouteSpec, rivals []*Route) erro
 		return fmt.Errorf("this node has no interface on the gateway's network, %v", spec.Gateway.Net())
 	case spec.Hops < 0 || spec.Hops > maxHops:
 		return fmt.Errorf("%d hops are not within 1 to %d", spec.Hops, maxHops)
-	case slices.ContainsFunc(rivals, func(r *Route) bool { return r.spec.Gateway == spec.Gateway }):
+	case slices.ContainsFunc(others, func(r *Route) bool { return r.spec.Gateway == spec.Gateway }):
 		return ErrExists
-	case len(rivals) == maxRoutesPerNet:
+	case len(others) == maxRoutesPerNet:
 		return fmt.Errorf("a network has at most %d routes", maxRoutesPerNet)
 	}
 	return nil

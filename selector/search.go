@@ -3,7 +3,7 @@ package selector
 import "github.com/lnetgo/lnetgo/wire"
 
 // search finds the best path from c.locals. A shared network beats every route.
-func (c *chooser) search(p *Path) error {
+func (c *selection) search(p *Path) error {
 	r := c.request
 	named := [1]*PeerNI{r.Dst}
 	nis := c.peer.nis
@@ -21,9 +21,9 @@ func (c *chooser) search(p *Path) error {
 		return nil
 	}
 	if err == nil {
-		return c.search(p) // the winner failed between the two looks
+		return c.search(p) // The winner failed after it was ranked.
 	}
-	if c.sharesLiveNet(nis) { // whatever its health: a router cannot report a dead peer
+	if c.sharesLiveNet(nis) { // Health does not matter here, since a router cannot report a dead peer.
 		return err
 	}
 
@@ -31,13 +31,13 @@ func (c *chooser) search(p *Path) error {
 	// only when that is down or cannot be reached.
 	for _, down := range [...]bool{false, true} {
 		if r.Dst.Down() == down && (!r.Dst.Removed() || c.exact) {
-			if err = worse(err, c.searchRoutes(r.Dst, p)); err == nil {
+			if err = closerError(err, c.searchRoutes(r.Dst, p)); err == nil {
 				return nil
 			}
 		}
 		for _, dst := range nis {
 			if dst.Down() == down && (dst != r.Dst || dst.Removed()) {
-				if err = worse(err, c.searchRoutes(dst, p)); err == nil {
+				if err = closerError(err, c.searchRoutes(dst, p)); err == nil {
 					return nil
 				}
 			}
@@ -48,7 +48,7 @@ func (c *chooser) search(p *Path) error {
 
 // sharesLiveNet reports whether an allowed source that is not down is on the
 // network of one of nis.
-func (c *chooser) sharesLiveNet(nis []*PeerNI) bool {
+func (c *selection) sharesLiveNet(nis []*PeerNI) bool {
 	for _, ni := range nis {
 		for set := c.view.localsOn(ni.nid.Net()) & c.locals; set != 0; set &= set - 1 {
 			if !c.view.first(set).Down() {
@@ -59,9 +59,9 @@ func (c *chooser) sharesLiveNet(nis []*PeerNI) bool {
 	return false
 }
 
-// worse returns the outcome of two searches: success if the second had it, and
+// closerError returns the outcome of two searches: success if the second had it, and
 // otherwise the error of the one that came closer to a path.
-func worse(first, second error) error {
+func closerError(first, second error) error {
 	if second == nil || first == ErrNoRoute || second == ErrPeerUnhealthy {
 		return second
 	}
@@ -75,7 +75,7 @@ type hop struct {
 	wanted *PeerNI // preferred to the hop's other NIs, or nil
 }
 
-func (c *chooser) searchRoutes(dst *PeerNI, p *Path) error {
+func (c *selection) searchRoutes(dst *PeerNI, p *Path) error {
 	routes := c.view.routesTo(dst.nid.Net())
 	var named [1]*PeerNI
 	var best, locals ties
@@ -86,7 +86,7 @@ func (c *chooser) searchRoutes(dst *PeerNI, p *Path) error {
 		}
 		nis, h := c.gateway(route, dst, &named)
 		if e := c.rankLocals(nis, &h, &locals); e != nil {
-			err = worse(err, e)
+			err = closerError(err, e)
 		} else {
 			best.offer(i, locals.rank)
 		}
@@ -111,7 +111,7 @@ func (c *chooser) searchRoutes(dst *PeerNI, p *Path) error {
 		}
 		var own ties
 		if e := c.rankLocals(nis, &h, &own); e != nil {
-			err = worse(err, e)
+			err = closerError(err, e)
 		} else if (best.count == 0 || own.rank.path>>shiftUsed <= best.rank.path>>shiftUsed) && c.pickPair(nis, &h, &own, p) {
 			c.note("the gateway was asked for")
 			p.Dst = dst
@@ -124,20 +124,20 @@ func (c *chooser) searchRoutes(dst *PeerNI, p *Path) error {
 	route := routes[best.nth(c.pick(best.count))]
 	nis, h := c.gateway(route, dst, &named)
 	if len(routes) > 1 && c.rankLocals(nis, &h, &locals) != nil || !c.pickPair(nis, &h, &locals, p) {
-		return c.searchRoutes(dst, p) // the winner failed between the two looks
+		return c.searchRoutes(dst, p) // The winner failed after it was ranked.
 	}
 	p.Dst = dst
 	return nil
 }
 
 // gateway returns the NIs that a route may use, in named if there is just one.
-func (c *chooser) gateway(route *Route, dst *PeerNI, named *[1]*PeerNI) ([]*PeerNI, hop) {
+func (c *selection) gateway(route *Route, dst *PeerNI, named *[1]*PeerNI) ([]*PeerNI, hop) {
 	h := hop{route: route}
 	h.base = uint64(route.spec.Priority)<<shiftRoutePriority | uint64(max(route.spec.Hops, 1))<<shiftHops
 	if rules := route.rules.Load(); rules == nil || !rules.meets(dst.resolved().rules) {
 		h.base |= 1 << shiftOtherGateway
 	}
-	h.base |= bit(dst.Avoids(route))<<shiftSuspect | bit(!route.Proven() && !c.request.Forward)<<shiftUnwanted
+	h.base |= bit(dst.Avoids(route))<<shiftSuspect | bit(!route.Proven() && !c.request.Forward)<<shiftSecondChoice
 	named[0] = route.gateway.Load()
 	if peer := named[0].Peer(); peer.multiRail {
 		return peer.nis, h
@@ -147,9 +147,9 @@ func (c *chooser) gateway(route *Route, dst *PeerNI, named *[1]*PeerNI) ([]*Peer
 
 // rankLocals stores in best the sources whose best pair with one of nis ranks
 // first (S41).
-func (c *chooser) rankLocals(nis []*PeerNI, h *hop, best *ties) error {
+func (c *selection) rankLocals(nis []*PeerNI, h *hop, best *ties) error {
 	best.count = 0
-	// Most sources on a network see its peer NIs alike. These may not:
+	// Most sources on a network rank its peer NIs alike. The special ones are ranked apart.
 	var reaching, special localSet
 	if c.request.History.count > 0 || c.notes != nil || nis[0].pid.IsUser() {
 		special = c.view.all
@@ -167,7 +167,7 @@ func (c *chooser) rankLocals(nis []*PeerNI, h *hop, best *ties) error {
 	history := &c.request.History
 	err := ErrNoHealthyLocal
 	var next ties
-	var rankedFor wire.Net // next holds the usual view of this network
+	var rankedFor wire.Net // the network whose common ranking is in next
 	for ; reaching != 0; reaching &= reaching - 1 {
 		l := c.view.first(reaching)
 		if l.Down() || l.Health() < c.leastHealth { // S26
@@ -186,7 +186,7 @@ func (c *chooser) rankLocals(nis []*PeerNI, h *hop, best *ties) error {
 		}
 		if next.count > 0 {
 			rank := c.withLocal(next.rank, l)
-			rank.load &^= 1 << shiftUnpaired // which peer NI it prefers says nothing about a source
+			rank.load &^= 1 << shiftUnpaired // A pairing ranks a source's peer NIs, not the source.
 			best.offer(int(l.slot), rank)
 		}
 	}
@@ -198,7 +198,7 @@ func (c *chooser) rankLocals(nis []*PeerNI, h *hop, best *ties) error {
 
 // connected returns the allowed sources that have heard from a peer that cannot
 // be dialled. It is empty for any other peer.
-func (c *chooser) connected(nis []*PeerNI) (set localSet) {
+func (c *selection) connected(nis []*PeerNI) (set localSet) {
 	if nis[0].pid.IsUser() {
 		for _, ni := range nis {
 			set |= ni.heardBy.Load() & c.view.localsOn(ni.nid.Net())
@@ -208,13 +208,13 @@ func (c *chooser) connected(nis []*PeerNI) (set localSet) {
 }
 
 // rankNext stores in best the indexes of the NIs that rank first for l.
-func (c *chooser) rankNext(l *Local, nis []*PeerNI, h *hop, best *ties) {
+func (c *selection) rankNext(l *Local, nis []*PeerNI, h *hop, best *ties) {
 	best.count = 0
 	connectedOnly := c.connected(nis)&l.bit() != 0
 	history := &c.request.History
 	base := rank{path: h.base | bit(!c.s.healthy(l.own.status.Load()))<<shiftUnhealthy}
 	for i, ni := range nis {
-		if ni.nid.Net() != l.nid.Net() || l == c.barredLocal && ni == c.barredNext {
+		if ni.nid.Net() != l.nid.Net() || l == c.excludedLocal && ni == c.excludedNext {
 			continue
 		}
 		status := ni.state.status.Load()
@@ -235,7 +235,7 @@ func (c *chooser) rankNext(l *Local, nis []*PeerNI, h *hop, best *ties) {
 // pickPair breaks the ties among sources and then among nis, and fills in p but
 // for its Dst. It reports false if the source has lost its last peer NI since it
 // was ranked.
-func (c *chooser) pickPair(nis []*PeerNI, h *hop, locals *ties, p *Path) bool {
+func (c *selection) pickPair(nis []*PeerNI, h *hop, locals *ties, p *Path) bool {
 	l := c.view.slots[locals.nth(c.pick(locals.count))]
 	ni := nis[0]
 	if len(nis) > 1 {
@@ -251,7 +251,7 @@ func (c *chooser) pickPair(nis []*PeerNI, h *hop, locals *ties, p *Path) bool {
 
 // pick chooses one of n equals by round robin. One turn of the destination's
 // counter serves all the choices of a selection.
-func (c *chooser) pick(n int) int {
+func (c *selection) pick(n int) int {
 	if n == 1 {
 		return 0
 	}

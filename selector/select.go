@@ -18,7 +18,7 @@ type Request struct {
 	// Via. For a Multi-Rail peer any other path will do once that one has been
 	// tried, is down or is suspect.
 	Response bool
-	// Unpinned neither reads nor sets the pin.
+	// Unpinned neither reads nor sets the peer's preferred NI.
 	Unpinned bool
 	// Forward marks a message that this node routes. It is Unpinned, and keeps to
 	// Dst unless that is down, unhealthy, suspect or has been tried.
@@ -39,7 +39,7 @@ type Path struct {
 	Next, Dst *PeerNI
 	// Route is nil for a direct message, and may be for one that took Request.Via.
 	Route *Route
-	// Repinned reports that this selection moved the peer's pin (S22).
+	// Repinned reports that this selection moved the peer's preferred NI (S22).
 	Repinned bool
 
 	received uint32 // Local's count at the time, for H5
@@ -52,64 +52,64 @@ func (p *Path) set(l *Local, next, dst *PeerNI, route *Route) {
 // Select chooses the path of a message's next attempt and stores it in p, which
 // means nothing after an error. It takes no lock and allocates nothing.
 func (s *Selector) Select(r *Request, p *Path) error {
-	if r.History.count == 0 && s.selectFlawless(r, p) {
+	if r.History.count == 0 && s.selectFast(r, p) {
 		return nil
 	}
-	c := chooser{s: s, request: r}
+	c := selection{s: s, request: r}
 	return s.run(&c, p)
 }
 
-// HasAlternative reports whether the message could be resent, were it to time
-// out on p, by another path that is healthy and not suspect. It changes nothing.
+// HasAlternative reports whether the message could be resent after a timeout
+// on p, by another path that is healthy and not suspect. It changes nothing.
 func (s *Selector) HasAlternative(r *Request, p Path) bool {
 	resend := *r
 	resend.History.Failed(p, Timeout)
-	c := chooser{s: s, request: &resend, dry: true, barredLocal: p.Local, barredNext: p.Next}
+	c := selection{s: s, request: &resend, dry: true, excludedLocal: p.Local, excludedNext: p.Next}
 	var other Path
 	return !r.Probe && s.run(&c, &other) == nil &&
 		s.healthy(other.Local.own.status.Load()) && !s.Suspect(other.Local, other.Next)
 }
 
-// HasDetour reports whether the message, were it Moved from p, would take a path
-// that has no flaw and neither end of p. A resend has none, since the rules choose
+// HasDetour reports whether the message, after it is Moved from p, would take a path
+// at full health that has neither end of p. A resend has none, since the rules choose
 // its ends. It changes nothing.
 func (s *Selector) HasDetour(r *Request, p Path) bool {
 	moved := *r
 	moved.History.Moved(p)
-	c := chooser{s: s, request: &moved, dry: true}
+	c := selection{s: s, request: &moved, dry: true}
 	var other Path
 	if r.History.resend || s.run(&c, &other) != nil || other.Local == p.Local || other.Next == p.Next {
 		return false
 	}
-	flaws := other.Local.own.status.Load() | other.Next.state.status.Load()&^flagSuspect
-	return flaws == 0 && other.Next.suspectBy.Load()&^p.Local.bit() == 0 // silence from p's source may be that one's fault
+	statuses := other.Local.own.status.Load() | other.Next.state.status.Load()&^flagSuspect
+	return statuses == 0 && other.Next.suspectBy.Load()&^p.Local.bit() == 0 // Silence seen only from p's source may be that source's fault.
 }
 
-// A chooser makes one selection. This file decides which interfaces the rules
+// A selection is the state of one call of Select. This file decides which interfaces the rules
 // leave open, and search.go finds the best among those.
-type chooser struct {
+type selection struct {
 	s       *Selector
 	request *Request
 	view    *view
 	peer    *Peer // of the destination
 
-	dry         bool // change nothing
-	barredLocal *Local
-	barredNext  *PeerNI
-	notes       *notes // nil unless explaining
+	dry           bool // change nothing
+	excludedLocal *Local
+	excludedNext  *PeerNI
+	notes         *notes // nil unless explaining
 
 	exact  bool     // only the named peer NI is the destination
 	locals localSet // the sources allowed
 	fixed  bool     // the rules leave one source, which may be one that has just failed
-	// The health that a source needs; none may be down.
+	// leastHealth is the health that a source needs. No source may be down.
 	leastHealth int
 
 	turn    uint32
 	hasTurn bool
 }
 
-// run chooses again after a failure that a newer view might not have.
-func (s *Selector) run(c *chooser, p *Path) error {
+// run makes a selection, and repeats a failed one if the view changed meanwhile.
+func (s *Selector) run(c *selection, p *Path) error {
 	for {
 		c.view = s.view.Load()
 		if err := c.choose(p); err == nil || c.view == s.view.Load() {
@@ -118,7 +118,7 @@ func (s *Selector) run(c *chooser, p *Path) error {
 	}
 }
 
-func (c *chooser) choose(p *Path) error {
+func (c *selection) choose(p *Path) error {
 	r, h := c.request, &c.request.History
 	c.peer = r.Dst.Peer()
 	multiRail := c.peer.multiRail
@@ -133,7 +133,7 @@ func (c *chooser) choose(p *Path) error {
 	case r.Source != nil:
 		return c.fromGivenSource(p)
 	case !multiRail && !r.Unpinned && !r.Forward && !r.Probe:
-		return c.fromPin(p)
+		return c.fromPreferred(p)
 	case !multiRail && !r.Forward && h.afterPeerFailure() && !h.local.Removed():
 		c.note("a resend after a peer's failure keeps its source")
 		return c.from(h.local, p) // S5
@@ -141,7 +141,7 @@ func (c *chooser) choose(p *Path) error {
 	return c.fromAny(p, h.resend)
 }
 
-func (c *chooser) probe(p *Path) error {
+func (c *selection) probe(p *Path) error {
 	r := c.request
 	switch {
 	case r.Source.Down():
@@ -155,7 +155,7 @@ func (c *chooser) probe(p *Path) error {
 }
 
 // respond finds the way for a response to a Multi-Rail peer.
-func (c *chooser) respond(p *Path) error {
+func (c *selection) respond(p *Path) error {
 	r := c.request
 	if r.History.count == 0 {
 		c.exact = true
@@ -170,7 +170,7 @@ func (c *chooser) respond(p *Path) error {
 }
 
 // fromGivenSource follows S37 to S40.
-func (c *chooser) fromGivenSource(p *Path) error {
+func (c *selection) fromGivenSource(p *Path) error {
 	r := c.request
 	if r.History.afterLocalFailure() && !r.Source.Down() {
 		return ErrNoHealthyLocal // S25: no other may be used
@@ -178,66 +178,66 @@ func (c *chooser) fromGivenSource(p *Path) error {
 	c.note("the source was given")
 	err := c.from(r.Source, p)
 	if err == nil && !c.dry && !c.peer.multiRail && !r.Unpinned && !r.Forward && !r.Response {
-		holder := r.Dst.pinHolder()
-		if pin := holder.pin.Load(); !c.binds(pin) {
-			holder.pin.CompareAndSwap(pin, r.Source)
+		holder := r.Dst.preferredHolder()
+		if preferred := holder.preferred.Load(); !c.stillPreferred(preferred) {
+			holder.preferred.CompareAndSwap(preferred, r.Source)
 		}
 	}
 	return err
 }
 
-// fromPin follows S11 to S13, S19 to S22 and S45 to S47.
-func (c *chooser) fromPin(p *Path) error {
+// fromPreferred follows S11 to S13, S19 to S22 and S45 to S47.
+func (c *selection) fromPreferred(p *Path) error {
 	h, dst := &c.request.History, c.request.Dst
-	holder := dst.pinHolder()
+	holder := dst.preferredHolder()
 	for {
-		pin := holder.pin.Load()
-		bound := c.binds(pin)
-		healthy := bound && c.s.healthy(pin.own.status.Load())
+		preferred := holder.preferred.Load()
+		bound := c.stillPreferred(preferred)
+		healthy := bound && c.s.healthy(preferred.own.status.Load())
 		switch {
 		case h.afterPeerFailure() && !h.local.Removed(): // S5 beats S22
-			if pin == h.local && bound && !healthy {
+			if preferred == h.local && bound && !healthy {
 				return ErrPinUnhealthy
 			}
 			c.note("a resend after a peer's failure keeps its source")
 			return c.from(h.local, p)
 		case healthy:
-			if h.afterLocalFailure() && pin == h.local && !c.hasHealthySibling(pin) {
+			if h.afterLocalFailure() && preferred == h.local && !c.hasHealthySibling(preferred) {
 				return ErrNoHealthyLocal // S25
 			}
 			c.note("the peer is not known to be Multi-Rail, and this is its preferred NI")
-			return c.from(pin, p)
-		case bound && (!c.s.config.Repin || pin.nid.Net() != dst.nid.Net()):
+			return c.from(preferred, p)
+		case bound && (!c.s.config.Repin || preferred.nid.Net() != dst.nid.Net()):
 			return ErrPinUnhealthy
 		}
 		if err := c.fromAny(p, true); err != nil {
 			return err
 		}
-		p.Repinned = bound && p.Local != pin
+		p.Repinned = bound && p.Local != preferred
 		c.note("the peer is not known to be Multi-Rail, so this source becomes its preferred NI")
-		if c.dry || holder.pin.CompareAndSwap(pin, p.Local) {
+		if c.dry || holder.preferred.CompareAndSwap(preferred, p.Local) {
 			return nil
 		}
-		// Another message set the pin first, and this one follows it.
+		// Another message set the preferred NI first, and this one follows it.
 	}
 }
 
-// binds reports whether a pin still counts. It lapses when its interface is
+// stillPreferred reports whether a preferred NI still counts. It lapses when its interface is
 // removed, when a routed peer's network has become local, and when a peer that
 // cannot be dialled is connected only to other interfaces.
-func (c *chooser) binds(pin *Local) bool {
-	if present(pin) == nil {
+func (c *selection) stillPreferred(preferred *Local) bool {
+	if unlessRemoved(preferred) == nil {
 		return false
 	}
 	dst := c.request.Dst
-	if pin.nid.Net() != dst.nid.Net() {
+	if preferred.nid.Net() != dst.nid.Net() {
 		return c.view.localsOn(dst.nid.Net()) == 0
 	}
 	heardBy := dst.heardBy.Load()
-	return !dst.pid.IsUser() || heardBy == 0 || heardBy&pin.bit() != 0
+	return !dst.pid.IsUser() || heardBy == 0 || heardBy&preferred.bit() != 0
 }
 
-func (c *chooser) hasHealthySibling(l *Local) bool {
+func (c *selection) hasHealthySibling(l *Local) bool {
 	for set := c.view.localsOn(l.nid.Net()) &^ l.bit(); set != 0; set &= set - 1 {
 		if c.s.healthy(c.view.first(set).own.status.Load()) {
 			return true
@@ -247,7 +247,7 @@ func (c *chooser) hasHealthySibling(l *Local) bool {
 }
 
 // from searches the paths that leave from l, whatever its health.
-func (c *chooser) from(l *Local, p *Path) error {
+func (c *selection) from(l *Local, p *Path) error {
 	if l.Down() || c.view.slots[l.slot] != l {
 		return ErrSourceDown
 	}
@@ -256,7 +256,7 @@ func (c *chooser) from(l *Local, p *Path) error {
 }
 
 // fromAny searches the paths from every source but one that has just failed (S24).
-func (c *chooser) fromAny(p *Path, healthyOnly bool) error {
+func (c *selection) fromAny(p *Path, healthyOnly bool) error {
 	c.locals, c.fixed, c.leastHealth = c.view.all, false, 0
 	if healthyOnly {
 		c.leastHealth = c.s.config.Threshold

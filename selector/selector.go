@@ -2,10 +2,10 @@
 // message takes, and what a failure does to their health. It does no I/O and has
 // no goroutine or clock: package transport tells it what happened.
 //
-// Health and credits live in stable cells, one an interface: a [Local] or a
-// [PeerNI]. An immutable [Peer] record lists the cells of one node, and is
+// Health and credits are kept in one object per interface, a [Local] or a [PeerNI],
+// which never moves. An immutable [Peer] record lists the peer NIs of one node, and is
 // replaced when peers merge or split. [Selector.Lookup], [Selector.Select],
-// [Selector.Heard] and the getters of cells take no lock and allocate nothing.
+// [Selector.Heard] and the getters of interfaces take no lock and allocate nothing.
 // Everything may be called from any goroutine.
 //
 // Comments cite rules such as S13 and H5, which docs/selection.md lists.
@@ -37,8 +37,8 @@ type Config struct {
 	Sensitivity int
 	// Threshold is the least health that counts as healthy.
 	Threshold int
-	// Repin lets a healthy interface replace the unhealthy pin of a peer that is
-	// reached directly. Otherwise such a send fails with ErrPinUnhealthy.
+	// Repin lets a healthy interface replace the unhealthy preferred NI of a peer
+	// that is reached directly. Otherwise such a send fails with ErrPinUnhealthy.
 	Repin bool
 	// NUMARange makes all NUMA distances up to it count as equal.
 	NUMARange int
@@ -56,7 +56,7 @@ type Selector struct {
 	view   atomic.Pointer[view]
 	table  table
 
-	ticks atomic.Bool // Tick has been called
+	ticking atomic.Bool // Tick has been called
 
 	mu            sync.Mutex // serialises writers
 	policies      []Policy
@@ -74,7 +74,7 @@ type view struct {
 	slots     [MaxLocals]*Local
 	all       localSet
 	nets      []localNet
-	quads     []quad
+	groups    []localGroup
 	hasPolicy bool
 
 	routes []*Route
@@ -126,7 +126,9 @@ func (s *Selector) publishLocals(locals []*Local) {
 	old := s.view.Load()
 	v := &view{locals: slices.Clip(locals), hasPolicy: len(s.policies) > 0, routes: old.routes, byNet: old.byNet}
 	for _, l := range locals {
-		l.alone.Store(len(locals) == 1)
+		if l.alone.Swap(len(locals) == 1) {
+			l.own.credits.Store(0) // Its last value is from before it became the only one.
+		}
 		v.slots[l.slot] = l
 		v.all |= l.bit()
 		i := slices.IndexFunc(v.nets, func(n localNet) bool { return n.net == l.nid.Net() })
@@ -137,7 +139,7 @@ func (s *Selector) publishLocals(locals []*Local) {
 		v.nets[i].locals |= l.bit()
 	}
 	for _, net := range v.nets {
-		v.quads = append(v.quads, quadsOf(net.net, locals)...)
+		v.groups = append(v.groups, groupsOf(net.net, locals)...)
 	}
 	s.view.Store(v)
 }
@@ -185,7 +187,7 @@ func (s *Selector) AddLocal(nid wire.NID, numaNode int, owner any) (*Local, erro
 	return l, nil
 }
 
-// RemoveLocal takes an interface out of selection for good. Pins on it clear.
+// RemoveLocal takes an interface out of selection for good. No peer prefers it after that.
 func (s *Selector) RemoveLocal(l *Local) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -220,7 +222,7 @@ func (s *Selector) Local(nid wire.NID) *Local {
 	return nil
 }
 
-// Locals returns this node's interfaces in the order of their adding. The
+// Locals returns this node's interfaces in the order in which they were added. The
 // caller must not change the slice.
 func (s *Selector) Locals() []*Local { return s.view.Load().locals }
 

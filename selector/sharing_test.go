@@ -52,6 +52,14 @@ func TestLocalCreditsAreWrittenOnlyWhenTheyMatter(t *testing.T) {
 		l.SetCredits(step[0])
 		equal(t, "published", l.Credits(), step[1])
 	}
+
+	f := newFixture(t, defaults, "1 2")
+	f.local("1").SetCredits(-5)
+	f.RemoveLocal(f.local("2"))
+	f.local("1").SetCredits(0)
+	_, err := f.AddLocal(nid("2"), 0, nil)
+	f.must(err)
+	f.shares(&Request{Dst: f.multiRail("11")}, "1>11 2>11")
 }
 
 func TestNewOwnerIsSetBeforeAnNICanBeSeen(t *testing.T) {

@@ -7,10 +7,10 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// selectFlawless is a short cut for the usual first attempt, in which nothing
-// involved has a flaw and so only credits and round robin are left to decide. It
-// reports false for anything else, and otherwise agrees with chooser.choose.
-func (s *Selector) selectFlawless(r *Request, p *Path) bool {
+// selectFast is the fast path for the usual first attempt, in which every interface
+// is up, at full health and not suspect, so that only credits and round robin decide. It
+// reports false for anything else, and otherwise agrees with selection.choose.
+func (s *Selector) selectFast(r *Request, p *Path) bool {
 	dst := r.Dst
 	peer := dst.peer.Load()
 	if r.Source != nil {
@@ -20,41 +20,41 @@ func (s *Selector) selectFlawless(r *Request, p *Path) bool {
 		return false
 	}
 	if !peer.multiRail {
-		pin := dst.pin.Load() // nil unless dst is the holder
-		return pin != nil && !r.Unpinned && !dst.pid.IsUser() && s.takePair(pin, dst, p)
+		preferred := dst.preferred.Load() // It is nil unless dst is its own preferredHolder.
+		return preferred != nil && !r.Unpinned && !dst.pid.IsUser() && s.takePair(preferred, dst, p)
 	}
 	v := s.view.Load()
-	if !peer.simple || r.Exact || r.NUMANode != 0 || v.hasPolicy {
+	if !peer.fast || r.Exact || r.NUMANode != 0 || v.hasPolicy {
 		return false
 	}
 
 	s0, s1, s2, s3 := peer.states[0], peer.states[1], peer.states[2], peer.states[3]
-	flaws := s0.status.Load() | s1.status.Load() | s2.status.Load() | s3.status.Load()
+	statuses := s0.status.Load() | s1.status.Load() | s2.status.Load() | s3.status.Load()
 
-	// The winners are the richest at each end of the networks with the most
-	// credits. Credits are unpredictable, so they are compared without branches.
+	// On the networks with the most credits, the NIs with the most credits at each end
+	// win. Credits are unpredictable, so they are compared without branches.
 	var locals, nexts uint64
-	most := int64(absent / 2)
-	for i := range v.quads {
-		q := &v.quads[i]
+	most := int64(noCredits / 2)
+	for i := range v.groups {
+		q := &v.groups[i]
 		c0, c1 := creditsIf(peer.nets[0] == q.net, s0), creditsIf(peer.nets[1] == q.net, s1)
 		c2, c3 := creditsIf(peer.nets[2] == q.net, s2), creditsIf(peer.nets[3] == q.net, s3)
 		nextCredits := max(c0, c1, c2, c3)
-		if nextCredits == absent {
+		if nextCredits == noCredits {
 			continue
 		}
-		richNexts := bit(c0 == nextCredits) | bit(c1 == nextCredits)<<1 | bit(c2 == nextCredits)<<2 | bit(c3 == nextCredits)<<3
+		bestNexts := bit(c0 == nextCredits) | bit(c1 == nextCredits)<<1 | bit(c2 == nextCredits)<<2 | bit(c3 == nextCredits)<<3
 		l0, l1, l2, l3 := q.states[0], q.states[1], q.states[2], q.states[3]
-		flaws |= l0.status.Load() | l1.status.Load() | l2.status.Load() | l3.status.Load()
+		statuses |= l0.status.Load() | l1.status.Load() | l2.status.Load() | l3.status.Load()
 		d0, d1, d2, d3 := l0.credits.Load(), l1.credits.Load(), l2.credits.Load(), l3.credits.Load()
 		localCredits := max(d0, d1, d2, d3)
-		richLocals := q.bits[0]&-bit(d0 == localCredits) | q.bits[1]&-bit(d1 == localCredits) |
+		bestLocals := q.bits[0]&-bit(d0 == localCredits) | q.bits[1]&-bit(d1 == localCredits) |
 			q.bits[2]&-bit(d2 == localCredits) | q.bits[3]&-bit(d3 == localCredits)
 		sum := int64(localCredits) + nextCredits
 		keep, add := -bit(sum <= most), -bit(sum >= most)
-		locals, nexts, most = locals&keep|richLocals&add, nexts&keep|richNexts&add, max(most, sum)
+		locals, nexts, most = locals&keep|bestLocals&add, nexts&keep|bestNexts&add, max(most, sum)
 	}
-	if flaws != 0 || locals == 0 {
+	if statuses != 0 || locals == 0 {
 		return false
 	}
 
@@ -69,46 +69,46 @@ func (s *Selector) selectFlawless(r *Request, p *Path) bool {
 		}
 		i, _ = splitTurn(turn, bits.OnesCount64(nexts))
 		nexts = 1 << (nthBit(nexts, i) % inlineNIs)
-		peer.turn.Add(1) // last, so that nothing above waits for the bus lock
+		peer.turn.Add(1) // This comes last, so that no load above waits for the atomic write.
 	}
 	next := peer.inline[bits.TrailingZeros64(nexts)%inlineNIs]
 	p.set(l, next, next, nil)
 	return true
 }
 
-// A quad is up to four local NIs of one network, laid out to be compared without
+// A localGroup is up to four local NIs of one network, laid out to be compared without
 // a loop. If there are fewer, they repeat.
-type quad struct {
+type localGroup struct {
 	net    wire.Net
 	states [4]*state
 	bits   [4]localSet
 }
 
-func quadsOf(net wire.Net, locals []*Local) (quads []quad) {
+func groupsOf(net wire.Net, locals []*Local) (groups []localGroup) {
 	members := slices.DeleteFunc(slices.Clone(locals), func(l *Local) bool { return l.nid.Net() != net })
 	for four := range slices.Chunk(members, 4) {
-		q := quad{net: net}
+		q := localGroup{net: net}
 		for i := range q.states {
 			l := four[i%len(four)]
 			q.states[i], q.bits[i] = &l.own, l.bit()
 		}
-		quads = append(quads, q)
+		groups = append(groups, q)
 	}
-	return quads
+	return groups
 }
 
-// absent is less than any sum of credits.
-const absent = -1 << 40
+// noCredits is less than any sum of credits.
+const noCredits = -1 << 40
 
-func creditsIf(present bool, st *state) int64 {
+func creditsIf(onNet bool, st *state) int64 {
 	credits := int64(st.credits.Load())
-	if !present {
-		credits = absent
+	if !onNet {
+		credits = noCredits
 	}
 	return credits
 }
 
-// takePair uses a pair that the rules dictate, if it is direct and flawless.
+// takePair uses a pair that the rules dictate, if it is direct and both ends are at full health.
 func (s *Selector) takePair(l *Local, ni *PeerNI, p *Path) bool {
 	if l.own.status.Load()|ni.state.status.Load() != 0 || l.nid.Net() != ni.nid.Net() {
 		return false

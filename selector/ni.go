@@ -10,16 +10,16 @@ import (
 
 // state is all that the usual selection reads of an interface.
 type state struct {
-	// status is zero for a flawless interface: the health that it lacks, and flags.
+	// status holds the health that the interface has lost, and its flags. It is usually zero.
 	status  atomic.Uint32
 	credits atomic.Int32
 }
 
 const (
-	deficitMask = 1<<10 - 1
-	flagDown    = 1 << 10
-	flagRemoved = 1 << 11
-	flagSuspect = 1 << 12 // some pair with this peer NI is suspect
+	lostHealthMask = 1<<10 - 1
+	flagDown       = 1 << 10
+	flagRemoved    = 1 << 11
+	flagSuspect    = 1 << 12 // some pair with this peer NI is suspect
 
 	unusable = flagDown | flagRemoved
 )
@@ -32,14 +32,14 @@ func (st *state) setFlag(flag uint32, on bool) {
 	}
 }
 
-func healthOf(status uint32) int { return MaxHealth - int(status&deficitMask) }
+func healthOf(status uint32) int { return MaxHealth - int(status&lostHealthMask) }
 
 // changeHealth replaces the health h with next(h), kept within its range.
 func (st *state) changeHealth(next func(h int) int) {
 	for {
 		old := st.status.Load()
 		h := min(max(next(healthOf(old)), 0), MaxHealth)
-		if st.status.CompareAndSwap(old, old&^deficitMask|uint32(MaxHealth-h)) {
+		if st.status.CompareAndSwap(old, old&^lostHealthMask|uint32(MaxHealth-h)) {
 			return
 		}
 	}
@@ -89,7 +89,7 @@ func (c *Cell) SetHealth(h int) { c.state.changeHealth(func(int) int { return h 
 // Down reports whether the interface was set down or has been removed.
 func (c *Cell) Down() bool { return c.state.status.Load()&unusable != 0 }
 
-// SetDown records that the link is lost or advertised down, or no longer is.
+// SetDown records that the link is lost or announced down, or that it is back.
 func (c *Cell) SetDown(down bool) { c.state.setFlag(flagDown, down) }
 
 // Removed reports whether the interface has left its Selector.
@@ -134,8 +134,8 @@ type Local struct {
 	receivedAtTimeout       atomic.Uint32
 }
 
-// SetCredits is that of a Cell, but leaves out what cannot sway a selection, since all
-// cores read the value. It ignores a change of less than an eighth in the number of
+// SetCredits publishes the interface's credits only if that can change a selection, since
+// all cores read the value. It ignores a change of less than an eighth in the number of
 // messages under way, and does nothing for a node's only interface.
 func (l *Local) SetCredits(n int) {
 	if old := l.Credits(); !l.alone.Load() && max(n-old, old-n) > max(-old/8, 0) {
@@ -153,7 +153,7 @@ type PeerNI struct {
 	serial uint32 // names it in a History
 	Cell
 
-	pin       atomic.Pointer[Local] // used only in the cell that pinHolder returns
+	preferred atomic.Pointer[Local] // used only in the NI that preferredHolder returns
 	suspectBy atomic.Uint64         // a localSet
 	heardBy   atomic.Uint64         // a localSet
 	everHeard atomic.Bool
@@ -173,7 +173,7 @@ func (ni *PeerNI) Peer() *Peer { return ni.peer.Load() }
 // EverHeard reports whether a message has ever come from the interface.
 func (ni *PeerNI) EverHeard() bool { return ni.everHeard.Load() }
 
-func present(l *Local) *Local {
+func unlessRemoved(l *Local) *Local {
 	if l == nil || l.Removed() {
 		return nil
 	}

@@ -8,7 +8,7 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// The short cut compares local NIs four at a time.
+// The fast path compares local NIs four at a time.
 func TestEveryCountOfLocalNIsIsRanked(t *testing.T) {
 	all := strings.Fields("1 2 3 4 5 6 7 8 9")
 	for count := 1; count <= len(all); count++ {
@@ -19,7 +19,7 @@ func TestEveryCountOfLocalNIsIsRanked(t *testing.T) {
 			used := map[*Local]int{}
 			for range messages {
 				var p Path
-				equal(t, "the short cut applies", f.selectFlawless(&r, &p), true)
+				equal(t, "the fast path applies", f.selectFast(&r, &p), true)
 				used[p.Local]++
 			}
 			return used
@@ -28,7 +28,7 @@ func TestEveryCountOfLocalNIsIsRanked(t *testing.T) {
 		for _, l := range f.Locals() {
 			equal(t, fmt.Sprintf("turns of %v among %d equals", l.NID(), count), used[l], 2)
 			l.SetCredits(1)
-			equal(t, fmt.Sprintf("turns of %v as the richest of %d", l.NID(), count), sources(3)[l], 3)
+			equal(t, fmt.Sprintf("turns of %v with the most credits of %d", l.NID(), count), sources(3)[l], 3)
 			l.SetCredits(0)
 		}
 	}
