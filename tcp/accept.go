@@ -35,13 +35,13 @@ func (l *listener) serve(h *handshake, place *backend.Handshake) {
 	h.socket.Release()
 }
 
-// readGreeting reads the acceptor request and the HELLO. To a version that we
-// lack it answers with one of ours, as a kernel does.
+// readGreeting reads the acceptor request and the HELLO. If we do not know their
+// version, it answers with one that we do, as a kernel does.
 func (l *listener) readGreeting(socket io.ReadWriter) (n *ni, hello sockwire.Hello, err error) {
 	request, err := readRequest(socket)
 	if _, ok := errors.AsType[*sockwire.VersionError](err); ok {
 		answer, _ := (&sockwire.Request{Version: 1}).AppendBinary(nil)
-		_, _ = socket.Write(answer) // a courtesy before closing
+		_, _ = socket.Write(answer) // The connection closes either way.
 	}
 	if err != nil {
 		return nil, hello, err
@@ -51,8 +51,8 @@ func (l *listener) readGreeting(socket io.ReadWriter) (n *ni, hello sockwire.Hel
 	}
 	hello, err = sockwire.ReadHello(socket)
 	if _, ok := errors.AsType[*sockwire.VersionError](err); ok {
-		ours := n.refusalHello(defaultVersion(n.addr), n.config.NID, n.born)
-		_, _ = socket.Write(encodeHello(&ours))
+		answer := n.refusalHello(defaultVersion(n.addr), n.config.NID, n.baseIncarnation)
+		_, _ = socket.Write(encodeHello(&answer))
 	}
 	switch {
 	case err != nil:
@@ -102,23 +102,23 @@ func encodeHello(hello *sockwire.Hello) []byte {
 	return b
 }
 
-// A caller is a dialer whose HELLO has been read.
-type caller struct {
+// An incomingDial is an accepted connection whose HELLO has been read.
+type incomingDial struct {
 	*handshake
 	hello *sockwire.Hello
-	peer  wire.ProcessID // who we take it for
+	peer  wire.ProcessID // who we take the dialer for
 }
 
-func (c *caller) privileged() bool { return c.from.Port() <= sock.MaxPrivilegedPort }
+func (c *incomingDial) privileged() bool { return c.from.Port() <= sock.MaxPrivilegedPort }
 
-func (c *caller) mayBeKernel() bool {
+func (c *incomingDial) mayBeKernel() bool {
 	return c.privileged() && !c.peer.PID.IsUser() && c.hello.SrcIncarnation&ownMark == 0
 }
 
 // answer returns our HELLO to c. A kernel gets what a kernel would send. Any other
 // dialer also learns the PID that we know it by, which tells it whether we
 // believed it, and the reason for a refusal.
-func (n *ni) answer(c *caller, incarnation uint64, why refusal) []byte {
+func (n *ni) answer(c *incomingDial, incarnation uint64, why refusal) []byte {
 	hello := n.refusalHello(c.hello.Version, c.peer.NID, incarnation)
 	if why == notRefused {
 		hello.Type = c.hello.Type.Invert()
@@ -130,7 +130,7 @@ func (n *ni) answer(c *caller, incarnation uint64, why refusal) []byte {
 }
 
 // identify decides who a dialer is, and whether it may connect.
-func (n *ni) identify(c *caller) refusal {
+func (n *ni) identify(c *incomingDial) refusal {
 	net, from := n.config.NID.Net(), c.from.Addr()
 	source := wire.NIDFromAddr(net, from)
 	c.peer = wire.ProcessID{NID: c.hello.Src, PID: c.hello.SrcPID}
@@ -154,8 +154,8 @@ func (n *ni) identify(c *caller) refusal {
 
 // admit answers a HELLO, and reports whether the socket now belongs to a session.
 func (n *ni) admit(h *handshake, hello *sockwire.Hello) bool {
-	c := &caller{handshake: h, hello: hello}
-	why, incarnation := n.identify(c), n.born
+	c := &incomingDial{handshake: h, hello: hello}
+	why, incarnation := n.identify(c), n.baseIncarnation
 	if why == notRefused {
 		if why, incarnation = n.join(c); why == notRefused {
 			return true
@@ -168,8 +168,8 @@ func (n *ni) admit(h *handshake, hello *sockwire.Hello) bool {
 	// A kernel sends NONE only for a race or a spare connection, and otherwise
 	// just closes. Up to 2.16 a dialer that gets NONE never gives up. From 2.17 it
 	// fails its messages after three, with a positive errno and the blame on itself.
-	kernelWould := why == refusedRace || known.atLimit && !isFirst(hello.Type)
-	if why != refusedClosing && (kernelWould || !c.mayBeKernel()) {
+	kernelSendsNone := why == refusedRace || known.atLimit && !isFirst(hello.Type)
+	if why != refusedClosing && (kernelSendsNone || !c.mayBeKernel()) {
 		_, _ = h.socket.Write(n.answer(c, incarnation, why))
 	}
 	return false
@@ -177,14 +177,14 @@ func (n *ni) admit(h *handshake, hello *sockwire.Hello) bool {
 
 // join adds an accepted connection to the peer's session. With a refusal it
 // returns the incarnation to give.
-func (n *ni) join(c *caller) (refusal, uint64) {
+func (n *ni) join(c *incomingDial) (refusal, uint64) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.closed {
-		return refusedClosing, n.born
+		return refusedClosing, n.baseIncarnation
 	}
 	hello, from := c.hello, c.from.Addr()
-	s, incarnation := n.sessions[c.peer], n.born
+	s, incarnation := n.sessions[c.peer], n.baseIncarnation
 	if s != nil {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -193,8 +193,8 @@ func (n *ni) join(c *caller) (refusal, uint64) {
 			n.counters.races.Add(1)
 			return refusedRace, incarnation
 		}
-		if !s.ended && s.startsAfresh(hello) {
-			s.restarted()
+		if !s.ended && s.hasRestarted(hello) {
+			s.endForRestart()
 		}
 	}
 	if s != nil && c.mayBeKernel() && s.lacksBulk(hello.Type.Invert()) {
@@ -210,21 +210,21 @@ func (n *ni) join(c *caller) (refusal, uint64) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if c.mayBeKernel() && hello.Type == sockwire.ConnControl {
-			time.AfterFunc(min(bulkPatience, n.config.Timeout), s.warnIfNoBulk)
+			time.AfterFunc(min(bulkWarningDelay, n.config.Timeout), s.warnIfNoBulk)
 		}
 	}
 	n.backoffs.Record(c.peer, backend.Outcome{})
 	c.socket.SetTOS(n.addr, n.driver.TOS)
 	accepted := newConn(s, c.socket, from, hello)
-	accepted.accepted, accepted.lead = true, n.answer(c, s.incarnation(), notRefused)
+	accepted.accepted, accepted.prefix = true, n.answer(c, s.incarnation(), notRefused)
 	n.counters.Add(backend.Accepts, 1)
 	s.attach(accepted, hello)
 	return notRefused, 0
 }
 
-// bulkPatience is how long a kernel that has dialled us may take to open its bulk
+// bulkWarningDelay is how long a kernel that has dialled us may take to open its bulk
 // connections before we suspect that it dials them at another port.
-const bulkPatience = 5 * time.Second
+const bulkWarningDelay = 5 * time.Second
 
 func (s *session) warnIfNoBulk() {
 	s.mu.Lock()
@@ -237,13 +237,13 @@ func (s *session) warnIfNoBulk() {
 	}
 }
 
-// isFirst reports the types that a dialer opens before any other.
+// isFirst reports whether kind is a type that a dialer opens before any other.
 func isFirst(kind sockwire.ConnType) bool {
 	return kind == sockwire.ConnControl || kind == sockwire.ConnAny
 }
 
-// losesRace reports whether the peer's dial must give way to ours. The higher
-// NID wins, unless its own dial is getting nowhere.
+// losesRace reports whether the peer's dial must give way to ours. The higher NID
+// wins, unless our dial is getting no answer.
 func (s *session) losesRace(hello *sockwire.Hello) bool {
 	if len(s.conns) > 0 && hello.SrcIncarnation != s.peerIncarnation {
 		return false
@@ -251,8 +251,9 @@ func (s *session) losesRace(hello *sockwire.Hello) bool {
 	if s.dial.active && !s.watch.silent && s.peer.NID.Compare(s.ni.config.NID) < 0 {
 		return true
 	}
-	// Ours finished first; a kernel would close the duplicate, and so all. Should
-	// it have lost ours without our knowing, the NOOP draws a reset.
+	// Our dial finished first. A kernel would close its own as a duplicate, and with
+	// it all the others. If it has lost our connection without our knowing, the NOOP
+	// makes it send a reset.
 	if len(s.conns) > 0 && !s.conns[0].accepted && isFirst(hello.Type) && s.peer.NID != s.ni.config.NID {
 		s.nudge()
 		return true
@@ -260,8 +261,8 @@ func (s *session) losesRace(hello *sockwire.Hello) bool {
 	return false
 }
 
-// startsAfresh reports whether a dialer no longer has the session's connections.
-func (s *session) startsAfresh(hello *sockwire.Hello) bool {
+// hasRestarted reports whether a dialer no longer has the session's connections.
+func (s *session) hasRestarted(hello *sockwire.Hello) bool {
 	if len(s.conns) == 0 {
 		return false
 	}
@@ -273,7 +274,7 @@ func (s *session) matches(hello *sockwire.Hello) bool {
 	return hello.SrcIncarnation == s.peerIncarnation && hello.Version == s.version
 }
 
-func (s *session) restarted() {
+func (s *session) endForRestart() {
 	s.ni.counters.restarts.Add(1)
 	s.end(failure(lnd.RemoteDropped, lnd.StageTransfer, "", "%s has restarted or given up its connections", s.peer), drain)
 }

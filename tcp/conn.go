@@ -11,15 +11,17 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// A conn is one TCP connection of a session. Its reader closes the socket, once
-// the session has settled, so others may use it while the session has not ended.
+// A conn is one TCP connection of a session. Its reader closes the socket only after
+// the session has ended and the writers have left, so others may use the socket
+// until the session ends.
 type conn struct {
 	session  *session
 	socket   *sock.Socket
 	kind     sockwire.ConnType // as this end sees it
-	accepted bool              // and not dialled
+	accepted bool              // the peer dialled it
 	remote   netip.Addr
-	// alias is our NID as a listener that did not believe our HELLO sees it.
+	// alias is the NID that the listener gave us in place of the one in our HELLO, as
+	// it does behind NAT.
 	alias wire.NID
 
 	inFormat, outFormat sockwire.Format
@@ -29,10 +31,10 @@ type conn struct {
 	watched connWatch
 }
 
-// newConn is for a handshake in which the peer said hello.
+// newConn returns the connection of a finished handshake, given the peer's HELLO.
 func newConn(s *session, socket *sock.Socket, remote netip.Addr, hello *sockwire.Hello) *conn {
 	socket.Tune()
-	_ = socket.SetDeadline(time.Time{}) // a failed socket shows at the first read
+	_ = socket.SetDeadline(time.Time{}) // A failed socket shows at the first read.
 	c := &conn{
 		session: s, socket: socket, remote: remote, kind: hello.Type.Invert(),
 		inFormat: hello.Format(), outFormat: sockwire.Format{Version: hello.Version},
@@ -54,8 +56,8 @@ var longAgo = time.Unix(1, 0)
 // scratchSize bounds one read of small frames, and the small frames of one write.
 const scratchSize = 256 << 10
 
-// scratch is the memory of one read or write. Connections borrow it only while
-// they have data in hand, so idle ones hold none.
+// scratch is the memory of one read or write. A connection borrows it only while it
+// has data to process, so an idle one holds none.
 type scratch struct {
 	bytes  []byte
 	vector sock.Vector

@@ -15,8 +15,8 @@ import (
 
 const (
 	minPrivilegedPort = 512
-	// redialAfter replaces a connect that has had no answer, because TCP's own
-	// retries grow too far apart to notice a path that has come back.
+	// redialAfter is when an unanswered connect is replaced by a new one, because
+	// TCP's own retries grow too far apart to notice a path that has come back.
 	redialAfter = 2 * time.Second
 )
 
@@ -25,8 +25,8 @@ type portPolicy uint8
 
 const (
 	anyPort        portPolicy = iota // privileged if possible
-	privilegedPort                   // a high one would make us another process
-	highPort                         // there is no use in searching again
+	privilegedPort                   // from a high port the peer would take us for another process
+	highPort                         // an earlier search found no privileged port
 )
 
 // connect returns a connected socket, which the dialer must release.
@@ -56,7 +56,7 @@ func (d *dialer) connect(first bool) (*sock.Socket, lnd.Result) {
 func (d *dialer) startConnect(first bool) (*sock.Socket, lnd.Result) {
 	s := d.s
 	s.mu.Lock()
-	wanted := !s.dial.givenUp && (!first || s.waiting.Len() > 0)
+	wanted := !s.dial.interrupted && (!first || s.waiting.Len() > 0)
 	s.dial.active, s.dial.stage, s.dial.began = wanted, lnd.StageConnect, time.Now()
 	needed := s.lacksBulk(d.kind)
 	s.mu.Unlock()
@@ -98,19 +98,20 @@ func (d *dialer) fromBestPort() (*sock.Socket, lnd.Result) {
 	return socket, lnd.Result{}
 }
 
-// kernelMayAssert reports that a HELLO on this connection would halt a kernel
-// with accept=all. None has a NID on a loopback address.
+// kernelMayAssert reports whether a HELLO on this connection would halt a kernel
+// that has accept=all. No kernel has a NID on a loopback address.
 func (d *dialer) kernelMayAssert() bool {
 	return d.highPort && d.remote.Addr().Is6() && !d.remote.Addr().IsLoopback()
 }
 
-// noPrivilegedPort explains a dial that needed one, before or after the peer's hang-up.
+// noPrivilegedPort explains the failure of a dial that needed a privileged source
+// port. hungUp is nil if we did not try without one.
 func (d *dialer) noPrivilegedPort(status lnd.Status, stage lnd.Stage, hungUp error) lnd.Result {
 	switch {
-	case d.ranOut && hungUp != nil:
+	case d.portsExhausted && hungUp != nil:
 		return failure(status, stage, morePortsCure, "%s %w, likely for our source port: %w: every privileged one of %s is in use",
 			d.remote, hungUp, lnd.ErrLimit, d.n.addr)
-	case d.ranOut:
+	case d.portsExhausted:
 		return failure(status, stage, morePortsCure, "%w: every privileged source port of %s is in use", lnd.ErrLimit, d.n.addr)
 	case hungUp != nil:
 		return failure(status, stage, privilegeCure+", or set accept=all on the peer",
@@ -123,20 +124,21 @@ func (d *dialer) from(port uint16) (*sock.Socket, error) {
 	return sock.Connect(netip.AddrPortFrom(d.n.addr, port), d.remote, d.n.link.Index, d.n.driver.TOS)
 }
 
-// fromPrivilegedPort returns nothing if it has none to use. Always searching from
-// the top keeps few ports in TIME_WAIT, where they are lost to this host's kernel.
+// fromPrivilegedPort returns a nil socket and no error if it cannot have such a
+// port. It always searches from the top, which keeps few ports in TIME_WAIT, where
+// this host's kernel LNet cannot use them.
 func (d *dialer) fromPrivilegedPort() (*sock.Socket, error) {
 	if d.ports == highPort {
 		return nil, nil
 	}
-	d.ranOut = false
+	d.portsExhausted = false
 	for port := uint16(sock.MaxPrivilegedPort); port >= minPrivilegedPort; port-- {
 		if port == DefaultPort || port == d.n.driver.port() || port == d.n.driver.bulkPort() {
-			continue // a listener may want it
+			continue // A listener may want that port.
 		}
 		held, ends := &d.n.driver.heldPorts, [2]netip.AddrPort{netip.AddrPortFrom(d.n.addr, port), d.remote}
 		if !held.claim(ends) {
-			d.ranOut = true
+			d.portsExhausted = true
 			continue
 		}
 		socket, err := d.from(port)
@@ -147,7 +149,7 @@ func (d *dialer) fromPrivilegedPort() (*sock.Socket, error) {
 		held.release(ends)
 		switch errno := cause(err); {
 		case errno == syscall.EADDRINUSE, errno == syscall.EADDRNOTAVAIL && failedCall(err) == "connect":
-			d.ranOut = true
+			d.portsExhausted = true
 		case failedCall(err) == "bind" && (errno == syscall.EACCES || errno == syscall.EPERM):
 			return nil, nil
 		default:
@@ -157,8 +159,9 @@ func (d *dialer) fromPrivilegedPort() (*sock.Socket, error) {
 	return nil, nil
 }
 
-// heldPorts lists the ends of a Driver's own connections from privileged ports.
-// Without it, a thousand nodes would find their ports by half a million failures.
+// heldPorts lists the address pairs of a Driver's own connections from privileged
+// ports. Without it, a thousand nodes would make half a million failed attempts to
+// find free ports.
 type heldPorts struct {
 	mu   sync.Mutex
 	ends map[[2]netip.AddrPort]bool
@@ -189,8 +192,8 @@ func (d *dialer) release(socket *sock.Socket) {
 	d.s.dial.socket = nil
 	leaving := d.s.closing && !d.s.ended
 	d.s.mu.Unlock()
-	if leaving && d.ungreeted {
-		d.greetInPassing(socket)
+	if leaving && d.helloUnsent {
+		d.greetBeforeClosing(socket)
 	}
 	socket.Release()
 }
@@ -201,7 +204,7 @@ func (d *dialer) waitUpTo(socket *sock.Socket, longest time.Duration) error {
 	defer d.s.mu.Unlock()
 	left := time.Until(d.deadline)
 	switch {
-	case d.s.dial.givenUp:
+	case d.s.dial.interrupted:
 		return errUnwanted
 	case left <= 0:
 		return os.ErrDeadlineExceeded
@@ -209,7 +212,8 @@ func (d *dialer) waitUpTo(socket *sock.Socket, longest time.Duration) error {
 	return socket.SetDeadline(time.Now().Add(min(left, longest)))
 }
 
-// setSilent reports on the path. Once there is a connection, that speaks for it.
+// setSilent reports on the path during the first dial. Once the session has a
+// connection, checkDelivery does that.
 func (d *dialer) setSilent(silent, first bool) {
 	d.s.mu.Lock()
 	defer d.s.mu.Unlock()

@@ -13,32 +13,32 @@ import (
 )
 
 const (
-	// How often a dialer asks again after NONE: for the first connection, and
-	// for the first of each bulk type.
+	// These bound the attempts that are answered with NONE, for the first connection
+	// and for the first of each bulk type.
 	maxFirstRefusals = 8
 	maxBulkRefusals  = 3
 
-	// How long Close lets a handshake run: with a peer that has not answered
+	// These are how long Close lets a handshake run with a peer that has not answered
 	// yet, and with one that has.
 	firstDialGrace = 250 * time.Millisecond
 	bulkDialGrace  = 2 * time.Second
 )
 
-// dialState is what a session knows of its dialer, under its lock.
+// dialState is what a session knows of its dialer. The session's lock guards it.
 type dialState struct {
-	done    chan struct{} // nil if the session never dialled
-	active  bool          // a dial is under way, and not just waiting for its turn
-	hurry   bool          // a probe waits
-	stage   lnd.Stage
-	began   time.Time    // of the present connection
-	socket  *sock.Socket // in its handshake
-	givenUp bool
-	hungUp  lnd.Result
+	done         chan struct{} // nil if the session never dialled
+	active       bool          // a dial is under way, and not just waiting for its turn
+	probeWaiting bool          // a probe is queued, so no back-off applies
+	stage        lnd.Stage
+	began        time.Time    // the present connection's
+	socket       *sock.Socket // the one whose handshake is under way
+	interrupted  bool
+	hungUp       lnd.Result
 }
 
 // interrupt makes the dialer give up at once.
 func (d *dialState) interrupt() {
-	if d.givenUp = true; d.socket != nil {
+	if d.interrupted = true; d.socket != nil {
 		_ = d.socket.SetDeadline(longAgo)
 	}
 }
@@ -50,21 +50,22 @@ type dialer struct {
 	remote   netip.AddrPort
 	deadline time.Time
 
-	version  uint32 // zero until the first source port is known
-	ports    portPolicy
-	highPort bool // of the last connection
-	ranOut   bool // of privileged ports, rather than lacking the privilege
-	believed bool // the listener knows us by our own NID and PID
-	ours     bool // the listener is not a kernel
+	version          uint32 // zero until the first source port is known
+	ports            portPolicy
+	highPort         bool // the last connection came from a port above 1023
+	portsExhausted   bool // we have the privilege, but every such port is in use
+	identityAccepted bool // the listener knows us by our own NID and PID
+	peerIsOurs       bool // the listener is not a kernel
 
-	kind      sockwire.ConnType // of the present connection
-	ungreeted bool              // nothing has been written on it
+	kind        sockwire.ConnType // the present connection's
+	helloUnsent bool              // nothing has been written on it
 }
 
-// startDial is for a session that nobody else has seen yet.
-func (s *session) startDial(last backend.Backoff, hurry bool) {
-	s.dial = dialState{done: make(chan struct{}), hurry: hurry, stage: lnd.StageConnect}
-	if time.Since(last.At) < backend.MaxBackoff && !hurry {
+// startDial starts the dialer of a new session, which no other goroutine has seen
+// yet.
+func (s *session) startDial(last backend.Backoff, probeWaiting bool) {
+	s.dial = dialState{done: make(chan struct{}), probeWaiting: probeWaiting, stage: lnd.StageConnect}
+	if time.Since(last.At) < backend.MaxBackoff && !probeWaiting {
 		s.dial.hungUp = last.Diagnosis
 	}
 	d := &dialer{s: s, n: s.ni, remote: s.remote(), version: uint32(s.ni.driver.Version)}
@@ -75,7 +76,8 @@ func (s *session) remote() netip.AddrPort {
 	return netip.AddrPortFrom(s.peer.NID.Addr(), s.ni.driver.port())
 }
 
-// dialProgress says how far the dial has come, for a message that waits no longer.
+// dialProgress returns the result of a message that ends while it waits for the
+// dial. Its error says how far the dial has come.
 func (s *session) dialProgress(status lnd.Status) lnd.Result {
 	if s.dial.stage == lnd.StageHandshake {
 		return failure(status, lnd.StageHandshake, mutePortCure, "%s took the connection but sent no HELLO: %w", s.remote(), os.ErrDeadlineExceeded)
@@ -83,7 +85,7 @@ func (s *session) dialProgress(status lnd.Status) lnd.Result {
 	return failure(status, lnd.StageConnect, silentPortCure, "no answer from %s: %w", s.remote(), os.ErrDeadlineExceeded)
 }
 
-// errUnwanted stops a dialer whose session needs it no more.
+// errUnwanted stops a dialer that its session does not need any more.
 var errUnwanted = errors.New("the dial is no longer wanted")
 
 func unwanted() lnd.Result {
@@ -102,7 +104,7 @@ func (d *dialer) run(delay time.Duration) {
 		s.mu.Lock()
 		s.dial.active = false
 		// A message may have come since the dial was found to be unwanted.
-		again := r.Status == lnd.Canceled && s.waiting.Len() > 0 && !s.dial.givenUp
+		again := r.Status == lnd.Canceled && s.waiting.Len() > 0 && !s.dial.interrupted
 		if len(s.conns) == 0 && !again {
 			s.end(r, stop)
 		}
@@ -118,14 +120,14 @@ func (d *dialer) pause(delay time.Duration, first bool) {
 	s := d.s
 	for until := time.Now().Add(delay); time.Until(until) > 0; {
 		s.mu.Lock()
-		over := s.dial.givenUp || first && (s.closing || s.dial.hurry || len(s.conns) > 0)
-		s.dial.hurry = false
+		over := s.dial.interrupted || first && (s.closing || s.dial.probeWaiting || len(s.conns) > 0)
+		s.dial.probeWaiting = false
 		s.mu.Unlock()
 		if over {
 			return
 		}
 		select {
-		case <-s.poke:
+		case <-s.wakeDialer:
 		case <-time.After(time.Until(until)):
 		}
 	}
@@ -154,11 +156,11 @@ func (d *dialer) openFirst() lnd.Result {
 // openBulk opens the typed connections. If one fails, the session makes do with
 // those that it has.
 func (d *dialer) openBulk() {
-	if !d.believed {
-		return // each connection would be another process
+	if !d.identityAccepted {
+		return // The peer would take each connection for another process.
 	}
 	// On a host of one of our own nodes, port 988 is likelier to be a kernel's.
-	if port := d.n.driver.bulkPort(); port != DefaultPort || !d.ours {
+	if port := d.n.driver.bulkPort(); port != DefaultPort || !d.peerIsOurs {
 		d.remote = netip.AddrPortFrom(d.remote.Addr(), port)
 	}
 	for round := 1; round <= d.n.connsPerPeer; round++ {
@@ -176,8 +178,8 @@ func (d *dialer) openMissing(kind sockwire.ConnType, want int) lnd.Result {
 	var delay time.Duration
 	for refused := 1; ; refused++ {
 		s.mu.Lock()
-		// Closing a version 4 peer that lacks a type can halt Lustre 2.17.0.
-		owed := want == 1 && d.version == sockwire.V4 && !d.ours
+		// Closing a version 4 session that lacks a type can halt Lustre 2.16 and 2.17.0.
+		owed := want == 1 && d.version == sockwire.V4 && !d.peerIsOurs
 		have, over := s.count(kind), s.closing && !owed
 		s.mu.Unlock()
 		if over {
@@ -221,7 +223,7 @@ func (s *session) awaitDialer() {
 		}
 		if left <= 0 || s.watch.silent {
 			s.dial.interrupt()
-			signal(s.poke)
+			signal(s.wakeDialer)
 			left = time.Hour
 		}
 		s.mu.Unlock()

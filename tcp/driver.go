@@ -17,7 +17,7 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// What the zero values of a Driver's fields stand for.
+// These are what the zero values of a Driver's fields stand for.
 const (
 	DefaultPort               = sockwire.DefaultPort
 	DefaultMaxConns           = 1 << 18
@@ -197,8 +197,8 @@ func (d *Driver) limits() backend.Limits {
 	}
 }
 
-// onHighPort reports that anyone may be the listener, so that a privileged
-// source port proves nothing either.
+// onHighPort reports whether the acceptor port is above 1023. Any user may then
+// be the listener, so a privileged source port proves nothing either.
 func (d *Driver) onHighPort() bool { return d.port() > sock.MaxPrivilegedPort }
 
 func (d *Driver) acceptsHighPorts() bool {

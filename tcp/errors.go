@@ -11,8 +11,8 @@ import (
 	"github.com/lnetgo/lnetgo/lnd"
 )
 
-// Ways in which a handshake fails, for errors.Is. Failures before it wrap the
-// system's error, such as syscall.ECONNREFUSED, and a wait that ran out wraps
+// These are the ways in which a handshake fails, for errors.Is. An earlier failure
+// wraps the system's error, such as syscall.ECONNREFUSED, and a timeout wraps
 // os.ErrDeadlineExceeded.
 var (
 	// ErrHungUp means that the listener closed the connection and said nothing,
@@ -79,7 +79,7 @@ func connectFailure(err error, local netip.Addr, remote netip.AddrPort) lnd.Resu
 	case syscall.EHOSTUNREACH, syscall.EHOSTDOWN:
 		return failure(lnd.Unreachable, lnd.StageRoute, "check that the host is up and that no firewall rejects the port",
 			"cannot reach %s from %s: %w", remote, local, errno)
-	case syscall.ENETUNREACH, syscall.EINVAL, syscall.EACCES, syscall.EPERM: // the last three: black-hole and prohibited routes
+	case syscall.ENETUNREACH, syscall.EINVAL, syscall.EACCES, syscall.EPERM: // The last three come from black-hole and prohibited routes.
 		return failure(lnd.Unreachable, lnd.StageRoute, "check the address and this host's IP routes",
 			"no route from %s to %s: %w", local, remote.Addr(), errno)
 	case syscall.ECONNREFUSED:
@@ -101,9 +101,9 @@ const (
 	morePortsCure  = "spread the nodes over more addresses"
 )
 
-// A refusal is a listener's reason to turn a HELLO down. Ours tell a dialer that
-// cannot be a kernel, in the unused DstIncarnation of an answer of type NONE, so
-// the values are fixed.
+// A refusal is a listener's reason to turn a HELLO down. We send it to any dialer
+// that cannot be a kernel, in the unused DstIncarnation of an answer of type NONE,
+// so the values must not change.
 type refusal uint64
 
 const (

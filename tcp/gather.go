@@ -11,7 +11,7 @@ import (
 
 // encode writes the headers of tx to b and returns their size.
 func (c *conn) encode(b []byte, tx *lnd.Tx) int {
-	n, _ := c.outFormat.EncodeMessage(b, &tx.Header) // enqueue has checked the NIDs
+	n, _ := c.outFormat.EncodeMessage(b, &tx.Header) // enqueue has checked the NIDs.
 	if c.outFormat.Version == sockwire.V2 && c.session.ni.driver.Checksum {
 		sum := c.outFormat.StartChecksum(b[:n])
 		addToChecksum(&sum, tx.Payload)
@@ -46,9 +46,9 @@ func (c *conn) sendOnce() bool {
 // sc.bytes; large payloads stay where they are.
 func (c *conn) gather(sc *scratch) {
 	v, b := &sc.vector, sc.bytes
-	v.Add(c.lead)
+	v.Add(c.prefix)
 	headerSize := c.outFormat.HeaderSize()
-	listed, used := 0, 0 // b[listed:used] is not in v yet
+	listed, used := 0, 0 // b[listed:used] is not in v yet.
 	for tx, skip := c.out.Front(), c.offset; tx != nil; tx, skip = c.out.After(tx), 0 {
 		if len(b)-used < headerSize+maxCopiedPayload || v.Room() < 2 || v.Bytes() >= maxWrite {
 			break
@@ -77,14 +77,14 @@ func (c *conn) gather(sc *scratch) {
 
 // advance accounts for n bytes written.
 func (c *conn) advance(n int) {
-	if len(c.lead) > 0 {
-		if n < len(c.lead) {
-			c.lead = c.lead[n:]
+	if len(c.prefix) > 0 {
+		if n < len(c.prefix) {
+			c.prefix = c.prefix[n:]
 			return
 		}
-		n -= len(c.lead)
-		if c.lead = c.lead[:0]; cap(c.lead) > maxCopiedPayload {
-			c.lead = nil
+		n -= len(c.prefix)
+		if c.prefix = c.prefix[:0]; cap(c.prefix) > maxCopiedPayload {
+			c.prefix = nil
 		}
 	}
 	for n += c.offset; n > 0; {
@@ -93,7 +93,7 @@ func (c *conn) advance(n int) {
 			break
 		}
 		n -= size
-		c.retired += size
+		c.bytesDone += size
 		c.done.Push(c.out.Pop())
 	}
 	c.offset = n

@@ -10,8 +10,8 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// connsForSpeed follows the kernel above 10 Gbit/s. Up to there one stream
-// fills the link.
+// connsForSpeed returns the number of bulk connections for a link. Above 10 Gbit/s
+// it is a kernel's number. Up to there, one stream fills the link.
 func connsForSpeed(megabits int) int {
 	if megabits <= 10_000 {
 		return 1

@@ -19,11 +19,11 @@ import (
 
 // ni is an open interface. Its lock comes before any session's.
 type ni struct {
-	driver  *Driver
-	config  lnd.Config
-	handler lnd.Handler
-	addr    netip.Addr
-	born    uint64 // the base of its incarnations: wall-clock nanoseconds, and ownMark
+	driver          *Driver
+	config          lnd.Config
+	handler         lnd.Handler
+	addr            netip.Addr
+	baseIncarnation uint64 // the time of Open in nanoseconds, with ownMark set
 
 	// These are set by start.
 	info         lnd.Info
@@ -53,7 +53,7 @@ var _ lnd.Counting = (*ni)(nil)
 
 func newNI(d *Driver, c lnd.Config, h lnd.Handler) *ni {
 	return &ni{
-		driver: d, config: c, handler: h, addr: c.NID.Addr(), born: uint64(time.Now().UnixNano()) | ownMark,
+		driver: d, config: c, handler: h, addr: c.NID.Addr(), baseIncarnation: uint64(time.Now().UnixNano()) | ownMark,
 		admission: &backend.Admission{Limits: d.limits()},
 		sessions:  map[wire.ProcessID]*session{}, replaced: map[*session]struct{}{},
 	}
@@ -61,7 +61,7 @@ func newNI(d *Driver, c lnd.Config, h lnd.Handler) *ni {
 
 func (n *ni) start() error {
 	d := n.driver
-	n.mu.Lock() // keeps a change of the link from overtaking its first state
+	n.mu.Lock() // This keeps a change of the link from overtaking its first state.
 	link, err := d.links.Watch(n.addr, n.linkChanged)
 	n.link, n.down = link, err == nil && !link.Up
 	n.mu.Unlock()
@@ -80,7 +80,7 @@ func (n *ni) start() error {
 	n.info.Shared = d.ownedElsewhere(n.config.NID)
 	switch {
 	case n.info.Shared && (n.config.Listen || !n.config.PID.IsUser()):
-		err = n.inUse(d.port()) // two stacks under one name would evict each other
+		err = n.inUse(d.port()) // Two stacks under one name would evict each other.
 	case n.config.Listen:
 		err = d.listen(n)
 	}
@@ -207,7 +207,7 @@ func (n *ni) Disconnect(peer wire.ProcessID) {
 	}
 }
 
-// everySession needs n.mu.
+// everySession returns the current and the replaced sessions. It needs n.mu.
 func (n *ni) everySession() []*session {
 	return slices.AppendSeq(slices.Collect(maps.Values(n.sessions)), maps.Keys(n.replaced))
 }

@@ -1,9 +1,9 @@
 package tcp
 
-// The way in: a connection's reader decodes a header, offers it to the handler,
-// waits for the answer and stores the payload. From its first callback until it
-// next needs the socket it is corked: what is sent to the peer meanwhile only
-// queues, and the reader then writes it all at once.
+// A connection's reader decodes a header, offers it to the handler, waits for the
+// answer and stores the payload. From its first callback until it next needs the
+// socket it is corked: what is sent to the peer meanwhile is only queued, and the
+// reader then writes it all at once.
 
 import (
 	"errors"
@@ -33,7 +33,7 @@ var (
 
 // input is the receiving half of a connection.
 type input struct {
-	attention  atomic.Bool   // the reader must look at the session
+	mustSync   atomic.Bool   // the reader must look at the session
 	wakeReader chan struct{} // for a reader that waits for an answer
 
 	// These are guarded by the session's lock.
@@ -47,18 +47,19 @@ type input struct {
 	draining bool
 	closing  bool
 	canceled bool // the present receive was aborted
-	source
-	pace
+	readState
+	readPace
 }
 
-// interruptReader needs the lock.
+// interruptReader wakes the reader and makes it look at the session. It needs the
+// lock.
 func (c *conn) interruptReader() {
-	c.attention.Store(true)
+	c.mustSync.Store(true)
 	c.socket.InterruptRead()
 	signal(c.wakeReader)
 }
 
-// abortReceive needs the lock.
+// abortReceive cancels the receive under way, if it has that id. It needs the lock.
 func (c *conn) abortReceive(id uint64) {
 	if c.receiving && c.receivingID == id {
 		c.aborted = true
@@ -66,18 +67,18 @@ func (c *conn) abortReceive(id uint64) {
 	}
 }
 
-// attend brings the reader's view of the session up to date.
-func (c *conn) attend() error {
-	if !c.attention.Load() {
+// syncWithSession brings the reader's view of the session up to date.
+func (c *conn) syncWithSession() error {
+	if !c.mustSync.Load() {
 		return nil
 	}
 	s := c.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.ending >= stop {
+	if s.closeMode >= stop {
 		return errStopped
 	}
-	c.attention.Store(false)
+	c.mustSync.Store(false)
 	c.draining, c.closing, c.canceled = s.ended, s.closing, c.aborted
 	c.timed = false
 	return nil
@@ -126,7 +127,7 @@ func (c *conn) finishReading(err error) {
 	<-s.settled
 
 	s.mu.Lock()
-	if s.ending == reset {
+	if s.closeMode == reset {
 		c.socket.DiscardOnClose()
 	}
 	if c.wakeWriter != nil {
@@ -168,7 +169,8 @@ func (c *conn) cork() {
 	s.reportDeferred()
 }
 
-// uncork reports whether there was anything to write.
+// uncork writes what was queued while the reader was corked, and reports whether
+// there was anything.
 func (c *conn) uncork() bool {
 	if c.corked == 0 {
 		return false
@@ -214,7 +216,7 @@ func (c *conn) readFrame() error {
 	c.large = p.left >= minDirectPayload
 
 	if !c.closing {
-		c.nameEnds(&frame.Header)
+		c.correctAddresses(&frame.Header)
 		if c.offer(r, p.left <= len(c.unread)) && r.accepted {
 			err = c.deliver(r, &p)
 		}
@@ -231,7 +233,7 @@ func (c *conn) readFrame() error {
 // readHeader decodes a frame from the start of c.unread and returns its size.
 func (c *conn) readHeader(frame *sockwire.Frame) (int, error) {
 	for {
-		if err := c.attend(); err != nil {
+		if err := c.syncWithSession(); err != nil {
 			return 0, err
 		}
 		size, err := c.inFormat.Decode(c.unread, frame)
@@ -246,10 +248,11 @@ func (c *conn) readHeader(frame *sockwire.Frame) (int, error) {
 	}
 }
 
-// nameEnds corrects a header where the connection knows better.
-func (c *conn) nameEnds(h *wire.Header) {
+// correctAddresses rewrites the NIDs and PID of a header that the handshake has
+// shown to be wrong.
+func (c *conn) correctAddresses(h *wire.Header) {
 	s := c.session
-	if s.peer.PID.IsUser() { // it cannot be a router
+	if s.peer.PID.IsUser() { // A user process cannot be a router.
 		h.Src, h.SrcPID = s.peer.NID, s.peer.PID
 	}
 	if c.alias.IsValid() && h.Dst == c.alias {
@@ -322,7 +325,7 @@ func (c *conn) readPayload(p *payload, dst lnd.Buffer) error {
 		}
 		dst = dst.Skip(stored)
 
-		if err := c.attend(); err != nil {
+		if err := c.syncWithSession(); err != nil {
 			return err
 		}
 		if (c.canceled || c.closing) && c.isReceiving() {
@@ -354,7 +357,7 @@ func (c *conn) acknowledge(cookie uint64) error {
 	if s.ended {
 		return nil
 	}
-	via := s.pick(noopLoad)
+	via := s.pick(noopFrame)
 	if len(via.noops) > maxOwedAcks {
 		return fmt.Errorf("%w: it asks for zero-copy acknowledgements and reads none", errProtocol)
 	}

@@ -91,7 +91,7 @@ func (s *session) takeOver(b *sentBatch) {
 			c.wakeWriter = nil
 		}
 		s.uncorkedFor = uncorkedBatches // The goroutine may be the busy-polling reader.
-		c.yield()
+		c.releaseOrHandOver()
 	}
 }
 

@@ -9,7 +9,7 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// The states of an rx.
+// These are the states of an rx.
 //
 //	answered --> offered --> awaited --> abandoned
 //	   ^____________/___________/___________/
@@ -95,7 +95,7 @@ func (c *conn) offer(r *rx, whole bool) bool {
 	c.uncork()
 	c.stopSpinning()
 	for r.state.Load() != answered {
-		if c.attend() == nil && !c.closing {
+		if c.syncWithSession() == nil && !c.closing {
 			<-c.wakeReader
 			continue
 		}

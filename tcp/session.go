@@ -20,33 +20,35 @@ type session struct {
 	peer  wire.ProcessID
 	epoch uint64
 
-	reports *backend.Notifier // orders the path reports of all the peer's sessions
-	workers sync.WaitGroup    // readers and the dialer
-	settled chan struct{}     // closed once ended and no writer is left
-	poke    chan struct{}     // tells the dialer to look at the session again
+	reports    *backend.Notifier // orders the path reports of all the peer's sessions
+	workers    sync.WaitGroup    // readers and the dialer
+	settled    chan struct{}     // closed once ended and no writer is left
+	wakeDialer chan struct{}     // tells the dialer to look at the session again
 
 	unflushed atomic.Bool // there is output for the spinner
 
-	mu               sync.Mutex
-	closing          bool
-	ended            bool
-	ending           ending
-	result           lnd.Result // why it ended
-	conns            []*conn
-	sole             [loadKinds]*conn // the fittest for each load, unless it has equals
-	waiting          lnd.Queue        // for the first connection
-	unreported       lnd.Queue        // lone messages that have left; see sendLone
-	sentTimer        *time.Timer
-	sentArmed        bool
-	writers          int       // goroutines that own a connection's output
-	callbacks        int       // goroutines that are making Sent callbacks
-	idle             sync.Cond // signals that either count is zero, once ended
-	reporting        []*sentBatch
-	callbacksWatched bool
-	uncorkedFor      int    // batches during which sends do not wait for a reader
+	mu         sync.Mutex
+	closing    bool
+	ended      bool
+	closeMode  closeMode
+	result     lnd.Result // why it ended
+	conns      []*conn
+	onlyChoice [frameClasses]*conn // what pick returns, or nil if that depends on the backlog
+	waiting    lnd.Queue           // for the first connection
+	unreported lnd.Queue           // lone messages that have left; see sendLone
+	sentTimer  *time.Timer
+	sentArmed  bool
+
+	writers   int       // goroutines that own a connection's output
+	callbacks int       // goroutines that are making Sent callbacks
+	idle      sync.Cond // signals that either count is zero, once the session has ended
+	reporting []*sentBatch
+
 	corks            int    // readers that will flush when their callbacks are done
-	batches          uint64 // counts corkings, which prove the peer alive
+	batches          uint64 // how often a reader has corked, which shows that the peer is alive
+	uncorkedFor      int    // batches during which sends do not wait for a reader
 	spinner          *conn  // the reader that busy-polls, and so writes too
+	callbacksWatched bool   // checkCallbacks is due
 
 	version         uint32 // of all its connections
 	peerIncarnation uint64
@@ -54,10 +56,11 @@ type session struct {
 	watch           watchState
 }
 
-// newSession needs n.mu. The peer's last session, if any, has ended.
+// newSession begins an epoch for a peer whose last session, if any, has ended. It
+// needs n.mu.
 func (n *ni) newSession(peer wire.ProcessID) *session {
 	n.epoch++
-	s := &session{ni: n, peer: peer, epoch: n.epoch, settled: make(chan struct{}), poke: make(chan struct{}, 1)}
+	s := &session{ni: n, peer: peer, epoch: n.epoch, settled: make(chan struct{}), wakeDialer: make(chan struct{}, 1)}
 	s.idle.L = &s.mu
 	if last := n.sessions[peer]; last != nil {
 		n.replaced[last] = struct{}{}
@@ -77,10 +80,11 @@ func (n *ni) newSession(peer wire.ProcessID) *session {
 // a listener that the dialer will understand the reason for a refusal.
 const ownMark = 1 << 63
 
-// incarnation differs for each epoch. A peer that still holds connections of an
-// earlier one, because our resets never reached it, then drops them in place of
-// refusing the new ones as duplicates.
-func (s *session) incarnation() uint64 { return s.ni.born + s.epoch }
+// incarnation returns the value for the session's HELLOs, which differs for each
+// epoch. A peer may still hold the connections of an earlier one, if our resets
+// never reached it. It then drops those, and does not refuse the new ones as
+// duplicates.
+func (s *session) incarnation() uint64 { return s.ni.baseIncarnation + s.epoch }
 
 func signal(c chan struct{}) {
 	select {
@@ -122,8 +126,8 @@ func (s *session) enqueue(tx *lnd.Tx) *conn {
 	if len(s.conns) == 0 {
 		s.waiting.Push(tx)
 		if tx.Probe {
-			s.dial.hurry = true
-			signal(s.poke)
+			s.dial.probeWaiting = true
+			signal(s.wakeDialer)
 		}
 		return nil
 	}
@@ -135,42 +139,43 @@ func (s *session) enqueue(tx *lnd.Tx) *conn {
 		s.complete(tx, failure(lnd.Unexpected, lnd.StageDiscovery, "", "%w, %s", lnd.ErrTranslated, s.conns[0].alias))
 		return nil
 	}
-	load := smallLoad
+	frameClass := smallFrame
 	if s.conns[0].outFormat.IsBulk(int(tx.Header.PayloadLength)) && !tx.Probe {
-		load = bulkLoad
+		frameClass = bulkFrame
 	}
-	c := s.sole[load]
+	c := s.onlyChoice[frameClass]
 	if c == nil {
-		c = s.pick(load)
+		c = s.pick(frameClass)
 	}
 	c.queue.Push(tx)
 	c.backlog += c.frameSize(tx)
 	return c
 }
 
-// A load is a kind of frame, for the choice of a connection.
-type load int
+// A frameClass is a kind of frame, for the choice of a connection.
+type frameClass int
 
 const (
-	smallLoad load = iota
-	bulkLoad
-	noopLoad
-	loadKinds
+	smallFrame frameClass = iota
+	bulkFrame
+	noopFrame
+	frameClasses
 )
 
-// fitness ranks the connection types for each load. A receiver takes any frame
-// on any connection, so the worst is still better than none.
-var fitness = [...][4]int{
-	smallLoad: {sockwire.ConnControl: 3, sockwire.ConnAny: 2, sockwire.ConnBulkOut: 1},
-	bulkLoad:  {sockwire.ConnBulkOut: 3, sockwire.ConnAny: 2, sockwire.ConnControl: 1},
-	noopLoad:  {sockwire.ConnBulkIn: 3, sockwire.ConnControl: 2, sockwire.ConnAny: 1},
+// preference ranks the connection types for each class. A receiver takes any frame
+// on any connection, so the lowest rank can still be used.
+var preference = [...][4]int{
+	smallFrame: {sockwire.ConnControl: 3, sockwire.ConnAny: 2, sockwire.ConnBulkOut: 1},
+	bulkFrame:  {sockwire.ConnBulkOut: 3, sockwire.ConnAny: 2, sockwire.ConnControl: 1},
+	noopFrame:  {sockwire.ConnBulkIn: 3, sockwire.ConnControl: 2, sockwire.ConnAny: 1},
 }
 
-// pick returns the fittest connection, and of equals the least loaded.
-func (s *session) pick(l load) *conn {
-	best, fit := s.conns[0], &fitness[l]
+// pick returns the connection of the highest rank, and among equals the one with the
+// least backlog.
+func (s *session) pick(l frameClass) *conn {
+	best, rank := s.conns[0], &preference[l]
 	for _, c := range s.conns[1:] {
-		if d := fit[c.kind] - fit[best.kind]; d > 0 || d == 0 && c.backlog < best.backlog {
+		if d := rank[c.kind] - rank[best.kind]; d > 0 || d == 0 && c.backlog < best.backlog {
 			best = c
 		}
 	}
@@ -197,21 +202,21 @@ func (s *session) lacksBulk(kind sockwire.ConnType) bool {
 func (s *session) attach(c *conn, hello *sockwire.Hello) {
 	s.version, s.peerIncarnation = hello.Version, hello.SrcIncarnation
 	s.conns = append(s.conns, c)
-	for l := range loadKinds {
-		if s.sole[l] = s.pick(l); s.count(s.sole[l].kind) > 1 {
-			s.sole[l] = nil
+	for l := range frameClasses {
+		if s.onlyChoice[l] = s.pick(l); s.count(s.onlyChoice[l].kind) > 1 {
+			s.onlyChoice[l] = nil
 		}
 	}
 	s.ni.counters.Add(backend.Connections, 1)
 	s.setSilent(false)
-	signal(s.poke)
+	signal(s.wakeDialer)
 	for s.waiting.Len() > 0 {
 		s.enqueue(s.waiting.Pop())
 	}
 	if c.hasOutput() {
 		c.startWriter()
 	}
-	c.attention.Store(true) // the session may be closing
+	c.mustSync.Store(true) // The session may be closing.
 	s.workers.Go(c.readLoop)
 }
 
@@ -228,7 +233,7 @@ func (s *session) abort(id uint64) {
 		c.abortReceive(id)
 	}
 	if s.ended {
-		return // its sends are failing already
+		return // Its sends are failing already.
 	}
 	if tx := s.waiting.Remove(id); tx != nil {
 		s.complete(tx, s.dialProgress(lnd.Canceled))

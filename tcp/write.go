@@ -1,8 +1,8 @@
 package tcp
 
-// The way out: session.enqueue puts a message in conn.queue. Whoever then owns
-// the connection (conn.writing) runs rounds: take the queue, apply aborts, make
-// one vectored write, report what has left.
+// session.enqueue puts a message in conn.queue. One goroutine at a time owns the
+// connection's output (conn.writing) and runs rounds. A round takes the queue,
+// applies the aborts, makes one vectored write and reports what has left.
 
 import (
 	"errors"
@@ -38,19 +38,20 @@ type output struct {
 	wakeWriter  chan struct{} // nil until the goroutine has started
 
 	// These belong to the owner.
-	lead    []byte    // goes before out: a HELLO, NOOPs, the rest of an aborted frame
-	out     lnd.Queue // being written
-	offset  int       // bytes of out's first frame that have left; then lead is empty
-	done    lnd.Queue // written, and not yet reported
-	retired int       // bytes that have gone from out in this round
-	full    bool      // the last write took less than it was offered
-	sendErr error
-	trySend func(uintptr) bool
+	prefix    []byte    // goes before out: a HELLO, NOOPs, the rest of an aborted frame
+	out       lnd.Queue // being written
+	offset    int       // bytes of out's first frame that have left; if any, prefix is empty
+	done      lnd.Queue // written, and not yet reported
+	bytesDone int       // bytes that have gone from out in this round
+	full      bool      // the last write took less than it was offered
+	sendErr   error
+	trySend   func(uintptr) bool
 }
 
-// hasOutput needs the lock, and either ownership or no owner.
+// hasOutput reports whether a round has work. It needs the lock, and no other
+// goroutine may own the output.
 func (c *conn) hasOutput() bool {
-	return c.queue.Len()+c.out.Len()+c.done.Len()+len(c.noops)+len(c.lead) > 0
+	return c.queue.Len()+c.out.Len()+c.done.Len()+len(c.noops)+len(c.prefix) > 0
 }
 
 func (c *conn) claim() {
@@ -58,16 +59,17 @@ func (c *conn) claim() {
 	c.session.writers++
 }
 
-func (c *conn) disown() {
+func (c *conn) release() {
 	c.writing, c.aborts = false, c.aborts[:0]
 	c.session.endWriter()
 }
 
-// startWriter sees to it that the output is written. It needs the lock.
+// startWriter has another goroutine write the output, unless one owns it already. It
+// needs the lock.
 func (c *conn) startWriter() {
 	if !c.writing && !c.session.ended {
 		c.claim()
-		c.yield()
+		c.releaseOrHandOver()
 	}
 }
 
@@ -88,7 +90,8 @@ func (c *conn) interruptWriter() {
 	}
 }
 
-// closeWrite needs the lock, and no owner.
+// closeWrite sends the end of stream. It needs the lock, and no goroutine may own
+// the output.
 func (c *conn) closeWrite() {
 	c.writeClosed = true
 	c.socket.CloseWrite()
@@ -113,7 +116,7 @@ func (c *conn) writeAll() (stillWriter bool) {
 			return false
 		}
 	}
-	c.disown()
+	c.release()
 	return true
 }
 
@@ -128,7 +131,7 @@ func (s *session) flush() (wrote bool) {
 		c.claim()
 		wrote = true
 		rounds := maxReaderRounds
-		if s.wantsOwnCore(c) {
+		if s.needsOwnWriter(c) {
 			rounds = 0
 		}
 		owned := true
@@ -136,19 +139,20 @@ func (s *session) flush() (wrote bool) {
 			owned = c.round(writeAndReport)
 		}
 		if owned {
-			c.yield()
+			c.releaseOrHandOver()
 		}
 	}
 	return wrote
 }
 
-// yield ends the ownership of one who cannot wait.
-func (c *conn) yield() {
+// releaseOrHandOver ends the ownership of a goroutine that must not wait for room in
+// the socket. What is left goes to the busy-polling reader or to writeLoop.
+func (c *conn) releaseOrHandOver() {
 	switch s := c.session; {
 	case !c.hasOutput() || s.ended:
-		c.disown()
-	case s.spinner != nil && s.uncorkedFor == 0 && !s.wantsOwnCore(c):
-		c.writing = false // its aborts stay for the next owner
+		c.release()
+	case s.spinner != nil && s.uncorkedFor == 0 && !s.needsOwnWriter(c):
+		c.writing = false // Its aborts stay for the next owner.
 		s.endWriter()
 		s.unflushed.Store(true)
 		s.watchCallbacks()
@@ -157,9 +161,9 @@ func (c *conn) yield() {
 	}
 }
 
-// wantsOwnCore reports whether c is one of several bulk connections, which are
-// there to use several cores, and has work for one.
-func (s *session) wantsOwnCore(c *conn) bool {
+// needsOwnWriter reports whether c is one of several bulk connections, which exist
+// to use several cores, and has enough queued to keep one busy.
+func (s *session) needsOwnWriter(c *conn) bool {
 	return len(s.conns) > 3 && c.backlog > 2*minDirectPayload
 }
 
@@ -175,7 +179,7 @@ func (c *conn) sendLone(tx *lnd.Tx) {
 	if answered && s.batches == batches && !s.ended {
 		s.deferSent(&c.done)
 	}
-	c.yield()
+	c.releaseOrHandOver()
 }
 
 // A writeMode says what the owner's goroutine may do in a round.
@@ -197,7 +201,7 @@ func (c *conn) round(m writeMode) (stillOwned bool) {
 		c.applyAborts()
 	}
 	if len(c.noops) > 0 && c.offset == 0 {
-		c.lead, c.noops = append(c.lead, c.noops...), c.noops[:0]
+		c.prefix, c.noops = append(c.prefix, c.noops...), c.noops[:0]
 	}
 	c.watchOutput()
 	wait := m == waitAndReport && c.full && c.done.Len() == 0
@@ -208,7 +212,7 @@ func (c *conn) round(m writeMode) (stillOwned bool) {
 
 	c.sendErr = nil
 	switch {
-	case c.out.Len() == 0 && len(c.lead) == 0:
+	case c.out.Len() == 0 && len(c.prefix) == 0:
 	case wait:
 		if err := c.socket.Raw.Write(c.trySend); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			c.sendErr = err
@@ -218,8 +222,8 @@ func (c *conn) round(m writeMode) (stillOwned bool) {
 	}
 
 	s.mu.Lock()
-	c.backlog -= c.retired
-	c.retired = 0
+	c.backlog -= c.bytesDone
+	c.bytesDone = 0
 	c.watchOutput()
 	if c.sendErr != nil {
 		s.fail(c.sendErr)
@@ -227,7 +231,8 @@ func (c *conn) round(m writeMode) (stillOwned bool) {
 	return m == writeOnly || s.report(&c.done, lnd.Result{}, c, m == waitAndReport)
 }
 
-// applyAborts needs the lock and ownership.
+// applyAborts cancels the aborted messages, or all of them if the NI is closing. It
+// needs the lock and ownership.
 func (c *conn) applyAborts() {
 	if c.interrupted {
 		c.interrupted = false
@@ -253,7 +258,7 @@ func (c *conn) cancel(id uint64) {
 	if begun {
 		frame := make([]byte, c.frameSize(tx))
 		tx.Payload.CopyTo(frame[c.encode(frame, tx):])
-		c.lead, c.offset = frame[c.offset:], 0
+		c.prefix, c.offset = frame[c.offset:], 0
 	}
 	c.backlog -= c.frameSize(tx)
 	r := failure(lnd.Canceled, lnd.StageTransfer, "", "the message to %s was not yet written", tx.Peer.NID)
@@ -261,14 +266,15 @@ func (c *conn) cancel(id uint64) {
 	c.session.complete(tx, r)
 }
 
-// queueNoop needs the lock. A NOOP overtakes the messages that have not begun.
+// queueNoop queues a NOOP ahead of the messages that have not begun to leave. It
+// needs the lock.
 func (c *conn) queueNoop(frame sockwire.Frame) {
 	if c.writeClosed {
 		return
 	}
 	end := len(c.noops)
 	c.noops = slices.Grow(c.noops, sockwire.NoopSize)[:end+sockwire.NoopSize]
-	_, _ = c.outFormat.Encode(c.noops[end:], &frame) // it has no NIDs to fail on
+	_, _ = c.outFormat.Encode(c.noops[end:], &frame) // Only a NID can fail to encode.
 	if !c.session.leavesToReader() {
 		c.startWriter()
 	}
@@ -279,9 +285,9 @@ func (s *session) nudge() {
 	if s.ended || s.closing || len(s.conns) == 0 {
 		return
 	}
-	for _, l := range []load{noopLoad, smallLoad} {
+	for _, l := range []frameClass{noopFrame, smallFrame} {
 		if c := s.pick(l); c.backlog == 0 && len(c.noops) == 0 && !c.socket.Delivery().Pending {
-			c.queueNoop(sockwire.Frame{Type: sockwire.FrameNoop}) // no cookie: harmless in every version
+			c.queueNoop(sockwire.Frame{Type: sockwire.FrameNoop}) // Without a cookie it is harmless in every version.
 			return
 		}
 	}

@@ -19,7 +19,7 @@ import (
 // MaxPrivilegedPort is the highest port that a kernel LNet trusts.
 const MaxPrivilegedPort = 1023
 
-// The kernel LNet's TCP keepalive settings.
+// These are kernel LNet's TCP keepalive settings.
 const (
 	keepaliveIdleSeconds     = 30
 	keepaliveIntervalSeconds = 5
@@ -121,8 +121,8 @@ func Listen(at netip.AddrPort, device string) (*net.TCPListener, error) {
 	if at.Addr().IsLinkLocalUnicast() {
 		at = netip.AddrPortFrom(at.Addr().WithZone(device), at.Port())
 	}
-	config := net.ListenConfig{KeepAlive: -1} // Tune does that
-	config.SetMultipathTCP(false)             // it lacks socket options that we use
+	config := net.ListenConfig{KeepAlive: -1} // Tune sets keepalive.
+	config.SetMultipathTCP(false)             // MPTCP lacks socket options that we use.
 	config.Control = func(_, _ string, raw syscall.RawConn) error {
 		return raw.Control(func(fd uintptr) { bindEarly(int(fd)) })
 	}
@@ -140,8 +140,8 @@ func DescriptorLimit() int {
 	return int(min(limit.Cur, math.MaxInt32))
 }
 
-// setOption is for options that only tune: a socket works without them, and one
-// that has failed says so at its next read or write.
+// setOption sets an option that only tunes. A socket works without it, and a
+// socket that has failed says so at its next read or write.
 func setOption(fd, level, option, value int) { _ = unix.SetsockoptInt(fd, level, option, value) }
 
 // Tune turns Nagle's algorithm off and TCP keepalive on.
@@ -213,7 +213,7 @@ func (s *Socket) Attach() {
 	if s.stream == nil {
 		_ = unix.SetNonblock(s.fd, true)
 		s.stream = os.NewFile(uintptr(s.fd), "socket")
-		s.Raw, _ = s.SyscallConn() // it fails only for a nil file
+		s.Raw, _ = s.SyscallConn() // It fails only for a nil file.
 	}
 }
 
@@ -251,7 +251,7 @@ type Delivery struct {
 // Listener says what listens on an address and port.
 type Listener uint8
 
-// The kinds, from the least specific.
+// These are the kinds, from the least specific.
 const (
 	NoListener Listener = iota
 	WildcardListener

@@ -29,11 +29,11 @@ func choosePortLate(int) {}
 
 func bindEarly(int) {}
 
-// WakeAt does nothing: here a low-water mark would hold back reads too.
-func (s *Socket) WakeAt(int) {}
+// SetLowWater does nothing: here a low-water mark would hold back reads too.
+func (s *Socket) SetLowWater(int) {}
 
-// AtMark is always true, as there is no mark.
-func (s *Socket) AtMark() bool { return true }
+// AtLowWater is always true, as there is no mark.
+func (s *Socket) AtLowWater() bool { return true }
 
 // Detach is not offered.
 func (s *Socket) Detach(time.Duration) bool { return false }

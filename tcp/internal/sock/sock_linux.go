@@ -17,13 +17,13 @@ func newSocket(family int) (int, error) {
 // destinations and is never the destination's own.
 func choosePortLate(fd int) { setOption(fd, unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1) }
 
-// WakeAt keeps the poller from waking a reader before that many bytes wait.
+// SetLowWater keeps the poller from waking a reader before that many bytes wait.
 // A read still returns whatever is there.
-func (s *Socket) WakeAt(bytes int) { setOption(s.fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, bytes) }
+func (s *Socket) SetLowWater(bytes int) { setOption(s.fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, bytes) }
 
-// AtMark reports whether the bytes of WakeAt wait, or the connection has ended.
+// AtLowWater reports whether the bytes of SetLowWater wait, or the connection has ended.
 // Unlike a read it takes no lock of the socket, and so holds up no arrival.
-func (s *Socket) AtMark() bool {
+func (s *Socket) AtLowWater() bool {
 	watched, noWait := unix.PollFd{Fd: int32(s.fd), Events: unix.POLLIN}, unix.Timespec{}
 	ready, _, _ := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&watched)), 1, uintptr(unsafe.Pointer(&noWait)), 0, 0, 0)
 	return ready != 0
@@ -43,7 +43,7 @@ func (s *Socket) Detach(longestRead time.Duration) bool {
 	}
 	_ = s.Close()
 	s.stream, s.Raw, s.fd = nil, nil, fd
-	_ = unix.SetNonblock(fd, false) // else reads find nothing, and the caller attaches
+	_ = unix.SetNonblock(fd, false) // If this fails, reads find nothing and the caller attaches again.
 	return true
 }
 
@@ -65,7 +65,7 @@ func (s *Socket) Delivery() Delivery {
 	}
 	windowKnown := uintptr(size) > unsafe.Offsetof(info.Snd_wnd) // from Linux 5.4
 	switch {
-	case info.Probes >= 2: // a peer limits its answers to probes, so one may go without
+	case info.Probes >= 2: // A peer limits its answers to probes, so one may go unanswered.
 		d.Awaiting = d.Pending
 	case windowKnown && info.Snd_wnd == 0:
 		// A receiver out of memory drops data, but answers each retransmission.

@@ -17,7 +17,8 @@ import (
 const (
 	// minHangUpWait is the least time that a listener gets to refuse a source port.
 	minHangUpWait = 200 * time.Millisecond
-	// hangUpPoll divides it, so that a stall of this whole host uses up little.
+	// hangUpPoll is the step in which that time is counted, so that a pause of this
+	// whole host uses up only one step.
 	hangUpPoll = 20 * time.Millisecond
 )
 
@@ -26,7 +27,7 @@ const (
 func (d *dialer) open(kind sockwire.ConnType) (r lnd.Result, retry bool) {
 	first := kind == sockwire.ConnControl
 	start := time.Now()
-	d.kind, d.ungreeted = kind, true
+	d.kind, d.helloUnsent = kind, true
 	socket, r := d.connect(first)
 	if socket == nil {
 		return r, false
@@ -42,7 +43,7 @@ func (d *dialer) open(kind sockwire.ConnType) (r lnd.Result, retry bool) {
 		return d.handshakeFailure(err), false
 	}
 	d.report(lnd.Answered, wire.NID{})
-	if r, retry = d.judge(&hello, &answer); r.Status == lnd.OK {
+	if r, retry = d.checkAnswer(&hello, &answer); r.Status == lnd.OK {
 		d.report(lnd.Established, answer.Dst)
 		r = d.adopt(socket, &answer)
 	}
@@ -62,8 +63,8 @@ func (d *dialer) hello(kind sockwire.ConnType) sockwire.Hello {
 	case d.n.addr.Is6():
 		version = sockwire.V4
 	case version == 0 && d.highPort:
-		// A kernel will give us this one connection. In later versions it would
-		// look for another to put its keepalives on, and log each failure.
+		// A kernel allows a high port only this one connection. From version 3 it would
+		// look for another to send its keepalives on, and log each failure.
 		version = sockwire.V2
 	case version == 0:
 		version = sockwire.V3
@@ -100,7 +101,7 @@ func (d *dialer) exchange(socket *sock.Socket, hello *sockwire.Hello) (answer so
 	if err == nil {
 		var written int
 		written, err = socket.Write(b)
-		d.ungreeted = written == 0
+		d.helloUnsent = written == 0
 	}
 	if err != nil {
 		return answer, err
@@ -108,15 +109,16 @@ func (d *dialer) exchange(socket *sock.Socket, hello *sockwire.Hello) (answer so
 	return sockwire.ReadHello(answerReader{d, socket, isFirst(hello.Type)})
 }
 
-// greetInPassing is for a connection that Close gave up on before its greeting,
-// as happens in a starved process. A kernel logs an error for a silent one.
-func (d *dialer) greetInPassing(socket *sock.Socket) {
+// greetBeforeClosing sends the greeting on a connection that Close has interrupted
+// just after it connected, as happens in a starved process. A kernel logs an error
+// for a connection that closes without one.
+func (d *dialer) greetBeforeClosing(socket *sock.Socket) {
 	if connected, _ := socket.Connected(); !connected {
 		return
 	}
 	hello := d.hello(d.kind)
 	if b, err := d.greeting(&hello); err == nil && socket.SetDeadline(time.Time{}) == nil {
-		_, _ = socket.Write(b) // an unused socket has room for it
+		_, _ = socket.Write(b) // An unused socket has room for it.
 	}
 }
 
@@ -176,7 +178,7 @@ func (d *dialer) handshakeFailure(err error) lnd.Result {
 func (d *dialer) explainHangUp(hello *sockwire.Hello, took time.Duration) (r lnd.Result, retry bool) {
 	r = d.handshakeFailure(io.EOF)
 	if hello.Version == sockwire.V4 && d.n.addr.Is4() {
-		d.version = sockwire.V3 // its reset may have overtaken the answer that says so
+		d.version = sockwire.V3 // A reset may have overtaken the answer that names this version.
 		return r, true
 	}
 	if !d.highPort {
@@ -188,7 +190,7 @@ func (d *dialer) explainHangUp(hello *sockwire.Hello, took time.Duration) (r lnd
 	if known.Err != nil {
 		return known, false
 	}
-	if d.hangsUpUnasked(hello, minHangUpWait+3*took) {
+	if d.closesBeforeRequest(hello, minHangUpWait+3*took) {
 		r = d.noPrivilegedPort(lnd.Rejected, lnd.StageHandshake, ErrHungUp)
 	}
 	d.s.mu.Lock()
@@ -197,9 +199,10 @@ func (d *dialer) explainHangUp(hello *sockwire.Hello, took time.Duration) (r lnd
 	return r, false
 }
 
-// hangsUpUnasked connects again and at first says nothing, since a source port is
-// refused before anything is read.
-func (d *dialer) hangsUpUnasked(hello *sockwire.Hello, wait time.Duration) bool {
+// closesBeforeRequest reports whether the listener refuses our source port. It
+// connects again and at first sends nothing, because a port is refused before
+// anything is read.
+func (d *dialer) closesBeforeRequest(hello *sockwire.Hello, wait time.Duration) bool {
 	d.ports = highPort
 	socket, _ := d.connect(true)
 	if socket == nil {
@@ -214,20 +217,22 @@ func (d *dialer) hangsUpUnasked(hello *sockwire.Hello, wait time.Duration) bool 
 			return isHangUp(err)
 		}
 	}
-	// A kernel's only acceptor thread is waiting: let it log the real reason.
+	// A kernel's only acceptor thread is waiting for the request. Sending it frees
+	// that thread, and makes the kernel log the real reason.
 	if b, err := d.greeting(hello); err == nil && d.waitUpTo(socket, wait) == nil {
 		_, _ = socket.Write(b)
 	}
 	return false
 }
 
-// judge checks the listener's answer.
-func (d *dialer) judge(hello, answer *sockwire.Hello) (r lnd.Result, retry bool) {
+// checkAnswer checks the listener's HELLO, and after a failure says whether another
+// attempt may help.
+func (d *dialer) checkAnswer(hello, answer *sockwire.Hello) (r lnd.Result, retry bool) {
 	rejected := func(cure, format string, args ...any) lnd.Result {
 		return failure(lnd.Rejected, lnd.StageHandshake, cure, format, args...)
 	}
-	d.ours = answer.DstPID != 0
-	d.believed = !d.highPort || d.ours && answer.DstPID == hello.SrcPID
+	d.peerIsOurs = answer.DstPID != 0
+	d.identityAccepted = !d.highPort || d.peerIsOurs && answer.DstPID == hello.SrcPID
 	switch from := (wire.ProcessID{NID: answer.Src, PID: answer.SrcPID}); {
 	case from != d.s.peer:
 		return rejected("check the NID, and any NAT on the path", "%s %w: it is %s, not %s", d.remote, ErrWrongPeer, from, d.s.peer), false
@@ -236,7 +241,7 @@ func (d *dialer) judge(hello, answer *sockwire.Hello) (r lnd.Result, retry bool)
 			d.version = answer.Version
 		}
 		why, listed := refusals[refusal(answer.DstIncarnation)]
-		if !listed || !d.ours {
+		if !listed || !d.peerIsOurs {
 			return rejected("check that no other host or program uses our NID", "%s %w again and again", d.s.peer.NID, ErrRefused), true
 		}
 		if why.atLimit {
@@ -261,19 +266,19 @@ func (d *dialer) adopt(socket *sock.Socket, answer *sockwire.Hello) lnd.Result {
 		if d.onBulkPort() {
 			return failure(lnd.Rejected, lnd.StageHandshake, "", "%s %w: another LNet has that port", d.remote, ErrWrongPeer)
 		}
-		s.restarted()
+		s.endForRestart()
 	}
 	if s.ended {
 		return unwanted()
 	}
 	c := newConn(s, socket, d.remote.Addr(), answer)
-	if !d.believed && answer.Dst != d.n.config.NID {
+	if !d.identityAccepted && answer.Dst != d.n.config.NID {
 		c.alias = answer.Dst
 	}
 	switch d.version = answer.Version; {
 	case d.highPort:
 		d.ports = highPort
-	case !d.ours || !d.n.config.PID.IsUser() && !d.n.driver.onHighPort():
+	case !d.peerIsOurs || !d.n.config.PID.IsUser() && !d.n.driver.onHighPort():
 		d.ports = cmp.Or(d.ports, privilegedPort)
 	}
 	s.dial.socket = nil

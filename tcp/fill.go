@@ -13,17 +13,17 @@ import (
 )
 
 const (
-	// minDirectPayload is the size from which a system call a message is cheaper
+	// minDirectPayload is the size from which one system call per message is cheaper
 	// than a copy out of the read buffer.
 	minDirectPayload = 32 << 10
 	// quickReads is how many reads in a row may bypass the scheduler.
 	quickReads = 64
-	// bulkWakeMark is how much of a large payload gathers before its reader wakes.
-	bulkWakeMark = 256 << 10
+	// bulkLowWater is how much of a large payload gathers before its reader wakes.
+	bulkLowWater = 256 << 10
 )
 
-// source is how a reader gets bytes from its socket.
-type source struct {
+// readState is the part of a connection that gets bytes from its socket.
+type readState struct {
 	unread  []byte   // in scratch or carry
 	scratch *scratch // nil while the reader is parked
 	carry   [sockwire.MaxHeaderSize]byte
@@ -39,20 +39,21 @@ type source struct {
 	reads    int
 	timed    bool      // a read deadline is set
 	stalled  time.Time // when a deadline first passed since the last byte came
-	wakeMark int
+	lowWater int
 }
 
-// fill reads once: into dst, then into c.unread, which holds at most a part of a
-// header. It returns the bytes stored in dst, of the left that the payload lacks.
-// It may return with none read, to let the caller attend to the session.
+// fill makes one read, first into dst and then into c.unread, which must hold no
+// more than part of a header. left is how much of the payload has not arrived. It
+// returns the number of bytes stored in dst, which may be zero if the reader was
+// interrupted.
 func (c *conn) fill(dst lnd.Buffer, left int) (int, error) {
-	wokeOthers := c.corked > 0 && !c.uncork() && left == 0
+	othersHaveWork := c.corked > 0 && !c.uncork() && left == 0
 	c.unread = c.carry[:copy(c.carry[:], c.unread)]
 	c.dst, c.ahead, c.stored, c.receiveErr = dst, scratchSize, 0, nil
 	if c.large && left == dst.Len() {
 		c.ahead = c.inFormat.HeaderSize()
 	}
-	if !c.readEagerly(wokeOthers, left) {
+	if !c.readWithoutPoller(othersHaveWork, left) {
 		c.readParked(left)
 	}
 	c.dst = lnd.Buffer{}
@@ -61,24 +62,24 @@ func (c *conn) fill(dst lnd.Buffer, left int) (int, error) {
 
 // readParked makes one read, waiting in the runtime's poller, unless it is interrupted.
 func (c *conn) readParked(left int) {
-	var patience time.Duration // without end
+	var timeout time.Duration // Zero means no limit.
 	if c.draining {
-		patience = drainPatience
+		timeout = drainTimeout
 	} else if left > 0 || len(c.unread) > 0 {
-		patience = c.session.ni.config.Timeout
+		timeout = c.session.ni.config.Timeout
 	}
 	// The deadline is left running, so that a busy connection seldom reads the clock.
-	if patience > 0 && !c.timed {
+	if timeout > 0 && !c.timed {
 		c.timed = true
-		_ = c.socket.SetReadDeadline(time.Now().Add(patience / 4))
+		_ = c.socket.SetReadDeadline(time.Now().Add(timeout / 4))
 	}
-	if c.attention.Load() { // we may just have undone the interruption
+	if c.mustSync.Load() { // The new deadline may have undone an interruption.
 		return
 	}
 	if left >= 2*minDirectPayload {
-		c.setWakeMark(min(left, bulkWakeMark))
+		c.setLowWater(min(left, bulkLowWater))
 	} else {
-		c.setWakeMark(1)
+		c.setLowWater(1)
 	}
 	if err := c.socket.Raw.Read(c.tryReceive); err == nil {
 		return
@@ -89,18 +90,18 @@ func (c *conn) readParked(left int) {
 	c.timed = false
 	_ = c.socket.SetReadDeadline(time.Time{})
 	switch {
-	case patience == 0 || c.receiveOnce(sock.Quick): // less than the mark is progress too
+	case timeout == 0 || c.receiveOnce(sock.Quick): // Less than the low-water mark is progress too.
 	case c.stalled.IsZero():
 		c.stalled = time.Now()
-	case time.Since(c.stalled) >= patience:
+	case time.Since(c.stalled) >= timeout:
 		c.receiveErr = errStalled
 	}
 }
 
-func (c *conn) setWakeMark(bytes int) {
-	if max(c.wakeMark, 1) != bytes {
-		c.wakeMark = bytes
-		c.socket.WakeAt(bytes)
+func (c *conn) setLowWater(bytes int) {
+	if max(c.lowWater, 1) != bytes {
+		c.lowWater = bytes
+		c.socket.SetLowWater(bytes)
 	}
 }
 

@@ -9,40 +9,42 @@ import (
 )
 
 const (
-	// drainPatience is how long a reader waits for more after its session has ended.
-	drainPatience = time.Second
+	// drainTimeout is how long a reader waits for more after its session has ended.
+	drainTimeout = time.Second
 	// lostDelay is the longest that Lost waits for responses still to be read.
 	lostDelay = 250 * time.Millisecond
 
-	// closePatience is how long Close waits for a peer that takes no more data,
-	// and farewellPatience for one that has it all to close its side.
-	closePatience    = time.Second
-	farewellPatience = 250 * time.Millisecond
-	closePoll        = time.Millisecond
+	// closeStallTimeout is how long Close waits for a peer that takes no more data.
+	// peerCloseTimeout is how long it waits for a peer that has all the data to close
+	// its side.
+	closeStallTimeout = time.Second
+	peerCloseTimeout  = 250 * time.Millisecond
+	closePoll         = time.Millisecond
 	// maxCloseWait bounds the wait for a peer that takes data slowly.
 	maxCloseWait = 5 * time.Second
 )
 
-// An ending says what becomes of a session's connections. A later one overrides
-// an earlier.
-type ending uint8
+// A closeMode says what becomes of a session's connections. A higher value overrides
+// a lower one.
+type closeMode uint8
 
 const (
-	// drain reads each to its end, for the peer closed one and may have sent
-	// on the others before it did.
-	drain ending = iota + 1
+	// drain reads each connection to its end, because the peer closed one and may have
+	// sent on the others before it did.
+	drain closeMode = iota + 1
 	// stop closes them, and leaves TCP to deliver what was written.
 	stop
 	// reset closes them and discards what was written.
 	reset
 )
 
-// end ends the epoch, for the reason in r unless it has ended already. It needs s.mu.
-func (s *session) end(r lnd.Result, how ending) {
-	if how <= s.ending {
+// end ends the epoch with the result r. If it has ended already, only the closeMode
+// can still change. It needs the lock.
+func (s *session) end(r lnd.Result, how closeMode) {
+	if how <= s.closeMode {
 		return
 	}
-	s.ending = how
+	s.closeMode = how
 	for _, c := range s.conns {
 		c.interruptReader()
 	}
@@ -55,7 +57,7 @@ func (s *session) end(r lnd.Result, how ending) {
 		c.interruptWriter()
 	}
 	s.dial.interrupt()
-	signal(s.poke)
+	signal(s.wakeDialer)
 	if s.sentTimer != nil {
 		s.sentTimer.Stop()
 	}
@@ -91,13 +93,13 @@ func (s *session) failMessages(lost bool) {
 		sent.Take(&c.done)
 		unsent.Take(&c.out)
 		unsent.Take(&c.queue)
-		if s.ending == drain {
+		if s.closeMode == drain {
 			c.socket.CloseWrite()
 		}
 	}
 	failed := s.result
 	if lost && failed.Status != lnd.LocalDropped {
-		failed.Status = lnd.RemoteDropped // the peer has at most a part, so it can be resent
+		failed.Status = lnd.RemoteDropped // The peer has at most a part, so it can be resent.
 	}
 	s.mu.Unlock()
 	close(s.settled)
@@ -167,8 +169,8 @@ func (n *ni) forget(s *session) {
 	n.tasks.Done()
 }
 
-// broken is the result of a session one of whose connections failed with err.
-func (s *session) broken(err error) (lnd.Result, ending) {
+// broken returns how the session ends when one of its connections fails with err.
+func (s *session) broken(err error) (lnd.Result, closeMode) {
 	if isHangUp(err) {
 		return failure(lnd.RemoteDropped, lnd.StageTransfer, "", "%s closed the connection (%w)", s.peer.NID, cause(err)), drain
 	}
@@ -176,7 +178,7 @@ func (s *session) broken(err error) (lnd.Result, ending) {
 	return failure(lnd.NetworkTimeout, lnd.StageTransfer, "check the path to it", "lost the connection to %s: %w", s.peer.NID, cause(err)), reset
 }
 
-// timeoutResult is the result of a session that has made no progress.
+// timeoutResult returns the result of a session that has made no progress.
 func (s *session) timeoutResult(silent bool) lnd.Result {
 	switch {
 	case len(s.conns) == 0:
@@ -201,38 +203,40 @@ func (s *session) startClose() {
 		c.interruptReader()
 		c.interruptWriter()
 	}
-	signal(s.poke)
-	s.ni.tasks.Go(s.closeGently)
+	signal(s.wakeDialer)
+	s.ni.tasks.Go(s.closeGracefully)
 }
 
-// closeGently follows what a kernel needs. It logs an error for a handshake that
-// is cut short and for a reset, which closing with unread input would send. And
-// at the first end of stream it closes all our connections, read or not.
-func (s *session) closeGently() {
+// closeGracefully closes in the order that a kernel needs. A kernel logs an error
+// for a handshake that is cut short, and for the reset that closing with unread
+// input would send. At the first end of stream it closes all our connections,
+// whether it has read them or not.
+func (s *session) closeGracefully() {
 	s.awaitDialer()
-	if s.awaitDelivery(s.sayFarewell) {
+	if s.awaitDelivery(s.sendEOF) {
 		s.awaitDelivery(func(pending []*conn) bool { return len(pending) == 0 })
 	}
-	// Once the peer has closed one connection, the readers see the others out.
+	// Once the peer has closed one connection, the readers drain the others and exit.
 	select {
 	case <-s.whenFinished():
-	case <-time.After(farewellPatience):
+	case <-time.After(peerCloseTimeout):
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.end(closedResult(), stop)
 }
 
-// sayFarewell ends the stream of one connection, if it is time to. The end follows
-// the data on its own connection, so that one may still have some under way.
-func (s *session) sayFarewell(pending []*conn) bool {
+// sendEOF ends the stream of one connection once all the others have delivered their
+// data, and reports whether it did. That one may still have data under way, because
+// the end of stream follows it.
+func (s *session) sendEOF(pending []*conn) bool {
 	switch {
 	case s.writers > 0 || s.corks > 0 || s.spinner != nil || len(pending) > 1:
 		return false
 	case len(pending) == 1:
 		pending[0].closeWrite()
 	default:
-		s.pick(bulkLoad).closeWrite()
+		s.pick(bulkFrame).closeWrite()
 	}
 	return true
 }
@@ -263,7 +267,7 @@ func (s *session) awaitDelivery(done func(pending []*conn) bool) bool {
 		if sum != mark {
 			mark, progressed = sum, time.Now()
 		}
-		if finished || time.Since(progressed) > closePatience || time.Since(start) > maxCloseWait {
+		if finished || time.Since(progressed) > closeStallTimeout || time.Since(start) > maxCloseWait {
 			return finished
 		}
 		select {

@@ -9,7 +9,7 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// An echo answers each message from its callback, which makes its reader eager.
+// An echo answers each message from its callback, which makes its reader block or spin.
 type echo struct{ *node }
 
 func (e echo) Arrived(rx lnd.Rx) {
@@ -19,7 +19,7 @@ func (e echo) Arrived(rx lnd.Rx) {
 }
 
 // All else must work while a reader blocks or spins, out of the poller's reach.
-func TestEagerReader(t *testing.T) {
+func TestReaderOutsideThePoller(t *testing.T) {
 	for name, during := range map[string]func(*node, *script){
 		"goes idle and wakes": func(_ *node, s *script) {
 			time.Sleep(150 * time.Millisecond)

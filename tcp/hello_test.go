@@ -21,11 +21,11 @@ func TestCloseLeavesNoSilentConnection(t *testing.T) {
 	}
 	defer listener.Close()
 	nid := wire.MustParseNID("127.0.0.1@tcp")
-	n := &ni{driver: new(Driver), addr: nid.Addr(), config: lnd.Config{NID: nid, PID: wire.LustrePID}, born: 1, link: new(linkwatch.Link)}
+	n := &ni{driver: new(Driver), addr: nid.Addr(), config: lnd.Config{NID: nid, PID: wire.LustrePID}, baseIncarnation: 1, link: new(linkwatch.Link)}
 	d := &dialer{
 		s: &session{ni: n, peer: wire.ProcessID{NID: nid}, closing: true}, n: n,
 		remote: netip.MustParseAddrPort(listener.Addr().String()),
-		kind:   sockwire.ConnBulkIn, ungreeted: true,
+		kind:   sockwire.ConnBulkIn, helloUnsent: true,
 	}
 	if d.s.dial.socket, err = d.from(0); err != nil {
 		t.Fatal(err)

@@ -14,52 +14,53 @@ import (
 )
 
 const (
-	// A reader reviews its pace once in a window of so many reads. It blocks if they
-	// all came within maxWindow, and other readers have been far less busy.
+	// A reader reviews its pace after each paceWindow reads. It blocks if they all
+	// came within maxWindow, and other readers have been far less busy.
 	paceWindow    = 32
 	maxWindow     = 10 * time.Millisecond
 	maxOthersLoad = 0.25 // their windows per window of ours
 	// maxBlock bounds a blocking read, which nothing can interrupt.
 	maxBlock = 5 * time.Millisecond
-	// Before it blocks, it polls for maxLinger. Where answers take longer than that,
-	// it does so only once in maxGambleGap reads.
-	maxLinger    = 40 * time.Microsecond
-	maxGambleGap = 255
+	// Before a reader blocks, it polls for maxPoll. Where answers take longer than
+	// that, it polls on as few as one read in maxPollGap.
+	maxPoll    = 40 * time.Microsecond
+	maxPollGap = 255
 
-	// maxSpin is how long a busy-polling reader outlasts its traffic.
+	// maxSpin is how long a busy-polling reader goes on after its last read.
 	maxSpin = 100 * time.Millisecond
-	// spinsPerLook is the number of polls between looks at the clock.
-	spinsPerLook = 1024
-	// spinWakeMark keeps arrivals from waking the poller for a reader that is awake.
-	spinWakeMark = 256 << 10
+	// spinsPerClockCheck is the number of polls between looks at the clock.
+	spinsPerClockCheck = 1024
+	// spinLowWater keeps arrivals from waking the poller for a reader that is awake.
+	spinLowWater = 256 << 10
 )
 
-// An eager reader holds one of the runtime's processors, so like those these
-// belong to the process.
+// A reader that blocks or spins holds one of the runtime's processors, which the
+// whole process shares, so these counts are the process's too.
 var (
 	allWindows atomic.Uint64 // written once per window, not for each read
 	spinners   atomic.Int32
 )
 
-// pace is a reader's view of how busy it is.
-type pace struct {
+// readPace is a reader's view of how busy it is.
+type readPace struct {
 	blocking, spinning bool
-	lingering          gamble
+	polling            pollBackoff
 
-	windowLeft  int
-	windowStart time.Time
-	windowBase  uint64  // allWindows at that time
-	othersLoad  float64 // a moving average
-	unfit       bool    // something in this window spoke against blocking
+	windowLeft    int
+	windowStart   time.Time
+	windowBase    uint64  // allWindows at that time
+	othersLoad    float64 // a moving average
+	avoidBlocking bool    // something in this window rules blocking out
 }
 
-// readEagerly reports whether it has read without the poller. With wokeOthers,
-// the last callbacks sent nothing, and so likely left work for another goroutine,
-// which runs soonest if this one makes way.
-func (c *conn) readEagerly(wokeOthers bool, left int) bool {
+// readWithoutPoller makes one read by blocking or spinning, and reports false if the
+// caller must use the poller. othersHaveWork says that the last callbacks sent
+// nothing, and so probably left work for another goroutine, which runs soonest if
+// this one yields.
+func (c *conn) readWithoutPoller(othersHaveWork bool, left int) bool {
 	unwanted := c.draining || c.closing || !c.stalled.IsZero()
 	if c.session.ni.driver.BusyPoll {
-		if wokeOthers {
+		if othersHaveWork {
 			runtime.Gosched()
 		}
 		if !unwanted && c.spin(left) {
@@ -68,50 +69,50 @@ func (c *conn) readEagerly(wokeOthers bool, left int) bool {
 		c.stopSpinning()
 		return false
 	}
-	c.judgePace(unwanted || wokeOthers || c.large)
-	if c.blocking && !c.linger() && !c.receiveOnce(sock.Blocking) {
-		c.unfit = true
+	c.updatePace(unwanted || othersHaveWork || c.large)
+	if c.blocking && !c.pollBriefly() && !c.receiveOnce(sock.Blocking) {
+		c.avoidBlocking = true
 		c.setBlocking(false)
 	}
 	return c.blocking
 }
 
-// linger polls for about as long as a sleep and a wake-up would cost, and reports
+// pollBriefly polls for about as long as a sleep and a wake-up would cost, and reports
 // whether it has read.
-func (c *conn) linger() (read bool) {
-	if !c.lingering.due() {
+func (c *conn) pollBriefly() (read bool) {
+	if !c.polling.due() {
 		return false
 	}
 	if read = c.receiveOnce(sock.Quick); read {
-		return true // without a wait, which says nothing of the next one's length
+		return true // There was no wait, so nothing was learnt about the next.
 	}
-	for start := time.Now(); !read && time.Since(start) < maxLinger; {
+	for start := time.Now(); !read && time.Since(start) < maxPoll; {
 		read = c.receiveOnce(sock.Quick)
 	}
-	c.lingering.record(read)
+	c.polling.record(read)
 	return read
 }
 
-// A gamble is tried less and less often while it fails.
-type gamble struct{ gap, skips int }
+// A pollBackoff makes a reader poll less and less often while polling finds nothing.
+type pollBackoff struct{ gap, skips int }
 
-func (g *gamble) due() bool {
+func (g *pollBackoff) due() bool {
 	g.skips--
 	return g.skips < 0
 }
 
-func (g *gamble) record(won bool) {
-	if won {
+func (g *pollBackoff) record(succeeded bool) {
+	if succeeded {
 		g.gap /= 2
 		g.skips = 0
 	} else {
-		g.gap = min(2*g.gap+1, maxGambleGap)
+		g.gap = min(2*g.gap+1, maxPollGap)
 		g.skips = g.gap
 	}
 }
 
-func (c *conn) judgePace(unfit bool) {
-	c.unfit = c.unfit || unfit
+func (c *conn) updatePace(avoidBlocking bool) {
+	c.avoidBlocking = c.avoidBlocking || avoidBlocking
 	if c.windowLeft--; c.windowLeft > 0 {
 		return
 	}
@@ -121,8 +122,8 @@ func (c *conn) judgePace(unfit bool) {
 	alone := c.othersLoad <= maxOthersLoad
 	// Once it blocks, a reader keeps to it until a read finds nothing.
 	fast := c.blocking || now.Sub(c.windowStart) < maxWindow && runtime.GOMAXPROCS(0) > 1
-	c.setBlocking(alone && fast && !c.unfit)
-	c.windowLeft, c.windowStart, c.windowBase, c.unfit = paceWindow, now, windows, false
+	c.setBlocking(alone && fast && !c.avoidBlocking)
+	c.windowLeft, c.windowStart, c.windowBase, c.avoidBlocking = paceWindow, now, windows, false
 }
 
 func (c *conn) setBlocking(blocking bool) {
@@ -136,13 +137,14 @@ func (c *conn) setBlocking(blocking bool) {
 		c.socket.Attach()
 		c.blocking, c.timed = false, false
 	} else if !c.writing {
-		c.setWakeMark(1)
+		c.setLowWater(1)
 		c.blocking = c.socket.Detach(maxBlock)
 	}
 }
 
-// spin polls the socket until it has read, or another of the NI's readers has.
-// While the payload lacks enough, it lets that gather: small reads slow the sender.
+// spin polls the socket until it has read, or another of the NI's readers takes its
+// place. While much of a payload is still to come, it waits for the low-water mark,
+// because small reads slow the sender.
 func (c *conn) spin(left int) bool {
 	n := c.session.ni
 	if n.spinner.Load() != c {
@@ -152,12 +154,12 @@ func (c *conn) spin(left int) bool {
 		return false
 	}
 	var start time.Time
-	for turn := 1; n.spinner.Load() == c && !c.attention.Load(); turn++ {
+	for turn := 1; n.spinner.Load() == c && !c.mustSync.Load(); turn++ {
 		c.flushForOthers()
-		if (left < spinWakeMark || c.socket.AtMark()) && c.receiveOnce(sock.Quick) {
+		if (left < spinLowWater || c.socket.AtLowWater()) && c.receiveOnce(sock.Quick) {
 			return true
 		}
-		if turn%spinsPerLook != 0 {
+		if turn%spinsPerClockCheck != 0 {
 			continue
 		}
 		if start.IsZero() {
@@ -187,7 +189,7 @@ func (c *conn) startSpinning() bool {
 		return false
 	}
 	c.spinning = true
-	c.setWakeMark(spinWakeMark)
+	c.setLowWater(spinLowWater)
 	s := c.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
