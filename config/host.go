@@ -1,13 +1,10 @@
 package config
 
 import (
-	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 
-	"github.com/vishvananda/netlink"
-
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -24,43 +21,24 @@ type Interface struct {
 
 // LocalHost describes this machine. It needs no privilege.
 func LocalHost() (Host, error) {
-	links, err := net.Interfaces()
-	if err != nil {
-		return nil, fmt.Errorf("listing network interfaces: %w", err)
-	}
-	// Only Linux has labels, so an error just means that there are none.
-	labelled, _ := netlink.AddrList(nil, ipv4Family)
-	labels := map[string]string{}
-	for _, a := range labelled {
-		labels[fmt.Sprint(a.LinkIndex, a.IPNet)] = a.Label
-	}
+	links, err := hostnet.Interfaces()
 	var host Host
 	for _, link := range links {
-		if link.Flags&net.FlagUp == 0 {
+		if !link.Enabled {
 			continue
-		}
-		addrs, err := link.Addrs()
-		if err != nil {
-			return nil, fmt.Errorf("listing the addresses of %s: %w", link.Name, err)
 		}
 		own := len(host)
 		host = append(host, Interface{Name: link.Name})
-		for _, addr := range addrs {
-			prefix, err := netip.ParsePrefix(addr.String())
-			switch label := labels[fmt.Sprint(link.Index, addr)]; {
-			case err != nil:
-			case label != "" && label != link.Name:
-				host = append(host, Interface{label, []netip.Prefix{prefix}})
-			default:
-				host[own].Addrs = append(host[own].Addrs, prefix)
+		for _, a := range link.Addrs {
+			if a.Label != "" {
+				host = append(host, Interface{a.Label, []netip.Prefix{a.Prefix}})
+			} else {
+				host[own].Addrs = append(host[own].Addrs, a.Prefix)
 			}
 		}
 	}
-	return host, nil
+	return host, err
 }
-
-// ipv4Family is AF_INET, which package netlink names only on Linux.
-const ipv4Family = 2
 
 // named returns the interface of that name, which has no addresses if the host
 // lacks it.

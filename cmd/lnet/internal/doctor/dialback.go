@@ -3,6 +3,8 @@ package doctor
 import (
 	"fmt"
 	"time"
+
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 )
 
 // checkDialBack judges, from this host alone, whether the first hop could open a
@@ -19,11 +21,11 @@ func (e *exam) checkDialBack(c *contact) {
 		report(Skipped, "no LNet listens at %s; lnet's own commands need none", us)
 		return
 	}
-	route, _ := routeFrom(us.Addr(), hop.Addr())
+	route, _ := hostnet.RouteFrom(us.Addr(), hop.Addr())
 	ctx, cancel := e.share(0.25)
 	defer cancel()
 	blocker := ""
-	if !route.local {
+	if !route.Local {
 		blocker = readFirewall(ctx).blocks(packet{from: hop.Addr(), to: us.Addr(), port: port, device: c.device})
 	}
 	listens := c.ni.Info().Shared
@@ -34,14 +36,14 @@ func (e *exam) checkDialBack(c *contact) {
 		report(Warned, "%s stops TCP port %d from %s", blocker, port, hop.Addr())
 		e.find(Warned, likely(NoDialBack, fmt.Sprintf("let TCP port %d in from the servers and routers", port),
 			"this host's firewall blocks port %d, %s", port, effect))
-	case k.loaded && k.accept == "none":
+	case k.Loaded && k.Accept == "none":
 		report(Warned, "kernel LNet has no acceptor")
 		e.find(Warned, certain(NoDialBack, "set `options lnet accept=secure`", "kernel LNet has accept=none, %s", effect))
-	case k.loaded && k.port != port && !listens:
-		report(Warned, "kernel LNet uses port %d", k.port)
+	case k.Loaded && k.Port != port && !listens:
+		report(Warned, "kernel LNet uses port %d", k.Port)
 		e.find(Warned, certain(NoDialBack, fmt.Sprintf("to mount from this peer, set `options lnet accept_port=%d`", port),
-			"kernel LNet uses port %d and the peer %d, so neither can dial the other", k.port, port))
-	case us.Addr().IsPrivate() && !hop.Addr().IsPrivate() && route.gateway.IsValid():
+			"kernel LNet uses port %d and the peer %d, so neither can dial the other", k.Port, port))
+	case us.Addr().IsPrivate() && !hop.Addr().IsPrivate() && route.Gateway.IsValid():
 		report(Warned, "%s is a private address, and %s is not", us.Addr(), hop.Addr())
 		e.find(Warned, likely(NAT, natCure, "NAT is on the path, %s", effect))
 	case listens:

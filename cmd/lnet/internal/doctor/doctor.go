@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/config"
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/rdma"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
@@ -97,8 +98,8 @@ type exam struct {
 	rdma *rdma.Driver
 	pid  wire.PID
 
-	host        config.Host
-	kernel      kernelLNet
+	host        hostnet.List
+	kernel      hostnet.KernelLNet
 	privileged  bool
 	hostAtFault bool     // a local NI that is wanted does not work
 	probes      []*probe // the local NIs that work

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -12,6 +11,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/config"
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -27,8 +27,8 @@ func (e *exam) checkHost() {
 	case len(nis) > 0:
 	case e.Target.NID.IsValid():
 		nis = asNIs(e.sourcesByRouting())
-	case len(e.kernel.nids) > 0:
-		nis = asNIs(e.kernel.nids)
+	case len(e.kernel.NIDs) > 0:
+		nis = asNIs(e.kernel.NIDs)
 	default:
 		if nis = asNIs(append(e.tcpNIDs(), rdmaNIDs...)); len(nis) == 0 {
 			e.step("interface", Failed, 0, "only the loopback is up and has an address")
@@ -93,9 +93,7 @@ func (e *exam) sourcesByRouting() (nids []wire.NID) {
 // tcpNIDs returns one NID for each interface that has a carrier.
 func (e *exam) tcpNIDs() (nids []wire.NID) {
 	for _, i := range e.host {
-		link, err := net.InterfaceByName(i.Name)
-		at := slices.IndexFunc(i.Addrs, func(p netip.Prefix) bool { return p.Addr().IsGlobalUnicast() })
-		if err == nil && link.Flags&net.FlagRunning != 0 && at >= 0 {
+		if at := slices.IndexFunc(i.Addrs, func(a hostnet.Addr) bool { return a.Addr().IsGlobalUnicast() }); i.Up && at >= 0 {
 			nids = append(nids, wire.NIDFromAddr(wire.MakeNet(wire.TCP, 0), i.Addrs[at].Addr()))
 		}
 	}
@@ -120,11 +118,11 @@ const highestPrivilegedPort = 1023
 
 func (e *exam) checkKernel() {
 	start := time.Now()
-	e.kernel = readKernelLNet()
+	e.kernel = hostnet.ReadKernelLNet(hostnet.Sysfs)
 	text := "not loaded"
-	if k := &e.kernel; k.loaded {
-		if text = fmt.Sprintf("loaded, with accept=%s on port %d", k.accept, k.port); k.nids != nil {
-			text += "; it has " + joinNIDs(k.nids)
+	if k := &e.kernel; k.Loaded {
+		if text = fmt.Sprintf("loaded, with accept=%s on port %d", k.Accept, k.Port); k.NIDs != nil {
+			text += "; it has " + joinNIDs(k.NIDs)
 		}
 	}
 	e.step("kernel LNet", Passed, time.Since(start), "%s", text)
@@ -152,13 +150,13 @@ func (e *exam) checkInterface(ni config.NI) {
 		e.find(severity, *trouble)
 		return
 	}
-	text := fmt.Sprintf("%s on %s, MTU %d", ni.NID, p.device, mtuOf(p.device))
+	text := fmt.Sprintf("%s on %s, MTU %d", ni.NID, p.device, e.mtuOf(p.device))
 	if !p.ni.Info().Shared {
 		e.step("interface", Passed, time.Since(start), "%s", text)
 		return
 	}
 	owner := "another LNet on this host"
-	if e.kernel.port == e.tcp.Port {
+	if e.kernel.Port == e.tcp.Port {
 		owner = "kernel LNet"
 	}
 	e.step("interface", Noted, time.Since(start), "%s; %s owns it, so we use the PID %s", text, owner, e.pid)
@@ -191,9 +189,9 @@ func (e *exam) openInterface(ni config.NI) (*probe, *Finding) {
 	return p, nil
 }
 
-func mtuOf(device string) int {
-	link, _ := net.InterfaceByName(device)
-	return cmp.Or(link, new(net.Interface)).MTU
+func (e *exam) mtuOf(device string) int {
+	link, _ := e.host.Named(device)
+	return link.MTU
 }
 
 // checkSourceRouting looks at interfaces that share a subnet. Where the user has

@@ -4,18 +4,9 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
-	"github.com/lnetgo/lnetgo/config"
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 )
-
-// ipRoute is the way that a packet would leave.
-type ipRoute struct {
-	device  string
-	index   int
-	gateway netip.Addr // invalid on a local link
-	local   bool       // it stays in this host
-}
 
 type neighbourState uint8
 
@@ -25,13 +16,9 @@ const (
 	neighbourSilent
 )
 
-// readHost lists the interfaces that are up, with labels such as eth0:1 under the
-// name of their device. A failure leaves less evidence, and no more.
-func readHost() config.Host {
-	host, _ := config.LocalHost()
-	for i := range host {
-		host[i].Name, _, _ = strings.Cut(host[i].Name, ":")
-	}
+// readHost lists the interfaces. A failure leaves less evidence, and no more.
+func readHost() hostnet.List {
+	host, _ := hostnet.Interfaces()
 	return host
 }
 
@@ -41,10 +28,10 @@ type attachment struct {
 	netip.Prefix
 }
 
-func attachments(host config.Host, keep func(attachment) bool) (all []attachment) {
+func attachments(host hostnet.List, keep func(attachment) bool) (all []attachment) {
 	for _, i := range host {
-		for _, prefix := range i.Addrs {
-			if a := (attachment{i.Name, prefix}); keep(a) {
+		for _, addr := range i.Addrs {
+			if a := (attachment{i.Name, addr.Prefix}); i.Enabled && keep(a) {
 				all = append(all, a)
 			}
 		}
@@ -53,7 +40,7 @@ func attachments(host config.Host, keep func(attachment) bool) (all []attachment
 }
 
 // subnetMates returns the attachment of addr, and those of other devices in its subnet.
-func subnetMates(host config.Host, addr netip.Addr) (own attachment, mates []attachment) {
+func subnetMates(host hostnet.List, addr netip.Addr) (own attachment, mates []attachment) {
 	found := attachments(host, func(a attachment) bool { return a.Addr() == addr })
 	if len(found) == 0 {
 		return own, nil
@@ -65,7 +52,7 @@ func subnetMates(host config.Host, addr netip.Addr) (own attachment, mates []att
 }
 
 // strangerIn returns an address of a's subnet that is not this host's.
-func strangerIn(host config.Host, a attachment) (netip.Addr, bool) {
+func strangerIn(host hostnet.List, a attachment) (netip.Addr, bool) {
 	addr := a.Masked().Addr().Next()
 	for attachments(host, func(own attachment) bool { return own.Addr() == addr }) != nil {
 		addr = addr.Next()
@@ -76,28 +63,28 @@ func strangerIn(host config.Host, a attachment) (netip.Addr, bool) {
 // findDetour returns a finding if packets from source to peer would leave by
 // another interface than the one that has source. LNet binds only to an address,
 // and leaves the choice of interface to IP routing.
-func findDetour(host config.Host, source, peer netip.Addr) *Finding {
+func findDetour(host hostnet.List, source, peer netip.Addr) *Finding {
 	own, mates := subnetMates(host, source)
-	route, err := routeFrom(source, peer)
-	if err != nil || route.local || route.device == own.device || own.device == "" || own.device == "lo" {
+	route, err := hostnet.RouteFrom(source, peer)
+	if err != nil || route.Local || route.Device == own.device || own.device == "" || own.device == "lo" {
 		return nil
 	}
 	f := certain(WrongInterface,
-		fmt.Sprintf("put the network on %s, or route by %s: `ip route add %s dev %[2]s`", route.device, own.device, peer),
-		"the wrong interface: LNet uses %s (%s), but IP routing reaches %s by %s", own.device, source, peer, route.device)
-	if slices.ContainsFunc(mates, func(a attachment) bool { return a.device == route.device }) {
+		fmt.Sprintf("put the network on %s, or route by %s: `ip route add %s dev %[2]s`", route.Device, own.device, peer),
+		"the wrong interface: LNet uses %s (%s), but IP routing reaches %s by %s", own.device, source, peer, route.Device)
+	if slices.ContainsFunc(mates, func(a attachment) bool { return a.device == route.Device }) {
 		f = certain(SharedSubnet,
 			fmt.Sprintf("give each its own table, as in `ip rule add from %s table 101; ip route add %s dev %s table 101`, "+
 				"and set arp_ignore=1 and arp_announce=2 on both", source, own.Masked(), own.device),
-			"no source routing: %s and %s are both in %s, so what %s sends leaves by %[2]s", own.device, route.device, own.Masked(), source)
+			"no source routing: %s and %s are both in %s, so what %s sends leaves by %[2]s", own.device, route.Device, own.Masked(), source)
 	}
 	return &f
 }
 
 // gather adds what this host's tables say of the way from source to peer.
-func (v *evidence) gather(host config.Host, source, peer netip.Addr) {
+func (v *evidence) gather(host hostnet.List, source, peer netip.Addr) {
 	v.detour = findDetour(host, source, peer)
-	if route, err := routeFrom(source, peer); err == nil && !route.local && !route.gateway.IsValid() {
-		v.neighbour = neighbour(route.index, peer)
+	if route, err := hostnet.RouteFrom(source, peer); err == nil && !route.Local && !route.Gateway.IsValid() {
+		v.neighbour = neighbour(route.Index, peer)
 	}
 }

@@ -1,8 +1,6 @@
 package doctor
 
 import (
-	"errors"
-	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -10,24 +8,7 @@ import (
 	"strings"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 )
-
-// routeFrom is "ip route get PEER from SOURCE".
-func routeFrom(source, peer netip.Addr) (ipRoute, error) {
-	routes, err := netlink.RouteGetWithOptions(peer.AsSlice(), &netlink.RouteGetOptions{SrcAddr: source.AsSlice()})
-	if err != nil {
-		return ipRoute{}, err
-	} else if len(routes) == 0 {
-		return ipRoute{}, errors.ErrUnsupported
-	}
-	link, err := net.InterfaceByIndex(routes[0].LinkIndex)
-	if err != nil {
-		return ipRoute{}, errors.ErrUnsupported
-	}
-	gateway, _ := netip.AddrFromSlice(routes[0].Gw)
-	return ipRoute{link.Name, link.Index, gateway.Unmap(), routes[0].Type == unix.RTN_LOCAL}, nil
-}
 
 // neighbour is for a peer that has just been sent to. An entry that is being
 // checked again says nothing yet: the host may have gone since it was made.

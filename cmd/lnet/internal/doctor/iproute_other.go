@@ -2,12 +2,7 @@
 
 package doctor
 
-import (
-	"errors"
-	"net/netip"
-)
-
-func routeFrom(_, _ netip.Addr) (ipRoute, error) { return ipRoute{}, errors.ErrUnsupported }
+import "net/netip"
 
 func neighbour(int, netip.Addr) neighbourState { return neighbourUnknown }
 

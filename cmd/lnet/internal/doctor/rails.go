@@ -172,7 +172,7 @@ func (e *exam) checkLarge(paths []path) {
 	ctx, cancel := e.share(lastShare)
 	defer cancel()
 	for _, c := range inParallel(paths, func(p path) *contact { return directPath(p.probe, p.hop).ping(ctx, fillerSize(p.hop.NID)) }) {
-		hop, mtu := c.hop.NID, mtuOf(c.device)
+		hop, mtu := c.hop.NID, e.mtuOf(c.device)
 		way := fmt.Sprintf("%s from %s to %s", units.Size(int64(fillerSize(hop))), c.id.NID, hop)
 		if c.err == nil {
 			e.step("large", Passed, c.took(), "%s", way)

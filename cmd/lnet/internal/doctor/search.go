@@ -44,7 +44,7 @@ func (e *exam) tryFrom(ctx context.Context, driver lnd.Driver, source wire.NID, 
 // searchPorts tries the other acceptor ports that are in common use.
 func (e *exam) searchPorts(c *contact, guess Finding) Finding {
 	var ports []int
-	for _, port := range []int{tcp.DefaultPort, tcp.ManagedPort, e.kernel.port} {
+	for _, port := range []int{tcp.DefaultPort, tcp.ManagedPort, e.kernel.Port} {
 		if port != 0 && port != e.tcp.Port && !slices.Contains(ports, port) {
 			ports = append(ports, port)
 		}

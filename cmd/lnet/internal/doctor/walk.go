@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma"
 	"github.com/lnetgo/lnetgo/wire"
@@ -67,18 +68,18 @@ func (e *exam) checkRoute(hop wire.NID) *probe {
 	}
 	straight := slices.IndexFunc(candidates, func(p *probe) bool { return findDetour(e.host, p.id.NID.Addr(), hop.Addr()) == nil })
 	p := candidates[max(straight, 0)]
-	route, err := routeFrom(p.id.NID.Addr(), hop.Addr())
+	route, err := hostnet.RouteFrom(p.id.NID.Addr(), hop.Addr())
 	way := fmt.Sprintf("%s to %s", p.id.NID, hop)
 	switch {
 	case errors.Is(err, errors.ErrUnsupported):
 	case err != nil:
 		return fail(certain(NoRoute, "check the address and this host's IP routes", "no IP route from %s to %s: %v", p.id.NID.Addr(), hop.Addr(), err))
-	case route.local:
+	case route.Local:
 		way += ", within this host"
-	case route.gateway.IsValid():
-		way += fmt.Sprintf(", by %s and the IP gateway %s", route.device, route.gateway)
+	case route.Gateway.IsValid():
+		way += fmt.Sprintf(", by %s and the IP gateway %s", route.Device, route.Gateway)
 	default:
-		way += ", on the link of " + route.device
+		way += ", on the link of " + route.Device
 	}
 	if f := findDetour(e.host, p.id.NID.Addr(), hop.Addr()); f != nil {
 		e.step("route", Warned, time.Since(start), "%s and not of %s", way, p.device)

@@ -3,12 +3,12 @@ package plan
 import (
 	"cmp"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/exit"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -56,19 +56,14 @@ func (p *Plan) SourceFor(target wire.NID) (wire.NID, error) {
 // firstNID returns the tcp NID of the first interface that is up, other than the
 // loopback. Like the kernel, it prefers IPv4.
 func firstNID() (wire.NID, error) {
-	links, err := net.Interfaces()
+	links, err := hostnet.Interfaces()
 	if err != nil {
 		return wire.NID{}, exit.With(exit.Host, err)
 	}
 	var first netip.Addr
 	for _, link := range links {
-		if link.Flags&(net.FlagUp|net.FlagLoopback) != net.FlagUp {
-			continue
-		}
-		addrs, _ := link.Addrs() // an interface that has gone has none
-		for _, a := range addrs {
-			prefix, _ := netip.ParsePrefix(a.String())
-			if addr := prefix.Addr(); addr.IsGlobalUnicast() && (!first.IsValid() || addr.Is4() && !first.Is4()) {
+		for _, a := range link.Addrs {
+			if addr := a.Addr(); link.Enabled && !link.Loopback && addr.IsGlobalUnicast() && (!first.IsValid() || addr.Is4() && !first.Is4()) {
 				first = addr
 			}
 		}
