@@ -8,8 +8,7 @@ import (
 	"strings"
 	"unicode"
 
-	encoding "golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"github.com/lnetgo/lnetgo/internal/textfile"
 )
 
 // Load reads a configuration file, of either kind, as it applies to host. Any
@@ -35,7 +34,7 @@ func Read(name string, r io.Reader, host Host) (*Settings, error) {
 		b.failf(0, "the file is larger than the limit of %d MiB; \"lnetctl export --backup\" writes a smaller one", MaxFileSize>>20)
 		return b.finish()
 	}
-	switch lines := b.splitLines(decodeText(data)); {
+	switch lines := b.splitLines(textfile.Decode(data)); {
 	case b.failed():
 	case isModprobe(lines):
 		b.readModprobe(lines)
@@ -58,20 +57,6 @@ func fileError(name string, err error) error {
 		err = pathErr.Err // the Position already names the file
 	}
 	return &Error{Position{File: name}, err}
-}
-
-// editorHabits undoes what editors, and pasting from a web page, do to a text.
-var editorHabits = strings.NewReplacer(
-	"\r\r\n", "\n", "\r\n", "\n", "\r", "\n",
-	"\ufeff", "", "\u200b", "", "\x1a", "", "\f", "",
-	"\u00a0", " ", "\u202f", " ",
-)
-
-// decodeText reads UTF-8, or UTF-16 after its byte order mark. Other encodings can
-// differ from UTF-8 only in comments.
-func decodeText(data []byte) string {
-	text, _, _ := transform.Bytes(encoding.BOMOverride(encoding.UTF8.NewDecoder()), data) // it replaces what is invalid
-	return editorHabits.Replace(string(text))
 }
 
 // splitLines cuts text into lines without trailing space, and checks that it

@@ -18,6 +18,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/bench"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/fleet"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/internal/units"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -149,8 +150,8 @@ func sweepFlag(values *[]int, parse func(string) (int, error)) *funcFlag {
 func (b *benchCommand) setDistribution(text string) error {
 	clients, servers, _ := strings.Cut(text, ":")
 	var clientsErr, serversErr error
-	b.distribute, clientsErr = parseCount(clients, 1, maxTargets)
-	b.span, serversErr = parseCount(servers, 1, maxTargets)
+	b.distribute, clientsErr = parseCount(clients, 1, targets.Max)
+	b.span, serversErr = parseCount(servers, 1, targets.Max)
 	if clientsErr != nil || serversErr != nil {
 		return errors.New("write two counts, such as 4:1")
 	}
@@ -256,14 +257,16 @@ func outliveTerminal(cmd *cobra.Command) (stop func()) {
 
 // parseNIDs expands NIDs and ranges that name no PID.
 func parseNIDs(args []string) ([]wire.NID, error) {
-	ids, _, err := parseTargets(args)
-	nids := make([]wire.NID, len(ids))
-	for i, id := range ids {
-		if nids[i] = id.NID; id.PID != 0 && id.PID != wire.LustrePID {
+	list, err := targets.Parse(context.Background(), pingTimeout, args...)
+	if err != nil {
+		return nil, err
+	}
+	for _, id := range list.Targets {
+		if id.PID != 0 && id.PID != wire.LustrePID {
 			return nil, usagef("%s: give a NID without a PID", id)
 		}
 	}
-	return nids, err
+	return list.NIDs(), nil
 }
 
 // measureAll runs the sweep until it ends or something fails, and reports either way.

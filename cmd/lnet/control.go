@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/control"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -111,11 +112,40 @@ func (v *verb) net(usage string) *verb {
 }
 
 func (v *verb) nid(name, short, usage string) *verb {
-	return v.flag(parsedFlag(&v.NID, "NID", wire.ParseNID), name, short, usage)
+	var given string
+	beforeRun(v.cmd, func() error {
+		if !v.cmd.Flags().Changed(name) {
+			return nil
+		}
+		return v.setNID(given)
+	})
+	return v.flag(&funcFlag{kind: "NID", set: func(text string) error { given = text; return nil }}, name, short, usage)
+}
+
+func (v *verb) setNID(text string) error {
+	target, err := oneTarget(v.cmd, v.timeout, text)
+	v.NID = target.NID
+	return err
 }
 
 func (v *verb) nids(name, short, usage string) *verb {
-	return v.flag(nidListFlag(&v.NIDs), name, short, usage)
+	var named targets.List
+	patterns := nidListFlag(&v.NIDs)
+	beforeRun(v.cmd, func() error {
+		if len(named.Targets) == 0 {
+			return nil
+		} else if err := named.Resolve(v.cmd.Context(), v.timeout); err != nil {
+			return err
+		}
+		showNames(v.cmd, named.Targets)
+		return patterns.Set(joinNIDs(named.NIDs()))
+	})
+	return v.flag(&funcFlag{kind: "NIDS", set: func(text string) error {
+		if _, err := wire.ParseNIDList(text); err != nil {
+			return named.Add(text)
+		}
+		return patterns.Set(text)
+	}}, name, short, usage)
 }
 
 func (v *verb) pattern(p *wire.Pattern, name, short, usage string) *verb {

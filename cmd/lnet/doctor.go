@@ -64,7 +64,8 @@ func parseNetNumbers(text string) (numbers []uint16, err error) {
 
 func (d *doctorCommand) options(cmd *cobra.Command, args []string) (o doctor.Options, err error) {
 	if len(args) > 0 {
-		if o.Target, err = parseTarget(args[0]); err != nil {
+		target, err := oneTarget(cmd, d.timeout, args[0])
+		if o.Target = target.ProcessID; err != nil {
 			return o, err
 		} else if o.Target.NID == wire.LoopbackNID() {
 			return o, usagef("%s leads to no other node; without a NID, doctor checks this host", args[0])

@@ -17,6 +17,7 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/metrics"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/internal/ratelog"
 	"github.com/lnetgo/lnetgo/lnd/fault"
 	"github.com/lnetgo/lnetgo/transport"
@@ -30,7 +31,7 @@ const leastWatchInterval = 10 * time.Millisecond
 // the watch on peers.
 type monitor struct {
 	socket, address   string
-	watch             wire.NIDList
+	watch             targets.List
 	interval, timeout time.Duration
 
 	watched []wire.NID
@@ -42,15 +43,17 @@ func (m *monitor) addFlags(cmd *cobra.Command) {
 	fs := cmd.Flags()
 	fs.StringVar(&m.socket, "control", "", "put the control socket at `PATH`, for 'lnet net --node PATH' and the like; none turns it off")
 	fs.Var(parsedFlag(&m.address, "[ADDRESS:]PORT", metrics.ParseAddress), "metrics", "serve Prometheus metrics; a port alone is on the loopback")
-	fs.Var(nidListFlag(&m.watch), "watch", "ping every rail of these peers continually; ranges work")
+	fs.Var(&funcFlag{kind: "NIDS", set: m.watch.Add}, "watch", "ping every rail of these peers continually; names and ranges work")
 	fs.Var(durationFlag(&m.interval), "watch-interval", "the time between those pings")
 }
 
 // prepare checks the flags, and puts the fault rules under each interface.
-func (m *monitor) prepare(p *plan.Plan) (err error) {
-	if m.watched, err = m.watch.Expand(metrics.MaxWatched); err != nil {
-		return usagef("--watch: %w", err)
-	} else if m.interval < leastWatchInterval {
+func (m *monitor) prepare(ctx context.Context, p *plan.Plan) error {
+	if len(m.watch.Targets) > metrics.MaxWatched {
+		return usagef("--watch: %d peers are over the limit of %d", len(m.watch.Targets), metrics.MaxWatched)
+	} else if err := m.watch.Resolve(ctx, m.timeout); err != nil {
+		return fmt.Errorf("--watch: %w", err)
+	} else if m.watched = m.watch.NIDs(); m.interval < leastWatchInterval {
 		return usagef("--watch-interval must be at least %v", leastWatchInterval)
 	}
 	for i, ni := range p.Interfaces {

@@ -1,10 +1,8 @@
 package main
 
 import (
-	"errors"
 	"log/slog"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -50,7 +48,7 @@ func addNodeFlags(cmd *cobra.Command, listen bool, timeout time.Duration, timeou
 	fs.Var(listFlag(&f.NIDs, "NID", wire.ParseNID), "nid", "a local NID; repeat it for more rails")
 	fs.StringVar(&f.Networks, "networks", "", "local NIs as Lustre's `LIST` names them: 'tcp(eth0),o2ib(ib0)'")
 	fs.StringVar(&f.ConfigFile, "config", "", "take settings from an lnet.conf or modprobe `FILE`")
-	fs.Var(listFlag(&f.Routes, "NET=GATEWAY", parseRoute), "route", "reach NET through a router; repeatable")
+	fs.Var(routesFlag(cmd, &f.timeout, &f.Routes), "route", "reach NET through a router; repeatable")
 	fs.Var(countFlag(&f.Port, 1, 65535), "port", "the TCP port (988) and rdma_cm service (987), the same on both ends")
 	fs.Var(countFlag(&f.BulkPort, 1, 65535), "bulk-port", "the TCP port of bulk connections, as accept_port_bulk (the same as --port)")
 	fs.Var(textFlag(&f.Accept, "secure|all"), "accept", "which source ports may connect (secure; all on a port above 1023)")
@@ -69,17 +67,6 @@ func addNodeFlags(cmd *cobra.Command, listen bool, timeout time.Duration, timeou
 	_ = cmd.RegisterFlagCompletionFunc("accept", cobra.FixedCompletions([]string{"secure", "all"}, cobra.ShellCompDirectiveNoFileComp))
 	_ = cmd.RegisterFlagCompletionFunc("limit", completeLimit)
 	return f
-}
-
-func parseRoute(text string) (r transport.Route, err error) {
-	net, gateway, ok := strings.Cut(text, "=")
-	if !ok {
-		return r, errors.New("write NET=GATEWAY, such as o2ib=192.0.2.1@tcp")
-	}
-	if r.Net, err = wire.ParseNet(net); err == nil {
-		r.Gateway, err = wire.ParseNID(gateway)
-	}
-	return r, err
 }
 
 // options returns what the flags say, with cmd's log and warnings.

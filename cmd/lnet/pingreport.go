@@ -15,6 +15,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/doctor"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/ping"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/internal/units"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -23,7 +24,7 @@ import (
 // narrate prints each ping of a series as it ends.
 func narrate(cmd *cobra.Command, endless bool) ping.Progress {
 	return func(s *ping.Series, roundTrip time.Duration, dialled bool, err error) {
-		w, name := cmd.OutOrStdout(), targetName(s.Target)
+		w, name := cmd.OutOrStdout(), seriesName(s)
 		switch {
 		case err != nil && (s.OK() || endless):
 			fmt.Fprintf(w, "%s: ping %d failed: %s\n", name, s.Sent, reasonOf(err))
@@ -44,11 +45,10 @@ func atStage(err error) string {
 	return ""
 }
 
-func targetName(id wire.ProcessID) string {
-	if id.PID == wire.LustrePID {
-		return id.NID.String()
-	}
-	return id.String()
+func targetName(id wire.ProcessID) string { return targets.Target{ProcessID: id}.String() }
+
+func seriesName(s *ping.Series) string {
+	return targets.Target{ProcessID: s.Target, Name: s.Name}.String()
 }
 
 // describeNode lists the NIDs and the traits of the node that answered.
@@ -113,7 +113,7 @@ func pingVerdict(results []*ping.Result) error {
 	}
 	for _, s := range silent {
 		if len(silent) == 1 && untried == 0 || status != exitFailure && statusOf(s.Err) == status {
-			return withStatus(status, fmt.Errorf("%s: %s", targetName(s.Target), lossDiagnosis(s)))
+			return withStatus(status, fmt.Errorf("%s: %s", seriesName(s), lossDiagnosis(s)))
 		}
 	}
 	switch {
@@ -128,7 +128,7 @@ func pingVerdict(results []*ping.Result) error {
 }
 
 func printSummary(w io.Writer, s *ping.Series) {
-	fmt.Fprintf(w, "%s: %d sent, %d received, %.3g%% loss", targetName(s.Target), s.Sent, s.Received, 100*float64(s.Sent-s.Received)/float64(s.Sent))
+	fmt.Fprintf(w, "%s: %d sent, %d received, %.3g%% loss", seriesName(s), s.Sent, s.Received, 100*float64(s.Sent-s.Received)/float64(s.Sent))
 	if s.OK() {
 		fmt.Fprintf(w, "; min %s, p50 %s, p99 %s, max %s", units.Duration(s.Fastest),
 			units.Duration(s.Percentile(50)), units.Duration(s.Percentile(99)), units.Duration(s.Slowest))
@@ -148,7 +148,7 @@ func pingCells(s *ping.Series) string {
 	if s.OK() {
 		median, slowest = units.Duration(s.Percentile(50)), units.Duration(s.Slowest)
 	}
-	return fmt.Sprintf("%s\t%d/%d\t%s\t%s", targetName(s.Target), s.Received, s.Sent, median, slowest)
+	return fmt.Sprintf("%s\t%d/%d\t%s\t%s", seriesName(s), s.Received, s.Sent, median, slowest)
 }
 
 func printSweep(w io.Writer, results []*ping.Result, quiet bool) {
@@ -197,6 +197,7 @@ func nidOrDash(nid wire.NID) string {
 
 type seriesJSON struct {
 	NID      string   `json:"nid"`
+	Name     string   `json:"name,omitempty"`
 	OK       bool     `json:"ok"`
 	Sent     int      `json:"sent"`
 	Received int      `json:"received"`
@@ -212,7 +213,7 @@ type rttJSON struct {
 }
 
 func seriesToJSON(s *ping.Series) seriesJSON {
-	j := seriesJSON{NID: targetName(s.Target), OK: s.OK(), Sent: s.Sent, Received: s.Received, Error: lossReason(s)}
+	j := seriesJSON{NID: targetName(s.Target), Name: s.Name, OK: s.OK(), Sent: s.Sent, Received: s.Received, Error: lossReason(s)}
 	if us := units.Microseconds; s.OK() {
 		j.RTT = &rttJSON{us(s.Fastest), us(s.Percentile(50)), us(s.Percentile(99)), us(s.Slowest)}
 	}

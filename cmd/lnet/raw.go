@@ -136,14 +136,14 @@ func newGetCommand() *cobra.Command {
 		_ = cmd.MarkFlagRequired(name)
 	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		target, err := parseTarget(args[0])
+		target, err := oneTarget(cmd, f.timeout, args[0])
 		if err != nil {
 			return err
 		} else if length > wire.MTU {
 			return usagef("a GET fetches at most %s", units.Size(wire.MTU))
 		}
 		r.Data = make([]byte, length)
-		j, err := r.exchange(cmd, f, target, f.timeout, (*transport.Node).Get)
+		j, err := r.exchange(cmd, f, target.ProcessID, f.timeout, (*transport.Node).Get)
 		if j.Data = r.Data[:j.Length]; f.json {
 			return errors.Join(err, printJSON(cmd.OutOrStdout(), j))
 		} else if err == nil {

@@ -37,10 +37,11 @@ waits for the ACK.`,
 }
 
 func (s *sendCommand) run(cmd *cobra.Command, args []string) error {
-	target, err := parseTarget(args[0])
+	named, err := oneTarget(cmd, s.timeout, args[0])
 	if err != nil {
 		return err
 	}
+	target := named.ProcessID
 	raw, err := s.raw.wanted(cmd)
 	if err != nil {
 		return err

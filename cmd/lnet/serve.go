@@ -63,7 +63,7 @@ func (s *serveCommand) run(cmd *cobra.Command) error {
 		fmt.Fprintln(cmd.ErrOrStderr(), "warning: a router needs two networks; name them with --networks, or add one with 'lnet net add'")
 	}
 	s.monitor.timeout = s.timeout
-	if err := s.monitor.prepare(plan); err != nil {
+	if err := s.monitor.prepare(cmd.Context(), plan); err != nil {
 		return err
 	}
 	node, err := plan.Start(cmd.Context())

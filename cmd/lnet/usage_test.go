@@ -1,19 +1,31 @@
 package main
 
 import (
+	"context"
+	"errors"
+	"net"
 	"strings"
 	"testing"
 
 	"github.com/spf13/cobra"
 )
 
+// A mistyped target in a test must not reach a name server.
+func init() {
+	net.DefaultResolver = &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+		return nil, errors.New("tests ask no name server")
+	}}
+}
+
 func TestBadUsageIsRefusedWithItsCause(t *testing.T) {
 	for args, cause := range map[string]string{
-		"pnig":                                      "Did you mean",
-		"ping":                                      "give a NID",
-		"ping 127.0.0.300@tcp":                      "from 0 to 255",
-		"ping 127.0.0.1@tpc":                        "write tcp or o2ib",
-		"ping localhost@tcp":                        "not a host name",
+		"pnig":                  "Did you mean",
+		"ping":                  "give a NID",
+		"ping 127.0.0.300@tcp":  "from 0 to 255",
+		"ping 127.0.0.1@tpc":    "write tcp or o2ib",
+		"ping oss[3-1]@tcp":     "the lower number first",
+		"ping --targets absent": "no such file",
+		"get 127.0.0.[1-2] --portal 1 --match 1 --length 1": "names 2 nodes",
 		"ping 127.*.*.*@tcp":                        "over the limit",
 		"ping 0@lo -c -1":                           "whole number",
 		"ping 0@lo -c 0 --all-paths":                "never ends",

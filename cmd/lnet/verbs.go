@@ -71,7 +71,7 @@ func newRouteCommand() *cobra.Command {
 	}
 	explain := newVerb("route explain", "explain NID", "Say which path a message to NID would take, and why")
 	explain.cmd.Args = operands(1, 1, "a NID, such as 192.0.2.1@tcp")
-	explain.operand = parsedFlag(&explain.NID, "", wire.ParseNID).Set
+	explain.operand = explain.setNID
 	return newGroup("route", "Show and change a running node's routes",
 		withRanks(newVerb("route show", "show", "Show the routes")).verbose(),
 		withRanks(newVerb("route add", "add", "Add routes")).ignore("health_sensitivity", ""),

@@ -19,6 +19,7 @@ const maxSamples = 1 << 16
 // Series is the pings along one path, and what came of them.
 type Series struct {
 	rails.Path
+	Name             string // the host name that gave the target, if any
 	Sent, Received   int
 	Answer           transport.PingResult // the latest
 	Err              error                // the latest

@@ -13,6 +13,7 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/exit"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -42,14 +43,14 @@ type pinger struct {
 }
 
 // Run returns a Result for each target. It fails only if no node can start.
-func Run(ctx context.Context, o Options, targets []wire.ProcessID) ([]*Result, error) {
+func Run(ctx context.Context, o Options, all []targets.Target) ([]*Result, error) {
 	p := &pinger{Options: o}
-	if atOnce := min(p.Parallel, p.batchSize()); p.Count == 0 && (p.AllPaths || len(targets) > atOnce) {
+	if atOnce := min(p.Parallel, p.batchSize()); p.Count == 0 && (p.AllPaths || len(all) > atOnce) {
 		return nil, exit.Usagef("-c 0 never ends, so it cannot go with --all-paths or with more than the %d NIDs that are pinged at once", atOnce)
 	}
-	results := make([]*Result, len(targets))
-	for i, target := range targets {
-		results[i] = &Result{Series: Series{Path: rails.Path{Target: target}, progress: o.Progress}}
+	results := make([]*Result, len(all))
+	for i, target := range all {
+		results[i] = &Result{Series: Series{Path: rails.Path{Target: target.ProcessID}, Name: target.Name, progress: o.Progress}}
 	}
 	return results, p.sweep(ctx, results)
 }
