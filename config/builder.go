@@ -11,16 +11,25 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// builder gathers Settings from either kind of file. The first error sticks:
-// after it, methods return zero values and the result is thrown away.
+// builder gathers Settings from files of any kind. The first error sticks: after it,
+// methods return zero values and the result is thrown away.
+//
+// A line number also says which file it is in: each file has linesPerFile of them.
 type builder struct {
 	Settings
-	file string
-	host Host
-	err  error
+	files []string
+	host  Host
+	err   error
 
 	expanded int // what ranges have stood for so far
 	warned   map[string]bool
+	// kernelTuning names the settings that only a kernel has a use for.
+	kernelTuning     []string
+	kernelTuningLine int
+
+	// What the LND modules' options give to NIs, wherever those are written.
+	moduleTunables map[string]map[string]int
+	ipifName       string
 
 	// Where each thing was written, for the checks that need the whole file.
 	globalLines map[string]int
@@ -36,13 +45,37 @@ type routeID struct {
 	gateway wire.NID
 }
 
-func newBuilder(file string, host Host) *builder {
+func newBuilder(host Host) *builder {
 	return &builder{
 		Settings: Settings{Global: map[string]int{}, Buffers: map[string]int{}, Options: map[string]string{}},
-		file:     file, host: host,
+		host:     host, ipifName: "ib0", moduleTunables: map[string]map[string]int{"ksocklnd": {}, "ko2iblnd": {}},
 		warned: map[string]bool{}, globalLines: map[string]int{},
 		routeIndex: map[routeID]int{}, peerIndex: map[wire.NID]int{},
 	}
+}
+
+const linesPerFile = 2 * MaxFileSize
+
+// addFile returns the number of the file's line 0.
+func (b *builder) addFile(name string) int {
+	b.files = append(b.files, name)
+	return (len(b.files) - 1) * linesPerFile
+}
+
+func (b *builder) position(line int) Position {
+	if len(b.files) == 0 {
+		return Position{}
+	}
+	return Position{b.files[line/linesPerFile], line % linesPerFile}
+}
+
+// lineName names another line, in a message about the line here.
+func (b *builder) lineName(line, here int) string {
+	p := b.position(line)
+	if line/linesPerFile == here/linesPerFile {
+		return fmt.Sprintf("line %d", p.Line)
+	}
+	return fmt.Sprintf("line %d of %s", p.Line, p.File)
 }
 
 func (b *builder) failed() bool { return b.err != nil }
@@ -54,7 +87,7 @@ func (b *builder) failf(line int, format string, args ...any) {
 // check records err, and reports whether all is well so far.
 func (b *builder) check(line int, err error) bool {
 	if err != nil && b.err == nil {
-		b.err = &Error{Position{b.file, line}, err}
+		b.err = &Error{b.position(line), err}
 	}
 	return b.err == nil
 }
@@ -63,17 +96,25 @@ func (b *builder) check(line int, err error) bool {
 func (b *builder) warnf(line int, format string, args ...any) {
 	if text := fmt.Sprintf(format, args...); !b.warned[text] {
 		b.warned[text] = true
-		b.Warnings = append(b.Warnings, Warning{Position{b.file, line}, text})
+		b.Warnings = append(b.Warnings, Warning{b.position(line), text})
 	}
 }
 
 func (b *builder) ignore(line int, what, why string) { b.warnf(line, "%s is ignored: %s", what, why) }
 
-// value reads the value of a setting, and warns if we ignore that setting.
+// onlyForKernel adds a setting to those that one warning sums up.
+func (b *builder) onlyForKernel(line int, name string) {
+	if id := "tuning " + name; !b.warned[id] {
+		b.warned[id] = true
+		b.kernelTuning, b.kernelTuningLine = append(b.kernelTuning, name), cmp.Or(b.kernelTuningLine, line)
+	}
+}
+
+// value reads the value of a setting, and notes it if we ignore that setting.
 func (b *builder) value(line int, k key, text string) int {
 	v, err := k.parse(text)
-	if b.check(line, err) && k.ignored != "" {
-		b.ignore(line, k.name, k.ignored)
+	if b.check(line, err) && k.kernelOnly {
+		b.onlyForKernel(line, k.name)
 	}
 	return v
 }
@@ -115,7 +156,7 @@ func (b *builder) nids(line int, text string) []wire.NID {
 }
 
 // addNI adds an interface, or merges the tunables of a repeated one. Either
-// its name or its NID may be missing; with neither it is the host's first.
+// its name or its NID may be missing; with neither it is the default one.
 func (b *builder) addNI(line int, ni NI) {
 	if b.failed() || ni.Net.Type() == wire.Lo {
 		return
@@ -147,6 +188,10 @@ func (b *builder) resolve(line int, ni *NI) {
 	if ni.Interface == "" {
 		if external := b.host.external(); written.IsValid() {
 			ni.Interface = b.host.owner(written.Addr())
+		} else if ni.Net.Type() == wire.O2IB {
+			if ni.Interface = b.ipifName; len(external) > 0 && external[0].Name != b.ipifName {
+				b.warnf(line, "%s names no interface, so it takes %s (ko2iblnd's ipif_name); Lustre 2.17 refuses to start unless that is the first, so write %[1]s(%[2]s)", ni.Net, b.ipifName)
+			}
 		} else if len(external) > 0 {
 			ni.Interface = external[0].Name
 		}
@@ -178,7 +223,7 @@ func (b *builder) addRoute(line int, r transport.Route) {
 		b.routeIndex[id] = len(b.Routes)
 		b.Routes, b.routeLines = append(b.Routes, r), append(b.routeLines, line)
 	} else if b.Routes[i] != r {
-		b.warnf(line, "the route to %s through %s repeats that of line %d with other values; as in the kernel, the first counts", r.Net, r.Gateway, b.routeLines[i])
+		b.warnf(line, "the route to %s through %s repeats that of %s with other values; as in the kernel, the first counts", r.Net, r.Gateway, b.lineName(b.routeLines[i], line))
 	}
 }
 
@@ -208,12 +253,17 @@ func (b *builder) addPeerNID(line, peer int, nid wire.NID) {
 
 func (b *builder) finish() (*Settings, error) {
 	if !b.failed() {
+		for netType, module := range lndModules {
+			b.applyTunables(netType, b.moduleTunables[module])
+		}
 		b.checkWhole()
 	}
 	if b.failed() {
 		return nil, b.err
 	}
-	slices.SortStableFunc(b.Warnings, func(x, y Warning) int { return cmp.Compare(x.Line, y.Line) })
+	slices.SortStableFunc(b.Warnings, func(x, y Warning) int {
+		return cmp.Or(cmp.Compare(slices.Index(b.files, x.File), slices.Index(b.files, y.File)), cmp.Compare(x.Line, y.Line))
+	})
 	s := b.Settings
 	return &s, nil
 }

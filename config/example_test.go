@@ -23,7 +23,7 @@ options ksocklnd peer_credits=16 nscheds=4
 	fmt.Println(settings.Warnings[0])
 	fmt.Printf("%s", settings.YAML())
 	// Output:
-	// lustre.conf:2: the ksocklnd option "nscheds" is ignored: it has no counterpart here
+	// lustre.conf:2: these only tune a kernel, and are ignored: nscheds
 	// net:
 	//     - net type: tcp1
 	//       local NI(s):

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -33,6 +34,7 @@ udsp:
   - {src: o2ib1, priority: 2}
   - {dst: "192.0.2.[1-3]@tcp", priority: 0}
   - {src: 192.0.2.10@tcp, dst: 192.0.2.3@tcp}
+lnetgo: {allow: "192.0.2.*@tcp", peers: 1000}
 `
 
 // A kernel imports the export of a running node, and its own export then says
@@ -57,6 +59,11 @@ func TestKernelImportsOurExport(t *testing.T) {
 			t.Errorf("importing\n%s: %+v", ours.YAML(), result)
 		}
 
+		for _, words := range []string{"export", "net show -v 4", "peer show -v 4", "route show -v", "global show", "routing show"} {
+			if warnings := fmt.Sprint(mustRead(t, kernel.Lnetctl(t, words)).Warnings); strings.Contains(warnings, "no such key") {
+				t.Errorf("lnetctl %s draws %s", words, warnings)
+			}
+		}
 		theirs := kernel.Lnetctl(t, "export --backup")
 		if !strings.Contains(theirs, "udsp:") {
 			theirs += kernel.Lnetctl(t, "udsp show")

@@ -15,72 +15,66 @@ import (
 type key struct {
 	name     string
 	min, max int
-	// ignored, unless empty, says why a node of ours has no use for it.
-	ignored string
+	// kernelOnly marks one that a node of ours has no use for.
+	kernelOnly bool
 }
 
-const (
-	noMax = math.MaxInt32
-
-	kernelOnly = "it tunes the kernel's own implementation"
-	noCPTs     = "CPU partitions exist only in the kernel"
-	ownProbes  = "recovery probes keep a faster schedule of their own"
-)
+const noMax = math.MaxInt32
 
 // Each table is in the order in which lnetctl prints it.
 var (
 	globalKeys = []key{
-		{"numa_range", 0, math.MaxUint32, ""},
-		{"max_interfaces", 0, noMax, "the limit is always 200"},
-		{"discovery", 0, 1, ""},
-		{"drop_asym_route", 0, 1, ""},
-		{"retry_count", 0, 255, ""},
-		{"transaction_timeout", 1, noMax, ""},
-		{"health_sensitivity", 0, 1000, ""},
-		{"recovery_interval", 0, noMax, ownProbes},
-		{"router_sensitivity", 0, 100, "only a gateway's status takes a route down, as in Lustre 2.17"},
-		{"response_tracking", 0, 3, "every response is timed"},
-		{"recovery_limit", 0, noMax, ""},
-		{"max_recovery_ping_interval", 0, noMax, ownProbes},
+		{"numa_range", 0, math.MaxUint32, false},
+		{"max_interfaces", 0, noMax, true}, // the limit is always 200
+		{"discovery", 0, 1, false},
+		{"drop_asym_route", 0, 1, false},
+		{"retry_count", 0, 255, false},
+		{"transaction_timeout", 1, noMax, false},
+		{"health_sensitivity", 0, 1000, false},
+		{"recovery_interval", 0, noMax, true}, // recovery probes keep a faster schedule of their own
+		{"router_sensitivity", 0, 100, true},  // only a gateway's status takes a route down, as in Lustre 2.17
+		{"response_tracking", 0, 3, true},     // every response is timed
+		{"recovery_limit", 0, noMax, false},
+		{"max_recovery_ping_interval", 0, noMax, true}, // recovery probes keep a faster schedule of their own
 	}
-	routingKey = key{"routing", 0, 1, ""}
-	bufferKeys = []key{{"tiny", 0, noMax, ""}, {"small", 0, noMax, ""}, {"large", 0, noMax, ""}}
+	routingKey = key{"routing", 0, 1, false}
+	bufferKeys = []key{{"tiny", 0, noMax, false}, {"small", 0, noMax, false}, {"large", 0, noMax, false}}
 
 	// In netKeys, -1 asks for the default.
 	netKeys = []key{
-		{"peer_timeout", -1, noMax, "a router judges its peers by their health"},
-		{"peer_credits", -1, noMax, ""},
-		{"peer_buffer_credits", -1, noMax, ""},
-		{"credits", -1, noMax, ""},
+		{"peer_timeout", -1, noMax, true}, // a router judges its peers by their health
+		{"peer_credits", -1, noMax, false},
+		{"peer_buffer_credits", -1, noMax, false},
+		{"credits", -1, noMax, false},
 	}
 	lndKeys = []key{
-		{"peercredits_hiw", 0, noMax, "credits go back at half the queue depth"},
-		{"map_on_demand", 0, noMax, kernelOnly},
-		{"concurrent_sends", 0, noMax, kernelOnly},
-		{"fmr_pool_size", 0, noMax, kernelOnly},
-		{"fmr_flush_trigger", 0, noMax, kernelOnly},
-		{"fmr_cache", 0, 1, kernelOnly},
-		{"ntx", 0, noMax, kernelOnly},
-		{"conns_per_peer", 0, 127, ""},
-		{"tos", -1, 255, ""},
+		{"peercredits_hiw", 0, noMax, true}, // credits go back at half the queue depth
+		{"map_on_demand", 0, noMax, true},
+		{"concurrent_sends", 0, noMax, true},
+		{"fmr_pool_size", 0, noMax, true},
+		{"fmr_flush_trigger", 0, noMax, true},
+		{"fmr_cache", 0, 1, true},
+		{"ntx", 0, noMax, true},
+		{"conns_per_peer", 0, 127, false},
+		{"tos", -1, 255, false},
 	}
 	tunableKeys = slices.Concat(netKeys, lndKeys)
 
 	// optionKeys are the module options that we honour and lnetctl has no key for.
 	optionKeys = []key{
-		{"lnet.accept_port", 1, 65535, ""},
-		{"lnet.accept_port_bulk", 1, 65535, ""},
-		{"lnet.alive_router_check_interval", math.MinInt32, noMax, ""},
-		{"lnet.live_router_check_interval", math.MinInt32, noMax, ""},
-		{"lnet.dead_router_check_interval", math.MinInt32, noMax, ""},
-		{"lnet.router_ping_timeout", 0, noMax, ""},
-		{"lnet.avoid_asym_router_failure", 0, 1, ""},
-		{"ksocklnd.sock_timeout", 0, noMax, ""},
-		{"ksocklnd.enable_csum", 0, 1, ""},
-		{"ko2iblnd.service", 1, 65535, ""},
-		{"ko2iblnd.timeout", 0, noMax, ""},
-		{"ko2iblnd.keepalive", 0, noMax, ""},
-		{"ko2iblnd.require_privileged_port", 0, 1, ""},
+		{"lnet.accept_port", 1, 65535, false},
+		{"lnet.accept_port_bulk", 1, 65535, false},
+		{"lnet.alive_router_check_interval", math.MinInt32, noMax, false},
+		{"lnet.live_router_check_interval", math.MinInt32, noMax, false},
+		{"lnet.dead_router_check_interval", math.MinInt32, noMax, false},
+		{"lnet.router_ping_timeout", 0, noMax, false},
+		{"lnet.avoid_asym_router_failure", 0, 1, false},
+		{"ksocklnd.sock_timeout", 0, noMax, false},
+		{"ksocklnd.enable_csum", 0, 1, false},
+		{"ko2iblnd.service", 1, 65535, false},
+		{"ko2iblnd.timeout", 0, noMax, false},
+		{"ko2iblnd.keepalive", 0, noMax, false},
+		{"ko2iblnd.require_privileged_port", 0, 1, false},
 	}
 
 	// moduleTunables maps the options of an LND module to the tunables that they set.
@@ -91,8 +85,8 @@ var (
 	}
 	lndModules = map[wire.NetType]string{wire.TCP: "ksocklnd", wire.O2IB: "ko2iblnd"}
 
-	hopKey      = key{"hop", -1, 255, ""}
-	priorityKey = key{"priority", 0, math.MaxUint32, ""}
+	hopKey      = key{"hop", -1, 255, false}
+	priorityKey = key{"priority", 0, math.MaxUint32, false}
 )
 
 func findKey(table []key, name string) (key, bool) {

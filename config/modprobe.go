@@ -1,7 +1,7 @@
 package config
 
 import (
-	"maps"
+	"cmp"
 	"slices"
 	"strconv"
 	"strings"
@@ -28,40 +28,39 @@ func isModprobeCommand(word string) bool {
 }
 
 func isModprobe(lines []string) bool {
-	for _, line := range lines {
-		if !isBlankOrComment(line) {
-			words := strings.Fields(strings.ToLower(line))
-			return len(words) > 0 && isModprobeCommand(words[0])
-		}
-	}
-	return false
+	words := strings.Fields(strings.ToLower(firstLine(lines)))
+	return len(words) > 0 && isModprobeCommand(words[0])
 }
 
-func (b *builder) readModprobe(lines []string) {
-	var options []option
-	index := map[[2]string]int{}
+func (b *builder) parseModprobe(start int, lines []string) (options []option) {
 	for i := 0; i < len(lines) && !b.failed(); i++ {
 		first := i
 		for i+1 < len(lines) && strings.HasSuffix(lines[i], `\`) {
 			i++
 		}
 		text := strings.ReplaceAll(strings.Join(lines[first:i+1], "\n"), "\\\n", joinMark)
-		for _, o := range b.parseModprobeLine(first+1, strings.TrimSuffix(text, `\`)) {
-			id := [2]string{o.module, o.name}
-			if at, repeated := index[id]; repeated {
-				if old := options[at]; old.value() != o.value() {
-					b.warnf(o.line, "%s replaces its value on line %d; repeats do not add up", escape.Quote(o.name), old.line)
-				}
-				options[at] = o
-			} else {
-				index[id], options = len(options), append(options, o)
+		options = append(options, b.parseModprobeLine(start+first+1, strings.TrimSuffix(text, `\`))...)
+	}
+	return options
+}
+
+// readModprobe applies the last value of each option.
+func (b *builder) readModprobe(all []option) {
+	var options []option
+	index := map[[2]string]int{}
+	for _, o := range all {
+		id := [2]string{o.module, o.name}
+		if at, repeated := index[id]; repeated {
+			if old := options[at]; old.value() != o.value() {
+				b.warnf(o.line, "%s replaces its value on %s; repeats do not add up", escape.Quote(o.name), b.lineName(old.line, o.line))
 			}
+			options[at] = o
+		} else {
+			index[id], options = len(options), append(options, o)
 		}
 	}
+	_, b.ofKernel = index[[2]string{"lnet", "accept_port"}]
 	b.applyOptions(options)
-	if _, ok := index[[2]string{"lnet", "accept_port"}]; ok {
-		b.ofKernel = true
-	}
 }
 
 // parseModprobeLine returns the options that a line gives to LNet's modules.
@@ -86,13 +85,12 @@ func (b *builder) parseModprobeLine(line int, text string) (options []option) {
 		return nil
 	}
 	module := strings.ReplaceAll(head[1], "-", "_")
-	switch module {
-	case "lnet", "ksocklnd", "ko2iblnd":
-	case "ko2iblnd_opa":
-		b.ignore(line, "the ko2iblnd-opa profile", "it applies only to Omni-Path adapters")
-		return nil
-	default:
-		b.ignore(line, "module "+escape.Quote(head[1]), "only the options of lnet, ksocklnd and ko2iblnd are read")
+	if !slices.Contains(modules, module) {
+		if hint := suggest(module, modules); hint != "" && module != "ko2iblnd_opa" {
+			b.ignore(line, "module "+escape.Quote(head[1]), "LNet has none of that name"+hint)
+		} else {
+			b.onlyForKernel(line, "module "+escape.Quote(head[1]))
+		}
 		return nil
 	}
 	words := b.splitWords(line, text)
@@ -148,10 +146,12 @@ func (b *builder) splitWords(line int, text string) (words []option) {
 
 func (b *builder) applyOptions(options []option) {
 	lists := map[string]option{} // these depend on each other, so they come last
-	tunables := map[string]map[string]int{"ksocklnd": {}, "ko2iblnd": {}}
 	for _, o := range options {
 		tunable, isTunable := findKey(tunableKeys, moduleTunables[o.name])
 		switch k, isOption := findKey(optionKeys, o.module+"."+o.name); {
+		case !b.isReal(o):
+		case o.name == "ipif_name":
+			b.ipifName = cmp.Or(append(b.parseInterfaces(o.line, o.value()), "")...)
 		case isOption:
 			b.setOption(o.line, k, o.value())
 		case o.module == "lnet" && (o.name == "networks" || o.name == "ip2nets" || o.name == "routes"):
@@ -161,9 +161,9 @@ func (b *builder) applyOptions(options []option) {
 		case o.module == "lnet":
 			b.applyLNetOption(o)
 		case isTunable:
-			tunables[o.module][tunable.name] = b.value(o.line, tunable, o.value())
+			b.moduleTunables[o.module][tunable.name] = b.value(o.line, tunable, o.value())
 		default:
-			b.ignoreOption(o)
+			b.onlyForKernel(o.line, o.name)
 		}
 	}
 	networks, hasNetworks := lists["networks"]
@@ -176,9 +176,6 @@ func (b *builder) applyOptions(options []option) {
 	case hasIP2Nets:
 		b.readIP2Nets(ip2nets)
 	}
-	for netType, module := range lndModules {
-		b.applyTunables(netType, tunables[module])
-	}
 	b.readRoutes(lists["routes"])
 }
 
@@ -188,7 +185,11 @@ func (b *builder) applyTunables(netType wire.NetType, tunables map[string]int) {
 	applied := false
 	for _, ni := range b.NIs {
 		if ni.Net.Type() == netType {
-			maps.Copy(ni.Tunables, tunables)
+			for name, v := range tunables {
+				if _, own := ni.Tunables[name]; !own {
+					ni.Tunables[name] = v
+				}
+			}
 			applied = true
 		}
 	}
@@ -220,7 +221,7 @@ func (b *builder) applyLNetOption(o option) {
 	case hasSuffix && isBuffer:
 		b.Buffers[buffer.name] = b.value(o.line, buffer, word)
 	case o.name == "lnet_peer_discovery_disabled":
-		b.Global["discovery"] = 1 - min(1, b.value(o.line, key{o.name, 0, noMax, ""}, word))
+		b.Global["discovery"] = 1 - min(1, b.value(o.line, key{o.name, 0, noMax, false}, word))
 	case o.name == "forwarding" && (word == "enabled" || word == "disabled"):
 		b.setGlobal(o.line, routingKey, strconv.FormatBool(word == "enabled"))
 	case o.name == "forwarding" && word != "":
@@ -232,10 +233,6 @@ func (b *builder) applyLNetOption(o option) {
 	case o.name == "accept":
 		b.failf(o.line, "accept is %s; write secure, all or none", escape.Quote(word))
 	default:
-		b.ignoreOption(o)
+		b.onlyForKernel(o.line, o.name)
 	}
-}
-
-func (b *builder) ignoreOption(o option) {
-	b.ignore(o.line, "the "+o.module+" option "+escape.Quote(o.name), "it has no counterpart here")
 }

@@ -81,7 +81,7 @@ func (b *builder) parseInterfaces(line int, text string) (names []string) {
 
 func (b *builder) noteCPTs(line int, list string) {
 	if list != "" {
-		b.ignore(line, "CPT", noCPTs)
+		b.onlyForKernel(line, "CPT")
 	}
 }
 
@@ -146,7 +146,7 @@ func (b *builder) readIP2Nets(o option) {
 				b.warnf(line, "two ip2nets rules for %s match this host: both apply here, as from Lustre 2.14 on, but up to 2.12 only the first does", ni.Net)
 			}
 			if len(nis) == 1 && len(matching.named(ni.Interface).Addrs) == 0 && nis[0].Interface == "" {
-				b.warnf(line, "this rule matches the address of %s, but it names no interface, so %s lands on the first, %s", matching[0].Name, ni.Net, ni.Interface)
+				b.warnf(line, "this rule matches the address of %s, but it names no interface, so %s lands on %s", matching[0].Name, ni.Net, ni.Interface)
 			}
 		}
 	}
@@ -190,13 +190,22 @@ func (b *builder) readRoutes(o option) {
 		for _, net := range nets {
 			route.Net = b.net(line, net)
 			for _, route.Gateway = range gateways {
-				if why := b.whyUnusable(route); why != "" {
+				if slices.ContainsFunc(b.NIs, func(ni NI) bool { return ni.NID == route.Gateway }) {
+					b.implyRouting(line)
+				} else if why := b.whyUnusable(route); why != "" {
 					b.warnf(line, "the route to %s through %s is skipped: %s", route.Net, route.Gateway, why)
 				} else {
 					b.addRoute(line, route)
 				}
 			}
 		}
+	}
+}
+
+// implyRouting follows the kernel: a gateway of routes= forwards unless told not to.
+func (b *builder) implyRouting(line int) {
+	if _, told := b.Global["routing"]; !told {
+		b.setGlobal(line, routingKey, "1")
 	}
 }
 

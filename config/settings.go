@@ -1,9 +1,10 @@
 // Package config reads the LNet configuration that a Lustre site already has,
 // and starts a node from it.
 //
-// [Load] takes either the YAML of "lnetctl export" (Lustre 2.12 to 2.17) or the
-// lines of a modprobe.d file, and gives [Settings]: what the file means on one
-// [Host]. [Settings.NodeConfig] turns that into the configuration of a node, and
+// [Load] takes the YAML of "lnetctl export" (Lustre 2.12 to 2.17), the lines of a
+// modprobe.d file or an lnet_routes.conf, and gives [Settings]: what the file means
+// on one [Host]. [Parse] reads several together.
+// [Settings.NodeConfig] turns that into the configuration of a node, and
 // [Export] a running node back into Settings, which can be written as YAML that
 // "lnetctl import" accepts.
 package config
@@ -15,7 +16,7 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// Limits on one file. Whatever exceeds them is refused before it costs memory.
+// Limits on one file, or for ranges on all that are read together. Whatever exceeds them is refused before it costs memory.
 const (
 	// MaxFileSize is the size of the largest file, in bytes.
 	MaxFileSize = 16 << 20

@@ -3,6 +3,7 @@ package config
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -12,6 +13,9 @@ import (
 func (b *builder) checkWhole() {
 	if len(b.NIs)+len(b.Routes)+len(b.Peers)+len(b.Policies)+len(b.Global)+len(b.Buffers)+len(b.Options)+len(b.Own)+len(b.Serve) == 0 {
 		b.warnf(0, "it sets nothing for LNet on this host")
+	}
+	if len(b.kernelTuning) > 0 {
+		b.warnf(b.kernelTuningLine, "these only tune a kernel, and are ignored: %s", strings.Join(b.kernelTuning, ", "))
 	}
 	b.checkGlobals()
 	for i, ni := range b.NIs {

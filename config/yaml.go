@@ -26,8 +26,8 @@ func isSection(name string) bool {
 	return slices.Contains([]string{"net", "ip2nets", "route", "peer", "udsp", "global", "routing", "buffers", "numa", ownSection, serveSection}, name)
 }
 
-func (b *builder) readYAML(lines []string) {
-	for _, root := range b.parseYAML(lines) {
+func (b *builder) readYAML(start int, lines []string) {
+	for _, root := range b.parseYAML(start, lines) {
 		document := field{"the file", root.Line, resolveAlias(root)}
 		if !document.isEmpty() && document.node.Kind != yaml.MappingNode {
 			b.failf(root.Line, `this is neither lnetctl YAML, which starts with a section such as "net:", nor modprobe lines, which start with "options lnet"`)
@@ -70,7 +70,7 @@ func (b *builder) readOwn(section field) {
 	seen := map[string]field{}
 	for _, f := range b.fields(section) {
 		if first, ok := seen[f.name]; ok && b.text(first) != b.text(f) {
-			b.failf(f.line, "%s already has a value on line %d; keep one", escape.Quote(f.name), first.line)
+			b.failf(f.line, "%s already has a value on %s; keep one", escape.Quote(f.name), b.lineName(first.line, f.line))
 		}
 		seen[f.name] = f
 	}
@@ -83,7 +83,7 @@ func (b *builder) readOwn(section field) {
 				b.check(f.line, b.Set(name, b.text(f)))
 			default:
 				b.Serve = slices.DeleteFunc(b.Serve, func(s Setting) bool { return s.Name == name })
-				b.Serve = append(b.Serve, Setting{Position{b.file, f.line}, name, b.text(f)})
+				b.Serve = append(b.Serve, Setting{b.position(f.line), name, b.text(f)})
 			}
 		}
 	}
@@ -113,7 +113,7 @@ func (b *builder) readSetting(section string, f field) {
 	case path == "global:lnd_timeout", strings.HasPrefix(path, "routing:cpt["), f.name == "seq_no":
 		// Derived values and counters.
 	default:
-		b.unknownKey(f, section)
+		b.unknownKey(f, section, map[string][]string{"global": keyNames(globalKeys), "buffers": keyNames(bufferKeys), "routing": {"enable"}}[section])
 	}
 }
 
@@ -125,17 +125,17 @@ func (b *builder) tunables(e entry, inherited map[string]int) map[string]int {
 		for _, f := range b.fields(group) {
 			if k, ok := findKey(tunableKeys, f.name); ok {
 				values[k.name] = b.value(f.line, k, b.text(f))
-			} else if f.name != "timeout" { // which is derived
-				b.unknownKey(f, group.name)
+			} else if f.name != "timeout" && !slices.Contains(otherLNDKeys, f.name) { // the timeout is derived
+				b.unknownKey(f, group.name, keyNames(tunableKeys))
 			}
 		}
 	}
 	for _, f := range e.all("cpt") {
-		b.ignore(f.line, "CPT", noCPTs)
+		b.onlyForKernel(f.line, "CPT")
 	}
 	for _, f := range e.all("tcp bonding") {
 		if b.text(f) != "0" {
-			b.ignore(f.line, f.name, "each interface is a rail of its own")
+			b.onlyForKernel(f.line, f.name)
 		}
 	}
 	return values
@@ -200,10 +200,12 @@ func (b *builder) readNI(e entry, ni NI) {
 }
 
 // readYAMLIP2Nets differs from the module option: an interface must itself
-// match, and a rule that names none takes each one that does.
+// match, a rule that names none takes each one that does, and a network takes only
+// the first rule that matches.
 func (b *builder) readYAMLIP2Nets(section field) {
 	before := len(b.NIs)
-	for _, e := range b.entries(section, "net-spec", "interfaces", "ip-range", "tunables", "lnd tunables", "cpt") {
+	taken := map[wire.Net]int{} // by which rule, from 1
+	for i, e := range b.entries(section, "net-spec", "interfaces", "ip-range", "tunables", "lnd tunables", "cpt") {
 		like := NI{Net: b.net(b.required(e, "net-spec")), Tunables: b.tunables(e, nil)}
 		var ranges []wire.Pattern
 		for _, list := range e.all("ip-range") {
@@ -226,7 +228,11 @@ func (b *builder) readYAMLIP2Nets(section field) {
 				if addr.Is4() || ni.Net.Type() == wire.TCP {
 					ni.NID = wire.NIDFromAddr(ni.Net, addr)
 				}
-				b.addNI(e.line, ni)
+				if taken[ni.Net] = cmp.Or(taken[ni.Net], i+1); taken[ni.Net] == i+1 {
+					b.addNI(e.line, ni)
+				} else if !slices.ContainsFunc(b.NIs, func(has NI) bool { return has.Net == ni.Net && has.Interface == ni.Interface }) {
+					b.warnf(e.line, "this rule is skipped, as in Lustre 2.17, since an earlier one for %s matches; the importer of 2.15 would add %s too", ni.Net, ni.Interface)
+				}
 			}
 		}
 	}
@@ -245,7 +251,7 @@ func (b *builder) readYAMLRoutes(section field) {
 			route.Priority = uint32(b.value(f.line, priorityKey, b.text(f)))
 		}
 		if f, ok := b.optional(e, "health_sensitivity"); ok {
-			b.ignore(f.line, "a route's health_sensitivity", "the global one applies")
+			b.onlyForKernel(f.line, "a route's health_sensitivity")
 		}
 		for _, route.Gateway = range b.nids(b.required(e, "gateway")) {
 			b.addRoute(e.line, route)
@@ -262,7 +268,7 @@ func (b *builder) readPeers(section field) {
 		}
 		peer := b.addPeer(line, primary)
 		if f, ok := b.optional(e, "multi-rail"); ok {
-			b.Peers[peer].NonMultiRail = b.value(f.line, key{"Multi-Rail", 0, 1, ""}, b.text(f)) == 0
+			b.Peers[peer].NonMultiRail = b.value(f.line, key{"Multi-Rail", 0, 1, false}, b.text(f)) == 0
 		}
 		for _, list := range e.all("peer ni", "peer_ni") {
 			for _, ni := range b.entries(list, "nid") {
@@ -296,7 +302,7 @@ func (b *builder) readPolicies(section field) {
 		}
 		index := len(b.Policies)
 		if f, ok := b.optional(e, "idx"); ok {
-			if written := b.value(f.line, key{"idx", -1, noMax, ""}, b.text(f)); written >= 0 {
+			if written := b.value(f.line, key{"idx", -1, noMax, false}, b.text(f)); written >= 0 {
 				index = min(index, written)
 			}
 		}

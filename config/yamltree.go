@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"io"
 	"regexp"
 	"slices"
@@ -23,18 +24,18 @@ type field struct {
 var yamlErrorSyntax = regexp.MustCompile(`^yaml: (?:line (\d+): )?(.*)`)
 
 // parseYAML returns the root of each document.
-func (b *builder) parseYAML(lines []string) (roots []*yaml.Node) {
+func (b *builder) parseYAML(start int, lines []string) (roots []*yaml.Node) {
 	isJSON, items := strings.HasPrefix(lines[0], "{"), 0
 	for i, line := range lines {
 		line = strings.TrimPrefix(line, hiddenPrefix)
 		indent := line[:len(line)-len(strings.TrimLeft(line, " \t"))]
 		if strings.Contains(indent, "\t") && !isBlankOrComment(line) && !isJSON {
-			b.failf(i+1, "this line is indented with a tab, whose width is anyone's guess; use spaces")
+			b.failf(start+i+1, "this line is indented with a tab, whose width is anyone's guess; use spaces")
 			return nil
 		}
 		lines[i] = strings.ReplaceAll(line, "\t", " ")
 		if items += countItems(line); items > MaxYAMLItems {
-			b.failf(i+1, "the file has more than the limit of %d keys and list items; \"lnetctl export --backup\" writes fewer", MaxYAMLItems)
+			b.failf(start+i+1, "the file has more than the limit of %d keys and list items; \"lnetctl export --backup\" writes fewer", MaxYAMLItems)
 			return nil
 		}
 	}
@@ -45,14 +46,22 @@ func (b *builder) parseYAML(lines []string) (roots []*yaml.Node) {
 		if err := decoder.Decode(&document); err == io.EOF {
 			return roots
 		} else if err != nil {
-			b.failSyntax(lines, err)
+			b.failSyntax(start, lines, err)
 			return nil
 		}
+		renumber(&document, start)
 		if aliases.size(&document); aliases.total > MaxExpansion {
 			b.failf(aliases.line, "YAML aliases expand past the limit of %d values; write the values out", MaxExpansion)
 			return nil
 		}
 		roots = append(roots, document.Content...)
+	}
+}
+
+func renumber(n *yaml.Node, start int) {
+	n.Line += start
+	for _, child := range n.Content {
+		renumber(child, start)
 	}
 }
 
@@ -68,7 +77,7 @@ func countItems(line string) (n int) {
 	return max(n, 1)
 }
 
-func (b *builder) failSyntax(lines []string, err error) {
+func (b *builder) failSyntax(start int, lines []string, err error) {
 	line, cause := 1, err.Error()
 	if m := yamlErrorSyntax.FindStringSubmatch(cause); m != nil {
 		stated, _ := strconv.Atoi(m[1])
@@ -92,7 +101,7 @@ func (b *builder) failSyntax(lines []string, err error) {
 	if strings.Contains(cause, "alphabetic or numeric") || strings.Contains(cause, "unknown anchor") {
 		cure = "put quotes around a value that starts with *"
 	}
-	b.failf(line, "not valid YAML (%s); %s", strings.Trim(escape.Quote(cause), `"`), cure)
+	b.failf(start+min(line, len(lines)), "not valid YAML (%s); %s", strings.Trim(escape.Quote(cause), `"`), cure)
 }
 
 func failsWith(lines []string, cause string) bool {
@@ -228,7 +237,7 @@ func (b *builder) entries(section field, known ...string) (entries []entry) {
 		e := entry{section.name, item.line, b.fields(item)}
 		for _, f := range e.fields {
 			if !slices.Contains(known, f.name) && !stateKeys[f.name] {
-				b.unknownKey(f, section.name)
+				b.unknownKey(f, section.name, known)
 			}
 		}
 		entries = append(entries, e)
@@ -236,11 +245,11 @@ func (b *builder) entries(section field, known ...string) (entries []entry) {
 	return entries
 }
 
-func (b *builder) unknownKey(f field, section string) {
+func (b *builder) unknownKey(f field, section string, known []string) {
 	if isSection(f.name) {
 		b.failf(f.line, "the section %s is indented into %s; move it to the start of its line", escape.Quote(f.name), escape.Quote(section))
 	}
-	b.ignore(f.line, escape.Quote(f.name), "lnetctl has no such key in "+escape.Quote(section)+"; check its spelling and indentation")
+	b.ignore(f.line, escape.Quote(f.name), "lnetctl has no such key in "+escape.Quote(section)+cmp.Or(suggest(f.name, known), "; check its spelling and indentation"))
 }
 
 // all returns each field of that name.
@@ -257,7 +266,7 @@ func (b *builder) optional(e entry, name string) (field, bool) {
 	}
 	for _, f := range all[1:] {
 		if b.text(f) != b.text(all[0]) {
-			b.failf(f.line, "%s already has a value on line %d; start a new entry of %s with a dash", escape.Quote(name), all[0].line, escape.Quote(e.kind))
+			b.failf(f.line, "%s already has a value on %s; start a new entry of %s with a dash", escape.Quote(name), b.lineName(all[0].line, f.line), escape.Quote(e.kind))
 		}
 	}
 	return all[0], true

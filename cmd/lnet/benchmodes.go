@@ -45,7 +45,7 @@ func (b *benchCommand) startWorkers(cmd *cobra.Command, targets []wire.NID) (ben
 
 // runAlone loads a peer in this process.
 func (b *benchCommand) runAlone(cmd *cobra.Command) error {
-	if len(b.NIDs) > 0 || b.Networks != "" || b.ConfigFile != "" || b.listen {
+	if len(b.NIDs) > 0 || b.Networks != "" || len(b.Files) > 0 || b.listen {
 		return usagef("give the NID to load; without one, bench uses only the loopback")
 	}
 	targets := []wire.NID{benchnode.Loopback()}

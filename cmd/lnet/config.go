@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -15,17 +16,18 @@ func newConfigCommand() *cobra.Command {
 	var asJSON bool
 	var interfaces []config.Interface
 	show := &cobra.Command{
-		Use:   "show FILE",
+		Use:   "show FILE...",
 		Short: "Say what an lnet.conf or modprobe file means on this host",
-		Long: fmt.Sprintf(`Show reads lnetctl YAML or modprobe.d lines (standard input for -) and prints what
-they set on this host, as YAML that "lnetctl import" accepts. It warns of known
-traps, and of each setting that lnet ignores. It needs no privilege, and sends nothing.
+		Long: fmt.Sprintf(`Show reads lnetctl YAML, modprobe.d lines or lnet_routes.conf, from files, directories
+or standard input (-), and prints what they set together on this host, as YAML that
+"lnetctl import" accepts. It warns of known traps, and of settings that lnet ignores.
+It needs no privilege, and sends nothing.
 
 A file may have %d MiB, and its ranges or YAML aliases may stand for %d values.`, config.MaxFileSize>>20, config.MaxExpansion),
 		Example: `  lnet config show /etc/lnet.conf
-  cat /etc/modprobe.d/*.conf | lnet config show -
+  lnet config show /etc/modprobe.d /etc/lnet.conf
   lnet config show --interface eth0=192.0.2.7,ib0=198.51.100.7 site.conf`,
-		Args: operands(1, 1, "a file, such as /etc/lnet.conf"),
+		Args: operands(1, unlimited, "a file, such as /etc/lnet.conf"),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			host := config.Host(interfaces)
 			if len(host) == 0 {
@@ -33,7 +35,7 @@ A file may have %d MiB, and its ranges or YAML aliases may stand for %d values.`
 					return withStatus(exitHost, err)
 				}
 			}
-			return showConfig(cmd, args[0], host, asJSON)
+			return showConfig(cmd, args, host, asJSON)
 		},
 	}
 	show.Flags().BoolVar(&asJSON, "json", false, "print the same keys as JSON")
@@ -56,18 +58,45 @@ func parseInterface(text string) (config.Interface, error) {
 	return config.Interface{Name: name, Addrs: []netip.Prefix{prefix}}, nil
 }
 
-func showConfig(cmd *cobra.Command, path string, host config.Host, asJSON bool) (err error) {
-	var settings *config.Settings
-	if path == "-" {
-		settings, err = config.Read(standardInput, interruptible{cmd.Context(), cmd.InOrStdin()}, host)
-	} else {
-		settings, err = config.Load(path, host)
+// configFiles are the files, directories or standard input that a user has named.
+type configFiles struct {
+	paths []string
+	stdin *config.File // which can be read only once
+}
+
+func (c *configFiles) read(cmd *cobra.Command) (files []config.File, err error) {
+	for _, path := range c.paths {
+		var more []config.File
+		if path != "-" {
+			more, err = config.Open(path)
+		} else if lists, _ := cmd.Flags().GetStringArray("targets"); slices.Contains(lists, "-") {
+			err = errors.New("--config and --targets cannot both read standard input")
+		} else {
+			if c.stdin == nil {
+				c.stdin = new(config.File)
+				*c.stdin, err = config.ReadFile(standardInput, interruptible{cmd.Context(), cmd.InOrStdin()})
+			}
+			more = []config.File{*c.stdin}
+		}
+		if err != nil {
+			return nil, withStatus(exitUsage, err)
+		}
+		files = append(files, more...)
 	}
+	return files, nil
+}
+
+func showConfig(cmd *cobra.Command, paths []string, host config.Host, asJSON bool) error {
+	files, err := (&configFiles{paths: paths}).read(cmd)
+	if err != nil {
+		return err
+	}
+	settings, err := config.Parse(host, files...)
 	if err != nil {
 		return withStatus(exitUsage, err)
 	}
 	for _, warning := range settings.Warnings {
-		fmt.Fprintf(cmd.ErrOrStderr(), "warning: %s\n", warning)
+		warner(cmd)(warning.String())
 	}
 	if asJSON {
 		return printJSON(cmd.OutOrStdout(), settings)

@@ -10,7 +10,7 @@ func TestConfigShow(t *testing.T) {
 	for _, c := range []offlineCase{
 		{show + "-", ip2nets, 0, "net:\n    - net type: tcp1\n      local NI(s):\n        - nid: 198.51.100.10@tcp1\n", ""},
 		{show + "--json -", ip2nets, 0, `"0": "eth1"`, ""},
-		{show + "../../config/testdata/samples/networks.conf", "", 0, "#lnetgo     lnet.accept_port: 7988\n", "networks.conf:4: the ksocklnd option"},
+		{show + "../../config/testdata/samples/networks.conf", "", 0, "#lnetgo     lnet.accept_port: 7988\n", "networks.conf:3: these only tune a kernel"},
 		{"config show -", "options lnet networks=o2ib(absent0)", 0, "0: absent0", "warning: standard input:1: this host has no interface absent0"},
 		{show + "-", "global:\n  discovery: 2", exitUsage, "", `standard input:2: discovery is "2"`},
 		{show + "absent.conf", "", exitUsage, "", "absent.conf: no such file"},

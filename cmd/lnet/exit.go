@@ -55,8 +55,15 @@ func plainUsage(err error) string {
 // commands refuse a missing or unknown verb.
 func prepare(cmd *cobra.Command, started *bool) {
 	if run := cmd.RunE; run != nil {
+		before := cmd.PreRunE
+		cmd.PreRunE = nil // its errors are not about usage
 		cmd.RunE = func(cmd *cobra.Command, args []string) error {
 			*started = true
+			if before != nil {
+				if err := before(cmd, args); err != nil {
+					return err
+				}
+			}
 			return run(cmd, args)
 		}
 	} else if !cmd.Runnable() && cmd.HasParent() && cmd.HasSubCommands() {

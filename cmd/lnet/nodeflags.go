@@ -26,6 +26,7 @@ const maxCredits = control.MaxCredits
 // nodeFlags are the flags of every command that runs a node.
 type nodeFlags struct {
 	plan.Options
+	configs configFiles
 	timeout time.Duration
 	json    bool
 }
@@ -47,7 +48,11 @@ func addNodeFlags(cmd *cobra.Command, listen bool, timeout time.Duration, timeou
 	}
 	fs.Var(listFlag(&f.NIDs, "NID", wire.ParseNID), "nid", "a local NID; repeat it for more rails")
 	fs.StringVar(&f.Networks, "networks", "", "local NIs as Lustre's `LIST` names them: 'tcp(eth0),o2ib(ib0)'")
-	fs.StringVar(&f.ConfigFile, "config", "", "take settings from an lnet.conf or modprobe `FILE`")
+	fs.StringArrayVar(&f.configs.paths, "config", nil, "take settings from an lnet.conf or modprobe `FILE`, a directory or -; repeatable")
+	beforeRun(cmd, func() (err error) {
+		f.Files, err = f.configs.read(cmd)
+		return err
+	})
 	fs.Var(routesFlag(cmd, &f.timeout, &f.Routes), "route", "reach NET through a router; repeatable")
 	fs.Var(countFlag(&f.Port, 1, 65535), "port", "the TCP port (988) and rdma_cm service (987), the same on both ends")
 	fs.Var(countFlag(&f.BulkPort, 1, 65535), "bulk-port", "the TCP port of bulk connections, as accept_port_bulk (the same as --port)")

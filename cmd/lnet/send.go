@@ -53,6 +53,8 @@ func (s *sendCommand) run(cmd *cobra.Command, args []string) error {
 			return badFile(err)
 		}
 		defer input.Close()
+	} else if s.configs.stdin != nil {
+		return usagef("--config has taken standard input; name the file to send")
 	}
 	source, err := xfer.FileSource(input)
 	if err != nil {

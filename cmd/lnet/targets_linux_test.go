@@ -9,6 +9,18 @@ import (
 // withHosts runs a line with the file "hosts" as its only source of names.
 const withHosts = "echo 'hosts: files' >nsswitch && unshare -m sh -c 'mount --bind hosts /etc/hosts && mount --bind nsswitch /etc/nsswitch.conf && exec \"$@\"' - "
 
+func TestSeveralConfigFilesCountTogether(t *testing.T) {
+	s := newSite(t)
+	s.listen("lnet serve $P --nid $A@tcp3")
+	s.write("lustre.conf", "options lnet accept_port=$PORT accept_port_bulk=$PORT")
+	s.write("lnet.yaml", "net:\n- net type: tcp3\n  local NI(s):\n  - nid: $B@tcp3")
+	for _, files := range []string{"lustre.conf --config lnet.yaml", "lnet.yaml --config - <lustre.conf", "."} {
+		s.want("lnet ping -c 1 --timeout 2m $A@tcp3 --config "+files, exitOK)
+	}
+	s.want("lnet send $A@tcp3 --config - <lustre.conf", exitUsage, "has taken standard input")
+	s.want("lnet ping --targets - --config - <lustre.conf", exitUsage, "cannot both")
+}
+
 func TestEveryCommandTakesNames(t *testing.T) {
 	s := newSite(t)
 	s = s.on(nstest.New(t).Host(t, "a").Launcher, 0)

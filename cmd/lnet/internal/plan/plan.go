@@ -25,9 +25,11 @@ type Options struct {
 	// and no listener, so that it disturbs no other LNet on the host.
 	Listen bool
 
-	NIDs                 []wire.NID
-	Networks, ConfigFile string
-	Routes               []transport.Route
+	NIDs     []wire.NID
+	Networks string
+	// Files are those of --config.
+	Files  []config.File
+	Routes []transport.Route
 
 	Port, BulkPort       int
 	Accept               tcp.AcceptPolicy
@@ -166,13 +168,13 @@ func (o *Options) settings() (*config.Settings, error) {
 		}
 	}
 	file, named := new(config.Settings), new(config.Settings)
-	if o.ConfigFile != "" || o.Networks != "" {
+	if len(o.Files) > 0 || o.Networks != "" {
 		host, err := config.LocalHost()
 		if err != nil {
 			return nil, exit.With(exit.Host, err)
 		}
-		if o.ConfigFile != "" {
-			file, err = config.Load(o.ConfigFile, host)
+		if len(o.Files) > 0 {
+			file, err = config.Parse(host, o.Files...)
 		}
 		if o.Networks != "" && err == nil {
 			named, err = config.ParseNetworks(o.Networks, host)
