@@ -75,7 +75,7 @@ func TestEachLimitIsAsDocumented(t *testing.T) {
 			t.Errorf("%s has no row", l.name)
 			continue
 		}
-		field, value := strings.Trim(row[1], " `"), strings.Fields(row[2] + row[3])[0]
+		field, value := strings.Trim(row[1], " `"), strings.TrimSuffix(strings.Fields(row[2] + row[3])[0], ",")
 		if l.name == "peer-buffers" { // its default is a share
 			value = "1"
 		}
