@@ -1,105 +1,191 @@
 package transport
 
 import (
-	"runtime"
 	"slices"
+
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/transport/internal/paths"
+	"github.com/lnetgo/lnetgo/transport/internal/portal"
 )
 
-// An action is a call out of the node. Code that holds the lock only queues
-// them; whoever releases the lock makes them. One of the fields is set.
+// An action is a call out of a section. Code that holds a lock only queues actions, and
+// whoever releases the lock performs them.
 type action struct {
-	send    *message
-	done    *Op
-	event   *receipt
-	backend func() // calls nothing back
-	other   func()
+	kind    actionKind
+	subject any
 }
 
-func (n *Node) later(a action) { n.actions = append(n.actions, a) }
+type actionKind uint8
 
-// unlock releases the lock and makes the queued calls.
-func (n *Node) unlock() {
-	if len(n.actions) == 0 {
-		n.mu.Unlock()
+const (
+	// These never run a user's code.
+	sendMessage actionKind = iota
+	grantCredit
+	releaseCaller
+	callBackend
+
+	// These can lead to it, since a backend may call back at once.
+	acceptPayload
+	dropPayload
+	grantBuffer
+	resumeMessage
+	placeMessage
+	callIndirectly
+
+	// These are a user's code.
+	completeOp
+	deliverEvent
+	deliverEvents
+	callFunc
+)
+
+func (a action) mayCallBack() bool { return a.kind >= acceptPayload }
+
+func (s *section) later(a action) { s.actions = append(s.actions, a) }
+
+// unlock releases the section's locks and performs its actions.
+func (s *section) unlock() {
+	if len(s.actions) == 0 && s.node.running() {
+		s.releaseLocks()
 		return
 	}
+	s.unlockThen(nil)
+}
+
+// unlockThen is unlock that calls f, unless that is nil, before the actions.
+func (s *section) unlockThen(f func()) {
+	n := s.node
 	var room [4]action
 	todo := room[:1]
-	if len(n.actions) == 1 { // as for every message, where append and clear would cost two calls
-		room[0], n.actions[0] = n.actions[0], action{}
+	if len(s.actions) == 1 { // as for most messages, where append and clear would cost two calls
+		room[0], s.actions[0] = s.actions[0], action{}
 	} else {
-		todo = append(room[:0], n.actions...)
-		clear(n.actions)
+		todo = append(room[:0], s.actions...)
+		clear(s.actions)
 	}
-	n.actions = n.actions[:0]
-	if n.phase != running { // Close must see the end of these calls
-		n.background.Add(1)
-		defer n.background.Done()
+	s.actions = s.actions[:0]
+	if !n.running() {
+		select {
+		case n.progress <- struct{}{}:
+		default:
+		}
+		if len(todo) > 0 { // Close must see the end of these calls
+			n.background.Add(1)
+			defer n.background.Done()
+		}
 	}
-	n.mu.Unlock()
+	s.releaseLocks()
+	if f != nil {
+		f()
+	}
 	n.perform(todo)
 }
 
-// unlockAside is unlock for the node's exported methods. It moves callbacks to
-// another goroutine, since the caller may hold a lock that they take.
-func (n *Node) unlockAside() {
-	if slices.ContainsFunc(n.actions, action.callsBack) {
-		todo := n.actions
-		n.actions = nil
-		n.background.Go(func() { n.perform(todo) })
+func (s *section) releaseLocks() {
+	if s.shard != nil {
+		s.shard.mu.Unlock()
+		return
 	}
-	n.unlock()
+	s.yield()
+	s.node.controlMu.Unlock()
 }
 
-func (a action) callsBack() bool { return a.send == nil && a.backend == nil }
+// unlockAside is unlock for the node's exported methods. It moves callbacks to another
+// goroutine, since the caller may hold a lock that they take.
+func (s *section) unlockAside() {
+	for _, a := range s.actions {
+		if a.mayCallBack() {
+			n, todo := s.node, slices.Clone(s.actions)
+			clear(s.actions)
+			s.actions = s.actions[:0]
+			n.background.Go(func() { n.perform(todo) })
+			break
+		}
+	}
+	s.unlock()
+}
 
-// perform is a frame of its own, by which insideCallback knows it.
+// perform leaves for last whatever can run a user's code, which may be slow.
+func (n *Node) perform(todo []action) {
+	left := todo[:0]
+	for _, a := range todo {
+		switch a.kind {
+		case sendMessage:
+			a.subject.(*message).handOver()
+		case grantCredit:
+			p := a.subject.(*paths.Path)
+			s := shardOfPath(p).lock()
+			p.CreditGranted(n.now())
+			s.unlock()
+		case releaseCaller:
+			close(a.subject.(*Op).ended)
+		case callBackend:
+			a.subject.(func())()
+		default:
+			left = append(left, a)
+		}
+	}
+	if len(left) == 1 {
+		n.performOne(left[0])
+	} else if len(left) > 1 {
+		n.performEach(left)
+	}
+}
+
+func (n *Node) performEach(todo []action) {
+	defer func() {
+		if len(todo) > 0 { // a callback has ended this goroutine, as t.Fatal does
+			rest := slices.Clone(todo)
+			n.background.Go(func() { n.performEach(rest) })
+		}
+	}()
+	for len(todo) > 0 {
+		a := todo[0]
+		todo = todo[1:]
+		n.performOne(a)
+	}
+}
+
+func (n *Node) performOne(a action) {
+	switch a.kind {
+	case acceptPayload:
+		r := a.subject.(*rxMessage)
+		r.rx.Accept(r.id, r.dst)
+	case dropPayload:
+		a.subject.(lnd.Rx).Drop()
+	case grantBuffer:
+		n.bufferGranted(a.subject.(*rxMessage))
+	case resumeMessage:
+		a.subject.(*rxMessage).resume(portal.Matched)
+	case placeMessage:
+		n.placeUnderControl(a.subject.(*message))
+	case callIndirectly:
+		a.subject.(func())()
+	default:
+		n.callBack(a)
+	}
+}
+
+// runCallback is called by way of callBack.
 //
 //go:noinline
-func (n *Node) perform(todo []action) { n.performEach(todo) }
-
-//go:noinline
-func (n *Node) performEach(todo []action) {
-	for i := range todo {
-		switch a := &todo[i]; {
-		case a.send != nil:
-			a.send.handOver()
-		case a.done != nil:
-			a.done.complete()
-		case a.event != nil:
-			n.deliver(a.event)
-		case a.backend != nil:
-			a.backend()
-		default:
-			a.other()
+func (n *Node) runCallback(a action) {
+	switch a.kind {
+	case completeOp:
+		op := a.subject.(*Op)
+		done := op.Done
+		if op.flight.Store(0); done != nil {
+			done(op)
 		}
+	case deliverEvent:
+		n.deliver(a.subject.(*rxMessage), nil)
+	case deliverEvents:
+		for next := a.subject.(*rxMessage); next != nil; {
+			r := next
+			next = nil
+			n.deliver(r, &next)
+		}
+	default:
+		a.subject.(func())()
 	}
 }
-
-// inPerform is the return address that perform leaves on the stack.
-var inPerform uintptr
-
-func init() {
-	(*Node).perform(nil, []action{{other: func() {
-		var callers [1]uintptr
-		runtime.Callers(3, callers[:]) // past Callers, this function and performEach
-		inPerform = callers[0]
-	}}})
-}
-
-// insideCallback reports whether perform is on the caller's stack. A call that
-// waits for the node needs to know, since there it may wait for itself.
-func insideCallback() bool {
-	var callers [32]uintptr
-	for skip := 2; ; skip += len(callers) {
-		found := runtime.Callers(skip, callers[:])
-		if slices.Contains(callers[:found], inPerform) {
-			return true
-		}
-		if found < len(callers) {
-			return false
-		}
-	}
-}
-
-var errWouldBlock = invalid("this call blocks, and so cannot be made from a callback")

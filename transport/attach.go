@@ -1,12 +1,8 @@
 package transport
 
 import (
-	"fmt"
-	"slices"
-	"sync/atomic"
+	"cmp"
 
-	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/transport/internal/list"
 	"github.com/lnetgo/lnetgo/transport/internal/portal"
 	"github.com/lnetgo/lnetgo/transport/internal/slots"
 	"github.com/lnetgo/lnetgo/wire"
@@ -65,72 +61,34 @@ type BufferID struct {
 	id   uint64
 }
 
-type passive struct {
-	portals     [wire.MaxPortals]*portalState
-	attachments slots.Table[attachment]
-}
-
-type portalState struct {
-	entries portal.Portal[attachment]
-	lazy    bool
-	held    list.List[receipt]
-}
-
-// An attachment is a Buffer in use. It lives until its last event is delivered.
-type attachment struct {
-	id          uint64
-	entry       portal.Entry[attachment]
-	portal      *portalState
-	data        lnd.Buffer
-	contiguous  bool
-	handler     func(*Event)
-	tag         any
-	ackDisabled bool
-	retain      bool
-
-	detached   bool // it matches no more
-	transfers  int
-	delivering bool
-	events     list.List[receipt]
-	returned   atomic.Bool // its last event has reached the handler, which may free the memory
-}
-
 // Attach offers a buffer to peers. Unless it has Retain, it unlinks itself once
 // it is exhausted and its transfers have ended.
 func (n *Node) Attach(b Buffer) (BufferID, error) {
-	data := bufferOf(b.Data, b.Segments)
-	if err := b.check(data.Len()); err != nil {
+	spec := portal.Spec{
+		Portal: b.Portal, MatchBits: b.MatchBits, IgnoreBits: b.IgnoreBits,
+		Data: bufferOf(b.Data, b.Segments), Contiguous: len(b.Segments) == 0,
+		MaxSize: b.MaxSize, Threshold: cmp.Or(b.Threshold, -1), Tag: b.Tag,
+		Put: b.Options&OpPut != 0, Get: b.Options&OpGet != 0,
+		ManageRemote: b.Options&ManageRemote != 0, Truncate: b.Options&Truncate != 0,
+		NoAck: b.Options&AckDisable != 0, Retain: b.Options&Retain != 0,
+	}
+	if err := b.check(spec.Data.Len()); err != nil {
 		return BufferID{}, err
 	}
-	n.mu.Lock()
-	defer n.unlockAside()
-	if n.phase != running {
-		return BufferID{}, ErrClosed
-	}
-	if n.passive.attachments.Len() >= maxCount {
-		return BufferID{}, fmt.Errorf("%d buffers are attached: %w", maxCount, lnd.ErrLimit)
-	}
-	a, id := n.passive.attachments.New(&n.serial)
-	a.id, a.portal, a.data, a.contiguous = id, n.portal(b.Portal), data, len(b.Segments) == 0
-	a.handler, a.tag = b.Handler, b.Tag
-	a.ackDisabled, a.retain = b.Options&AckDisable != 0, b.Options&Retain != 0
-
-	e := &a.entry
-	e.Owner, e.MatchBits, e.IgnoreBits = a, b.MatchBits, b.IgnoreBits
-	e.Put, e.Get = b.Options&OpPut != 0, b.Options&OpGet != 0
-	e.ManageRemote, e.Truncate = b.Options&ManageRemote != 0, b.Options&Truncate != 0
-	e.Length, e.MaxSize, e.Threshold = data.Len(), b.MaxSize, b.Threshold
-	if b.Threshold == 0 {
-		e.Threshold = -1
+	if b.Handler != nil {
+		spec.Handler = b.Handler
 	}
 	if !b.From.NID.IsAny() {
-		e.From.NID = b.From.NID
+		spec.From.NID = b.From.NID
 	}
 	if b.From.PID != wire.AnyPID {
-		e.From.PID = b.From.PID
+		spec.From.PID = b.From.PID
 	}
-	a.portal.entries.Add(e, b.Before)
-	n.rematch(a)
+	id, resolved := n.portals.Attach(&spec, b.Before, n.clock.lastTick())
+	if id == 0 {
+		return BufferID{}, ErrClosed
+	}
+	n.resumeAside(resolved)
 	return BufferID{n, id}, nil
 }
 
@@ -157,69 +115,42 @@ func checkPortal(index uint32) error {
 	return nil
 }
 
-func (n *Node) portal(index uint32) *portalState {
-	if n.passive.portals[index] == nil {
-		n.passive.portals[index] = new(portalState)
-	}
-	return n.passive.portals[index]
-}
-
 // Unlink withdraws a buffer, and cuts its transfers short. Its memory returns with
 // the event that has Unlinked set: that of its last transfer, or an EventUnlink.
 // For a buffer that is already unlinked, or on its way there, it returns ErrNotFound.
 func (n *Node) Unlink(id BufferID) error {
-	n.mu.Lock()
-	defer n.unlockAside()
-	a := n.passive.attachments.Find(id.id)
-	if a == nil || id.node != n || a.detached && a.transfers == 0 {
+	if id.node != n {
 		return ErrNotFound
 	}
-	n.unlink(a)
-	if a.transfers > 0 {
-		n.cutTransfers(a)
+	shards := n.allShards()
+	sh := shards[slots.ShardOf(id.id)%len(shards)] // any will do
+	s := sh.lock()
+	transfers, found := s.unlink(sh, id.id)
+	s.unlockAside()
+	if !found {
+		return ErrNotFound
+	}
+	if len(transfers) > 0 {
+		s = n.lockControl()
+		defer s.unlockAside()
+	}
+	for _, id := range transfers {
+		sh := s.hold(n.shardNamedBy(id))
+		if r := sh.receiving.Find(id); r != nil {
+			s.abortReceive(r, ErrCanceled)
+		}
 	}
 	return nil
 }
 
-func (n *Node) unlink(a *attachment) {
-	a.detach()
-	if a.transfers == 0 {
-		r, id := n.receipts.New(&n.serial)
-		r.id, r.attachment, r.event.Kind = id, a, EventUnlink
-		n.post(r)
+// unlink detaches a buffer. It returns the ids of its transfers or, if it has none, posts
+// its last event.
+func (s *section) unlink(sh *shard, id uint64) (transfers []uint64, found bool) {
+	last := sh.newRxMessage(forUnlink)
+	if transfers, found = s.node.portals.Unlink(id, &last.match); found && len(transfers) == 0 {
+		s.conclude(last, nil)
+	} else {
+		s.release(last)
 	}
-}
-
-func (a *attachment) detach() {
-	if !a.detached {
-		a.detached = true
-		a.portal.entries.Remove(&a.entry)
-	}
-}
-
-func (n *Node) cutTransfers(a *attachment) {
-	for r := range n.receipts.All() {
-		if r.attachment == a && r.event.Kind == EventPut {
-			n.abort(r.rail, r.event.Sender, r.id)
-		}
-	}
-	for m := range n.messages.All() {
-		if m.source != nil && m.source.attachment == a {
-			n.interrupt(m, ErrCanceled)
-		}
-	}
-}
-
-// bind gives r the part of a buffer that its message matched.
-func (n *Node) bind(r *receipt, match portal.Match[attachment]) {
-	a := match.Entry.Owner
-	r.attachment, r.dst = a, a.data.Slice(match.Offset, match.Length)
-	r.event.Offset, r.event.Length = match.Offset, match.Length
-	if a.contiguous {
-		r.event.Data = slices.Clip(r.dst.First())
-	}
-	a.transfers++
-	if a.entry.Exhausted() && !a.retain {
-		a.detach()
-	}
+	return transfers, found
 }

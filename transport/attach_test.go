@@ -190,11 +190,12 @@ func TestLazyLimits(t *testing.T) {
 func TestWaitingPutWhoseSenderHasGone(t *testing.T) {
 	onDuo(t, "tcp", transport.Config{}, func(t *testing.T, d *duo) {
 		expectError(t, "SetLazy", d.server.SetLazy(testPortal, true), nil)
-		put := d.put("abc")
-		put.expectWaiting(t)
+		read, unread := d.put("abc"), launch(t, d.client.StartPut, d.request(make([]byte, 50_000)))
+		unread.expectWaiting(t)
 		d.Reset(d.server.ID().NID, wire.AnyNID())
-		put.expect(t, 0, transport.ErrMayHaveArrived)
-		d.attach(transport.Buffer{Data: make([]byte, 9), Threshold: 1})
-		d.expectEvents("PUT 3/3 at 0 failed unlinked")
+		read.expect(t, 0, transport.ErrMayHaveArrived)
+		unread.expect(t, 0, transport.ErrMayHaveArrived)
+		d.attach(transport.Buffer{Data: make([]byte, 60_000), Threshold: 2})
+		d.expectEvents("PUT 3/3 at 0", "PUT 50000/50000 at 3 failed unlinked")
 	})
 }

@@ -51,10 +51,11 @@ type cluster struct {
 	*lndtest.Network
 	t      *testing.T
 	serial atomic.Uint64
+	shards int // the most that each node has
 }
 
 func scenario(t *testing.T, play func(c *cluster)) {
-	synctest.Test(t, func(t *testing.T) { play(&cluster{Network: lndtest.NewNetwork(), t: t}) })
+	synctest.Test(t, func(t *testing.T) { play(&cluster{Network: lndtest.NewNetwork(), t: t, shards: 64}) })
 }
 
 // railLayouts plays a scenario for each way of having two rails, and each kind of sender.
@@ -186,7 +187,7 @@ func (c *cluster) node(nids string, tweaks ...tweak) *member {
 		tweak(&config)
 	}
 	var err error
-	m.Node, err = transport.New(context.Background(), config)
+	m.Node, err = transport.NewWithShards(context.Background(), config, c.shards)
 	c.must(err)
 	c.t.Cleanup(func() { c.must(m.Close()) })
 	const loose = transport.ManageRemote | transport.Truncate

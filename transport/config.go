@@ -100,24 +100,20 @@ type StaticPeer struct {
 	NonMultiRail bool
 }
 
-// Route says which gateway leads to a remote network.
-type Route = selector.RouteSpec
-
-// Policy is a user-defined selection policy (UDSP).
-type Policy = selector.Policy
-
-// RouterBuffers bounds the messages that a router holds. Memory is taken only as
-// it is needed.
+// RouterBuffers bounds the messages that a router holds. Memory is taken as it is
+// needed, outside the Go heap, and is registered with every RDMA interface.
 type RouterBuffers struct {
 	Tiny  int // without payload [4096]
 	Small int // of up to 4 KiB [4096]
 	Large int // of up to 1 MiB [128]
-	// PerPeer is how many of each size one sender may hold [a quarter].
+	// PerPeer is how many of each size the senders at one address may hold [a third of
+	// those that are free, so a quarter at most].
 	PerPeer int
 }
 
 // Limits bound what peers and callers can make a node hold. Stats.Refused counts
-// what each has turned away.
+// what each has turned away. The peers at one address can use a quarter of a limit at
+// most, and a gateway half.
 type Limits struct {
 	// Peers is the number of known peers [131072]. Discovery gives them at most eight
 	// NIDs each on average.
@@ -131,17 +127,21 @@ type Limits struct {
 	// [65536, 16 GiB].
 	Operations     int
 	OperationBytes int64
-	// Responses bounds the ACKs and REPLYs that wait to leave [65536]. One peer NI
-	// may have a quarter of them.
+	// Responses bounds the ACKs and REPLYs that are owed and have not left [65536].
 	Responses int
 	// LazyMessages and LazyBytes bound the PUTs that wait on lazy portals
-	// [16384, 1 GiB], and LazyTimeout how long each does [10 s].
+	// [16384, 1 GiB], and LazyTimeout how long each does while no older one finds a
+	// buffer [10 s].
 	LazyMessages int
 	LazyBytes    int64
 	LazyTimeout  time.Duration
 }
 
 const defaultRouterCheckInterval = time.Minute
+
+// discoverable reports whether a kernel can dial the node at every NID, which it will
+// do if it is told of them.
+func (c *Config) discoverable() bool { return c.Listen && c.PID == wire.LustrePID }
 
 // routerSilence is the longest that a node with a route may go without checking it.
 func (c *Config) routerSilence() time.Duration {
@@ -198,7 +198,7 @@ func (c *Config) complete() error {
 	switch {
 	case c.PID == wire.AnyPID:
 		return invalid("the wildcard cannot be a node's PID")
-	case c.Forward && (!c.Listen || c.PID != wire.LustrePID):
+	case c.Forward && !c.discoverable():
 		return invalid("a router must listen, with PID %d", wire.LustrePID)
 	}
 	return nil

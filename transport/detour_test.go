@@ -64,6 +64,7 @@ func TestNewNodeFindsTheLiveRouter(t *testing.T) {
 func TestRouterThatLosesMessagesIsLeftAndTakenUpAgain(t *testing.T) {
 	scenario(t, func(c *cluster) {
 		a, _, _, _ := c.twoRouters()
+		c.pass(0) // both routes are then proven
 		c.Cut(at("8@o2ib"))
 		c.within(time.Second, func() { a.burst("11@o2ib", 8, repeatable) })
 		a.uses("11@o2ib", "1>9 9@o2ib>11@o2ib")

@@ -28,6 +28,8 @@ var (
 	ErrNoMatch = errors.New("no buffer at the target matches")
 	// ErrBadReply means that an answer has an impossible length or content.
 	ErrBadReply = errors.New("bad reply")
+	// ErrIncomplete matches every Event.Err: the transfer broke off.
+	ErrIncomplete = errors.New("the transfer is incomplete")
 	// ErrNoRoute means that no local network or live route leads to the target.
 	ErrNoRoute = selector.ErrNoRoute
 	// ErrPreferredNI means that the preferred local NI for a peer that is not
@@ -88,6 +90,20 @@ func (e *Error) Unwrap() []error {
 	}
 	return causes
 }
+
+// incomplete returns the Event.Err of a transfer that broke off.
+func incomplete(status lnd.Status, cause error) error {
+	if status == lnd.LocalTimeout || status == lnd.RemoteTimeout || status == lnd.NetworkTimeout {
+		cause = bothErrors{cause, ErrTimeout}
+	}
+	return fmt.Errorf("%w: %w", ErrIncomplete, cause)
+}
+
+// bothErrors matches two errors, and reads as the first.
+type bothErrors struct{ shown, other error }
+
+func (e bothErrors) Error() string   { return e.shown.Error() }
+func (e bothErrors) Unwrap() []error { return []error{e.shown, e.other} }
 
 // stageOf returns the stage that a backend's error names, or otherwise.
 func stageOf(err error, otherwise lnd.Stage) lnd.Stage {

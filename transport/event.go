@@ -2,7 +2,10 @@ package transport
 
 import (
 	"fmt"
+	"slices"
+	"sync"
 
+	"github.com/lnetgo/lnetgo/transport/internal/portal"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -27,7 +30,8 @@ type Event struct {
 	// Data is those bytes, unless the buffer has Segments.
 	Data []byte
 
-	// Err is set if the transfer broke off; Data then holds anything.
+	// Err is set if the transfer broke off; Data then holds anything. It matches
+	// ErrIncomplete and, where they are the cause, ErrCanceled, ErrClosed or ErrTimeout.
 	Err error
 	// Unlinked marks the buffer's last event. Its memory is the caller's again.
 	Unlinked bool
@@ -62,123 +66,106 @@ func (k EventKind) String() string {
 	return fmt.Sprintf("event %d", uint8(k))
 }
 
-// post queues the event of r behind its attachment's others.
-func (n *Node) post(r *receipt) {
-	a := r.attachment
-	r.event.Buffer, r.event.Tag = BufferID{n, a.id}, a.tag
-	r.event.Unlinked = a.detached && a.transfers == 0
-	switch {
-	case a.handler == nil:
-		n.delivered(r)
-	case a.delivering:
-		a.events.PushBack(&r.link, r)
-	default:
-		a.delivering = true
-		n.later(action{event: r})
+// conclude ends the transfer of a message that is bound to a buffer: its payload is
+// stored, or its REPLY has left, or err says why not.
+func (s *section) conclude(r *rxMessage, err error) {
+	r.err, r.message = err, nil
+	switch s.node.portals.Finish(&r.match) {
+	case portal.Delivering:
+		s.later(action{deliverEvent, r})
+	case portal.Outside:
+		s.retire(r)
 	}
 }
 
-// deliver runs the handler for r, and for the events that queue up meanwhile.
-func (n *Node) deliver(r *receipt) {
-	for a := r.attachment; r != nil; {
-		if r.event.Unlinked {
-			a.returned.Store(true)
+// retire acknowledges a PUT whose handler has returned, and frees its record.
+func (s *section) retire(r *rxMessage) {
+	if r.header.Type == wire.Put && r.err == nil && !r.noAck {
+		s.acknowledge(r)
+	}
+	s.release(r)
+}
+
+// deliver runs the handler for r. A goroutine that has a connection to read leaves the
+// events that have queued up meanwhile to a new one, which calls deliver with more set.
+func (n *Node) deliver(r *rxMessage, more **rxMessage) {
+	returned := false
+	defer func() { // t.Fatal in a handler ends the goroutine
+		s := r.shard.lock()
+		next, resumed := n.portals.Delivered(&r.match)
+		r.event.Tag, r.event.Data = nil, nil
+		s.retire(r)
+		for _, m := range resumed {
+			if m != nil {
+				s.later(action{resumeMessage, m.Owner})
+			}
 		}
-		a.handler(&r.event)
-		n.mu.Lock()
-		next := a.events.Pop()
-		a.delivering = next != nil
-		n.delivered(r)
-		n.unlock()
-		r = next
-	}
-}
-
-func (n *Node) delivered(r *receipt) {
-	a := r.attachment
-	if r.event.Kind == EventPut && r.event.Err == nil && !a.ackDisabled {
-		n.acknowledge(r)
-	}
-	if a.detached && a.transfers == 0 && !a.delivering {
-		n.passive.attachments.Free(a.id)
-	}
-	n.release(r)
-}
-
-// Change reports news of an interface, a peer or a route to Config.OnChange.
-type Change struct {
-	Kind ChangeKind
-	// NID is the local NID, the peer's NID or the route's gateway.
-	NID wire.NID
-	// Local is the new preferred NI, or the local end of a silent path.
-	Local wire.NID
-	// Net is a route's remote network.
-	Net wire.Net
-}
-
-// ChangeKind says what changed.
-type ChangeKind string
-
-// The kinds of change.
-const (
-	InterfaceAdded    ChangeKind = "interface added"
-	InterfaceRemoved  ChangeKind = "interface removed"
-	InterfaceUp       ChangeKind = "interface up"
-	InterfaceDown     ChangeKind = "interface down"
-	PeerChanged       ChangeKind = "peer changed" // discovery altered its NIDs; NID is the primary
-	PeerInterfaceUp   ChangeKind = "peer interface up"
-	PeerInterfaceDown ChangeKind = "peer interface down"
-	PathSilent        ChangeKind = "path silent"
-	PathRestored      ChangeKind = "path restored"
-	PreferredMoved    ChangeKind = "preferred NI moved"
-	RouteUp           ChangeKind = "route up"
-	RouteDown         ChangeKind = "route down"
-)
-
-// notify reports changes one at a time, in order.
-func (n *Node) notify(c Change) {
-	if n.config.OnChange == nil && n.config.Logger == nil {
-		return
-	}
-	n.changes = append(n.changes, c)
-	if len(n.changes) == 1 {
-		n.later(action{other: n.reportChanges})
-	}
-}
-
-func (n *Node) reportChanges() {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	for ; len(n.changes) > 0; n.changes = n.changes[1:] {
-		c := n.changes[0]
-		n.mu.Unlock()
-		n.logChange(c)
-		if n.config.OnChange != nil {
-			n.config.OnChange(c)
+		switch {
+		case next == nil:
+		case more != nil && returned:
+			*more = next.Owner.(*rxMessage)
+		default:
+			n.deliverElsewhere(next.Owner.(*rxMessage))
 		}
-		n.mu.Lock()
+		s.unlock()
+	}()
+	b := r.match.Buffer
+	if r.match.Last {
+		b.Returned.Store(true)
 	}
+	b.Handler.(func(*Event))(r.describe(n))
+	returned = true
 }
 
-func (n *Node) logChange(c Change) {
-	details := []any{"nid", c.NID}
-	if c.Local.IsValid() {
-		details = append(details, "local", c.Local)
+func (r *rxMessage) describe(n *Node) *Event {
+	if r.event == nil {
+		r.event = new(paddedEvent)
 	}
-	if c.Net != 0 {
-		details = append(details, "net", c.Net)
+	e, h, b := &r.event.Event, &r.header, r.match.Buffer
+	if r.use == forUnlink {
+		*e = Event{Kind: EventUnlink}
+	} else {
+		e.Source, e.Target = wire.ProcessID{NID: h.Src, PID: h.SrcPID}, wire.ProcessID{NID: h.Dst, PID: h.DstPID}
+		if e.Initiator, e.Sender = e.Source, r.from; r.origin.Known() {
+			e.Initiator.NID = r.origin.Primary()
+		}
+		e.Kind, e.Portal, e.MatchBits, e.HdrData, e.Requested = EventPut, h.Portal, h.MatchBits, h.HdrData, int(h.PayloadLength)
+		if h.Type == wire.Get {
+			e.Kind, e.Requested = EventGet, int(h.Length)
+		}
+		e.Offset, e.Length, e.Err = r.match.Offset, r.match.Length, r.err
+		if b.Contiguous {
+			e.Data = slices.Clip(r.dst.First())
+		}
 	}
-	switch c.Kind {
-	case InterfaceDown, PeerInterfaceDown, PathSilent, PreferredMoved, RouteDown:
-		n.log.Warn(string(c.Kind), details...)
-	default:
-		n.log.Info(string(c.Kind), details...)
-	}
+	e.Buffer, e.Tag, e.Unlinked = BufferID{n, b.ID}, b.Tag, r.match.Last
+	return e
 }
 
-// warn logs once the lock is released, since a log can be slow.
-func (n *Node) warn(text string, details ...any) {
-	if n.config.Logger != nil {
-		n.later(action{backend: func() { n.log.Warn(text, details...) }})
+// handover passes events to new goroutines. A go statement with an argument would allocate.
+type handover struct {
+	mu     sync.Mutex
+	events []*rxMessage
+	run    func()
+}
+
+func (n *Node) deliverElsewhere(r *rxMessage) {
+	h := &n.handover
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.events = append(h.events, r); h.run == nil {
+		h.run = n.deliverQueued
 	}
+	n.background.Add(1)
+	go h.run()
+}
+
+func (n *Node) deliverQueued() {
+	defer n.background.Done()
+	h := &n.handover
+	h.mu.Lock()
+	r := h.events[len(h.events)-1]
+	h.events = h.events[:len(h.events)-1]
+	h.mu.Unlock()
+	n.callBack(action{deliverEvents, r})
 }

@@ -1,151 +1,232 @@
 package transport
 
+// A router chooses the next hop when a header arrives, receives the message whole into a
+// buffer that is charged to both hops, and sends it on. While it can have no buffer the
+// header stays unanswered, which holds back the sender.
+
 import (
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/selector"
-	"github.com/lnetgo/lnetgo/transport/internal/list"
-	"github.com/lnetgo/lnetgo/transport/internal/routerpool"
+	"github.com/lnetgo/lnetgo/transport/internal/paths"
+	"github.com/lnetgo/lnetgo/transport/internal/peers"
+	"github.com/lnetgo/lnetgo/transport/internal/router"
+	"github.com/lnetgo/lnetgo/transport/internal/wheel"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// router is the state of forwarding. A message is received whole into a pool
-// buffer and then sent on. With no buffer free its header stays unanswered, which
-// pushes back on the sender.
-type router struct {
-	on    bool
-	since instant          // it was last turned on or off
-	pool  *routerpool.Pool // nil unless it has ever been on
-	held  list.List[receipt]
+// forwarding is a shard's part of a router.
+type forwarding struct {
+	buffers router.Cache
+	routed  paths.Counts
+	_       [56]byte // fills whole cache lines
 }
 
-func newRouter(c *Config) router {
-	if !c.Forward {
-		return router{}
-	}
-	b := c.RouterBuffers
-	return router{on: true, pool: routerpool.New([...]int{b.Tiny, b.Small, b.Large}, b.PerPeer)}
-}
+func (b RouterBuffers) counts() [router.Classes]int { return [...]int{b.Tiny, b.Small, b.Large} }
 
 // SetForwarding turns routing on or off, and tells peers. Once off, the node still
 // forwards for RouterCheckInterval plus RouterPingTimeout, by when every user of
 // the route has noticed, so that no message is lost.
 func (n *Node) SetForwarding(on bool) error {
-	n.mu.Lock()
-	defer n.unlockAside()
-	switch {
-	case n.phase != running:
+	defer n.lockControl().unlockAside()
+	switch c := &n.config; {
+	case !n.running():
 		return ErrClosed
-	case on == n.router.on:
+	case on == n.forwarding():
 		return nil
-	case !n.discoverable():
+	case !c.discoverable():
 		return invalid("a router must listen, with PID %d", wire.LustrePID)
-	case n.router.pool == nil:
-		c := n.config
-		c.Forward = true
-		n.router = newRouter(&c)
+	case n.router.Load() == nil:
+		n.router.Store(router.New(c.RouterBuffers.counts(), c.RouterBuffers.PerPeer, &n.regions))
 	}
-	n.wake()
-	n.router.on, n.router.since = on, n.clock.now
-	n.reviewRails(n.clock.now)
-	n.announce()
+	until := wheel.Never
+	if !on {
+		until = n.now() + n.config.routerSilence()
+	}
+	n.forwardUntil.Store(int64(until))
+	n.peers.SetForwarding(on)
 	return nil
 }
 
-func (n *Node) forwards() bool {
-	return n.router.on || n.router.pool != nil && n.clock.now < n.router.since+n.config.routerSilence()
-}
+func (n *Node) forwarding() bool { return time.Duration(n.forwardUntil.Load()) == wheel.Never }
 
-// canReach reports whether a local network or a route, alive or not, leads to net.
-func (n *Node) canReach(net wire.Net) bool {
-	return n.sel.HasNet(net) || slices.ContainsFunc(n.sel.Routes(), func(r *selector.Route) bool { return r.Spec().Net == net })
-}
-
-// receiveForOther handles a message that is not addressed to the NI it came by.
-func (n *Node) receiveForOther(a *arrival) verdict {
-	h := a.header
-	if h.Dst.Net() == a.rail.spec.NID.Net() || n.sel.Local(h.Dst) != nil || a.rx.Direct() {
-		n.warn("a message was sent to the wrong interface", "from", a.from, "to", h.Dst, "arrived_on", a.rail.spec.NID)
-		n.hangUp(a)
-		return n.drop(a)
-	}
-	if !n.forwards() {
-		n.warn("dropped a message for another node: forwarding is off", "from", a.from, "to", h.Dst)
-		return n.drop(a)
-	}
-	if !isInterfaceNID(h.Dst) || h.DstPID == wire.AnyPID {
-		return n.drop(a)
-	}
-	if !n.canReach(h.Dst.Net()) { // before it costs a buffer or a place among the peers
-		n.warn("dropped a message for another node: no route", "from", a.from, "to", h.Dst)
-		return n.drop(a)
-	}
-	r := n.newReceipt(a, forForwarding)
-	if n.startForwarding(r, h) {
-		return verdict{accept: r}
-	}
-	r.held = a.rx
-	n.router.held.PushBack(&r.link, r)
-	return verdict{kept: true}
-}
-
-func (n *Node) startForwarding(r *receipt, h *wire.Header) bool {
-	buffer, ok := n.router.pool.Take(int(h.PayloadLength), &r.hop.routerShare)
-	if !ok {
-		return false
-	}
-	r.scratch, r.dst = buffer, lnd.Bytes(buffer)
-	m := n.newMessage(roleForward, r.event.Target)
-	m.tx.Header, m.tx.Payload, m.source, m.credited = *h, r.dst, r, true
-	m.request.Forward, m.reply = true, r // settle waits for the payload
-	r.forward = m
-	return true
-}
-
-func (n *Node) forwardReceived(r *receipt, err error) {
-	m := r.forward
-	m.reply = nil
-	var dst *remote
-	if err == nil {
-		dst, err = n.remoteFor(m.target)
-	}
-	if err != nil {
-		n.finish(m, errorOf(m, lnd.StageTransfer, err))
+// receiveForOther handles a message that is not addressed to the NI that it came by.
+func (n *Node) receiveForOther(a *arrival, h *wire.Header) {
+	var request selector.Request
+	var path selector.Path
+	if reason := n.chooseNextHop(a, h, &request, &path); reason != nil {
+		n.drop(a, h, reason)
 		return
+	}
+	hop := peers.RemoteOf(path.Next)
+	sh := shardOf(hop)
+	s := sh.lock()
+	defer s.unlock()
+	r := sh.receive(a, h, forForwarding)
+	if !n.running() {
+		s.dropReceived(r, closing)
+		return
+	}
+	m := s.newMessage(sh, roleForward, wire.ProcessID{NID: h.Dst, PID: h.DstPID})
+	m.Tx.Header, m.Credited, m.request, m.source, r.message = *h, true, request, r, m
+	m.setPath(&path)
+	if sh.forwarding == nil {
+		sh.forwarding = new(forwarding)
+	}
+	if r.transit == nil {
+		r.transit = new(router.Transit)
+		r.transit.Owner = r
+	}
+	sh.timers.Soon(&r.timer, r)
+	s.wake(n.router.Load().Admit(r.transit, &sh.forwarding.buffers, int(h.PayloadLength), &a.hop.Address.Router, &hop.Address.Router, n.now()))
+	if r.transit.State() == router.Receiving {
+		s.receiveIntoBuffer(r)
+	}
+}
+
+// chooseNextHop selects the path of a message for another node, or says why it has none.
+func (n *Node) chooseNextHop(a *arrival, h *wire.Header, request *selector.Request, path *selector.Path) *dropReason {
+	switch {
+	case h.Dst.Net() == a.rail.NID.Net() || n.selector.Local(h.Dst) != nil || a.rx.Direct():
+		return wrongInterface
+	case n.now() >= time.Duration(n.forwardUntil.Load()):
+		return notForwarding
+	case !peers.IsInterfaceNID(h.Dst) || h.DstPID == wire.AnyPID || !n.peers.CanReach(h.Dst.Net()):
+		return noRoute // before it costs a buffer or a place among the peers
+	}
+	dst := n.recordNamedBy(a.hop, wire.ProcessID{NID: h.Dst, PID: h.DstPID})
+	if dst == nil {
+		return noRecord
 	}
 	// Only a Multi-Rail origin recognises an answer that comes from another of the destination's NIDs.
-	m.request.Dst, m.request.Exact = dst.cell, !r.origin.cell.Peer().MultiRail()
-	n.place(m)
+	request.Dst, request.Forward, request.Exact = dst.Cell, true, !a.origin.Cell.Peer().MultiRail()
+	err := n.selector.Select(request, path)
+	if err == nil && path.Next != a.hop.Cell && peers.RailOf(path.Local).Ready() {
+		return nil
+	}
+	defer n.lockControl().unlock() // which also waits for a rail that is being added
+	if err != nil {
+		_ = n.peers.NoPath(dst.Cell, err) // for the probes that it starts
+	} else if path.Next != a.hop.Cell {
+		return nil
+	}
+	n.counters.errors.Add(1)
+	return noPath
 }
 
-// endForwarding frees a buffer, and gives it to the first header that can use it.
-func (n *Node) endForwarding(r *receipt) {
-	n.router.pool.Give(r.scratch, &r.hop.routerShare)
-	n.release(r)
-	for link := n.router.held.Front(); link != nil; link = link.Next() {
-		if next := link.Owner(); n.startForwarding(next, next.held.Header()) {
-			n.acceptHeld(next)
-			return
-		}
+// bufferGranted ends the wait of a header. The caller holds no lock.
+func (n *Node) bufferGranted(r *rxMessage) {
+	s := r.shard.lock()
+	defer s.unlock()
+	if r.shard.timers.Soon(&r.timer, r); r.transit.Admitted(n.now()) {
+		s.receiveIntoBuffer(r)
+	} else {
+		n.counters.refusedRouterBuffers.Add(1)
+		s.dropForwarded(r, hopStalled)
 	}
 }
 
-// routerPatience is how long a silent next hop may keep buffers that others wait for.
-const routerPatience = 5 * time.Second
+// receiveIntoBuffer takes a buffer on the NUMA node of the adapter that will fill it.
+func (s *section) receiveIntoBuffer(r *rxMessage) {
+	n := s.node
+	pool, length, numaNode := n.router.Load(), int(r.header.PayloadLength), r.rail.Info.NUMANode
+	if r.abortCause != nil {
+		s.dropForwarded(r, closing)
+	} else if buffer, ok := pool.Buffer(r.transit, &r.shard.forwarding.buffers, length, numaNode); ok {
+		s.accept(r, lnd.Bytes(buffer))
+	} else {
+		s.later(action{callIndirectly, func() { n.growRouter(r, length, numaNode) }})
+	}
+}
 
-var errDeadHop = errors.New("the next hop is silent, and the router needs the buffer")
-
-// relieveRouter keeps one dead destination from stopping its senders' other traffic.
-func (n *Node) relieveRouter(now instant) {
-	if n.router.held.Len() == 0 || len(n.watched) == 0 {
+func (n *Node) growRouter(r *rxMessage, length, numaNode int) {
+	err := n.router.Load().Grow(length, numaNode)
+	s := r.shard.lock()
+	defer s.unlock()
+	if err != nil {
+		n.counters.refusedRouterBuffers.Add(1)
+		s.warn("could not allocate router buffers", "cause", err)
+		s.dropForwarded(r, noMemory)
 		return
 	}
-	for m := range n.messages.All() {
-		if w := n.watched[pathKey{m.rail, m.hop}]; m.role == roleForward && w != nil && w.deadAt != 0 && now >= w.deadAt {
-			n.interrupt(m, errDeadHop)
+	s.receiveIntoBuffer(r)
+}
+
+func (s *section) forwardReceived(r *rxMessage, ok bool) {
+	n, m := s.node, r.message
+	if !ok || r.abortCause != nil {
+		n.counters.errors.Add(1)
+		s.discard(m, false)
+		s.endForwarding(r, false)
+		return
+	}
+	r.transit.Received(n.now())
+	m.Tx.Payload = r.dst
+	p := &m.path
+	if p.Local.Down() || p.Next.Down() || n.selector.Suspect(p.Local, p.Next) || n.phase.Load() >= stopping ||
+		m.routed() && (peers.MayLoop(p) || p.Route != nil && !p.Route.Alive()) {
+		s.placeLater(m)
+	} else {
+		s.launch(m)
+	}
+}
+
+// dropForwarded discards a message whose payload has not been accepted.
+func (s *section) dropForwarded(r *rxMessage, reason *dropReason) {
+	s.discard(r.message, false)
+	s.releaseBuffer(r, false)
+	s.dropReceived(r, reason)
+}
+
+func (s *section) endForwarding(r *rxMessage, forwarded bool) {
+	s.releaseBuffer(r, forwarded)
+	s.release(r)
+}
+
+func (s *section) releaseBuffer(r *rxMessage, forwarded bool) {
+	s.wake(s.node.router.Load().Release(r.transit, &r.shard.forwarding.buffers, forwarded, s.node.now()))
+}
+
+// stopWaitingForBuffer drops a message if it waits for a buffer, and reports whether it did.
+func (s *section) stopWaitingForBuffer(r *rxMessage, reason *dropReason) bool {
+	if r.transit.State() != router.Waiting {
+		return false
+	}
+	canceled, woken := s.node.router.Load().Cancel(r.transit, s.node.now())
+	if s.wake(woken); canceled {
+		s.dropForwarded(r, reason)
+	}
+	return canceled
+}
+
+var errStalled = errors.New("it made no progress, and the router needs the buffer")
+
+// reviewTransit keeps a stalled sender or next hop from stopping other traffic.
+func (s *section) reviewTransit(r *rxMessage, now time.Duration) {
+	n, t, m := s.node, r.transit, r.message
+	if t.State() == router.Waiting {
+		if deadline := t.Since() + n.config.TransactionTimeout; now < deadline {
+			r.shard.timers.At(&r.timer, r, deadline)
+		} else if s.stopWaitingForBuffer(r, noBufferCame) {
+			n.counters.refusedRouterBuffers.Add(1)
 		}
+		return
+	}
+	if r.abortCause != nil || m.aborted() {
+		return
+	}
+	if !n.router.Load().Forfeits(t, now) {
+		r.shard.timers.At(&r.timer, r, now+stallCheck)
+		return
+	}
+	n.counters.refusedRouterBuffers.Add(1)
+	if t.State() == router.Receiving {
+		s.logDrop(&r.arrival, &r.header, senderStalled)
+		s.abortReceive(r, errStalled)
+	} else {
+		s.logDrop(&r.arrival, &r.header, hopStalled)
+		s.interrupt(m, errStalled)
 	}
 }

@@ -41,11 +41,11 @@ func TestIdleNodeHasNoBusyTimer(t *testing.T) {
 		}
 		time.Sleep(24 * time.Hour)
 		for _, n := range nodes {
-			n.mu.Lock()
+			n.controlMu.Lock()
 			if n.clock.ticks > 10 {
 				t.Errorf("%v woke %d times in an idle day", n.config.PID, n.clock.ticks)
 			}
-			n.mu.Unlock()
+			n.controlMu.Unlock()
 		}
 	})
 }

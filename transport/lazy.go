@@ -1,102 +1,99 @@
 package transport
 
 import (
+	"time"
+
+	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport/internal/portal"
+	"github.com/lnetgo/lnetgo/wire"
 )
 
-// SetLazy makes a portal hold each PUT that matches nothing until a buffer is
-// attached for it, for at most Limits.LazyTimeout. Over TCP that holds up the
-// sender's whole connection. Turning it off drops what waits.
+// copiedAtOnce is the largest waiting PUT whose payload is read without delay. A larger
+// one is left unread for a tick, in which a busy server will have attached a buffer.
+const copiedAtOnce = 16 << 10
+
+// SetLazy makes a portal hold each PUT that matches nothing until a buffer is attached
+// for it, within Limits. The node reads a waiting payload into memory of its own, so that
+// the messages behind it go on. Past an eighth of Limits.LazyMessages or LazyBytes from one
+// address it leaves payloads unread, which holds back that sender. Turning it off drops
+// what waits.
 func (n *Node) SetLazy(index uint32, lazy bool) error {
+	if lazy {
+		return n.SetLazyFor(index, 0, ^uint64(0))
+	}
+	return n.setLazy(index, nil)
+}
+
+// SetLazyFor makes a portal lazy only for the PUTs whose match bits equal matchBits outside
+// ignoreBits. Any other that matches nothing is dropped at once.
+func (n *Node) SetLazyFor(index uint32, matchBits, ignoreBits uint64) error {
+	return n.setLazy(index, &portal.Filter{MatchBits: matchBits, IgnoreBits: ignoreBits})
+}
+
+func (n *Node) setLazy(index uint32, f *portal.Filter) error {
 	if err := checkPortal(index); err != nil {
 		return err
 	}
-	n.mu.Lock()
-	defer n.unlockAside()
-	if n.phase != running {
-		return ErrClosed
+	if err := n.checkRunning(); err != nil {
+		return err
 	}
-	p := n.portal(index)
-	p.lazy = lazy
-	for !lazy && p.held.Len() > 0 {
-		n.dropHeld(p.held.Front().Owner())
-	}
+	n.resumeAside(n.portals.SetLazy(index, f))
 	return nil
 }
 
-func (n *Node) holdLazily(a *arrival, p *portalState) verdict {
-	limits, length := &n.config.Limits, int64(a.header.PayloadLength)
-	if n.load.lazyMessages >= limits.LazyMessages || n.load.lazyBytes+length > limits.LazyBytes {
-		n.stats.Refused.Lazy++
-		return n.drop(a)
-	}
-	n.load.lazyMessages++
-	n.load.lazyBytes += length
-	r := n.newReceipt(a, forBuffer)
-	r.held = a.rx
-	p.held.PushBack(&r.link, r)
-	return verdict{kept: true}
-}
-
-// rematch offers a new buffer to the PUTs that wait on its portal, oldest first.
-func (n *Node) rematch(a *attachment) {
-	p := a.portal
-	for link := p.held.Front(); link != nil && !a.entry.Exhausted(); {
-		r := link.Owner()
-		link = link.Next()
-		switch match, outcome := p.entries.Match(r.held.Header(), r.origin); outcome {
-		case portal.Matched:
-			n.bind(r, match)
-			n.acceptHeld(r)
-		case portal.Refused:
-			n.dropHeld(r)
-		}
-	}
-}
-
-func (n *Node) acceptHeld(r *receipt) {
-	rx, id, dst := r.held, r.id, r.dst
-	n.unhold(r)
-	n.later(action{other: func() { rx.Accept(id, dst) }})
-}
-
-func (n *Node) dropHeld(r *receipt) {
-	rx := r.held
-	n.countDropped(r.rail, r.hop, rx.Header().Type, int(rx.Header().PayloadLength))
-	n.unhold(r)
-	n.release(r)
-	n.later(action{other: rx.Drop})
-}
-
-func (n *Node) unhold(r *receipt) {
-	r.held = nil
-	if r.use == forForwarding {
-		n.router.held.Remove(&r.link)
+// resumeAside goes on with the PUTs whose wait has ended, on another goroutine, since that
+// can lead to callbacks.
+func (n *Node) resumeAside(resolved []portal.Resolved) {
+	if len(resolved) == 0 {
 		return
 	}
-	n.passive.portals[r.event.Portal].held.Remove(&r.link)
-	n.load.lazyMessages--
-	n.load.lazyBytes -= int64(r.event.Requested)
+	todo := convert(resolved, func(r portal.Resolved) action {
+		return action{callIndirectly, func() { r.Message.Owner.(*rxMessage).resume(r.Outcome) }}
+	})
+	n.background.Go(func() { n.perform(todo) })
 }
 
-// expireHeld drops the headers that have waited too long for an answer.
-func (n *Node) expireHeld(now instant) {
-	if n.load.lazyMessages == 0 && n.router.held.Len() == 0 {
+func (s *section) waitLazily(r *rxMessage) {
+	r.shard.timers.Soon(&r.timer, r)
+	if r.header.PayloadLength <= copiedAtOnce {
+		s.startCopy(r)
+	}
+}
+
+// startCopy reads the payload of a waiting PUT, if it is unread and there is room.
+func (s *section) startCopy(r *rxMessage) {
+	if n := s.node; r.rx != nil && !r.accepted && r.rail != n.loop && n.portals.StartCopy(&r.match) {
+		r.scratch = make([]byte, r.header.PayloadLength)
+		s.accept(r, lnd.Bytes(r.scratch))
+	}
+}
+
+func (s *section) copyReceived(r *rxMessage, ok bool) {
+	s.proceed(r, s.node.portals.EndCopy(&r.match, ok, s.node.now()))
+}
+
+// storeCopy moves a payload from the node's memory to the buffer that has come for it.
+func (s *section) storeCopy(r *rxMessage) {
+	dst, payload := r.dst, r.scratch
+	s.later(action{callIndirectly, func() {
+		dst.CopyFrom(payload)
+		s := r.shard.lock()
+		s.pathTo(r.rail, r.hop).CountReceived(wire.Put, dst.Len())
+		s.conclude(r, nil)
+		s.unlock()
+	}})
+}
+
+func (s *section) reviewLazy(r *rxMessage, now time.Duration) {
+	n := s.node
+	deadline, expired := n.portals.Deadline(&r.match, n.config.Limits.LazyTimeout, now)
+	if expired {
+		n.counters.refusedLazy.Add(1)
+		s.dropReceived(r, noBufferCame)
 		return
 	}
-	for r := range n.receipts.All() {
-		timeout, refused := n.config.Limits.LazyTimeout, &n.stats.Refused.Lazy
-		if r.use == forForwarding {
-			timeout, refused = n.config.TransactionTimeout, &n.stats.Refused.RouterBuffers
-		}
-		switch {
-		case r.held == nil:
-		case r.heldAt == 0:
-			r.heldAt = now
-		case now-r.heldAt >= timeout:
-			*refused++
-			n.warn("no buffer came for a waiting message", "from", r.event.Source, "portal", r.event.Portal, "type", r.held.Header().Type)
-			n.dropHeld(r)
-		}
+	if s.startCopy(r); r.rx != nil && r.rail != n.loop {
+		deadline = now // there may be room to read it by the next tick
 	}
+	r.shard.timers.At(&r.timer, r, deadline)
 }

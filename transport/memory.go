@@ -3,21 +3,22 @@ package transport
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"sync"
 
+	"github.com/lnetgo/lnetgo/internal/mem"
 	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/transport/internal/offheap"
+	"github.com/lnetgo/lnetgo/transport/internal/portal"
 )
 
 // Memory is a region outside the Go heap that is registered on every RDMA
 // interface of a node, so that any part of it moves without a copy. Other memory
 // works too, through a bounce buffer. It counts against the memlock limit.
 type Memory struct {
-	node         *Node
-	pages        []byte // nil once freed
-	size         int
-	peerWritable bool
+	node   *Node
+	region *region
+	bytes  []byte // nil once freed
 }
 
 // Alloc returns size zeroed bytes of Memory. A peer can write to it only where and
@@ -36,108 +37,142 @@ func (n *Node) alloc(size int, peerWritable bool) (*Memory, error) {
 	if err := n.checkRunning(); err != nil {
 		return nil, err
 	}
-	pages, err := offheap.Map(size)
-	if err != nil {
-		return nil, fmt.Errorf("allocating %d bytes: %w", size, err)
+	r := &region{peerWritable: peerWritable}
+	if err := n.regions.add(r, size, mem.AnyNode); err != nil {
+		return nil, err
 	}
-	m := &Memory{node: n, pages: pages, size: size, peerWritable: peerWritable}
-	if err := n.regions.add(m); err != nil {
-		return nil, errors.Join(err, offheap.Unmap(pages))
-	}
-	return m, nil
+	return &Memory{node: n, region: r, bytes: slices.Clip(r.pages.Bytes())}, nil
 }
 
 // Bytes returns the region. It stays valid until Free, even after the node closes.
-func (m *Memory) Bytes() []byte { return m.pages[:m.size:m.size] }
+func (m *Memory) Bytes() []byte { return m.bytes }
 
 // Free releases the region. It returns ErrInFlight, and does nothing, while an
 // operation or an attached buffer of its node uses it. It cannot see another node's
 // use. Freeing twice does nothing.
 func (m *Memory) Free() error {
-	r := &m.node.regions
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if m.pages == nil {
+	all := &m.node.regions
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	if m.bytes == nil {
 		return nil
 	}
-	if m.node.uses(m.pages) {
+	if m.node.uses(m.region.pages) {
 		return ErrInFlight
 	}
-	r.all = slices.DeleteFunc(r.all, func(other *Memory) bool { return other == m })
-	pages := m.pages
-	m.pages, m.size = nil, 0
-	if err := deregister(r.adapters, pages); err != nil {
-		return err // the pages stay mapped, as an adapter may still reach them
-	}
-	return offheap.Unmap(pages)
+	m.bytes = nil
+	return all.remove(m.region)
 }
 
-func (n *Node) uses(pages []byte) bool {
-	within := func(b lnd.Buffer) bool {
-		for ; b.Len() > 0; b = b.Skip(len(b.First())) {
-			if offheap.Holds(pages, b.First()) {
-				return true
-			}
-		}
-		return false
-	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	for m := range n.messages.All() {
-		if within(m.data) {
-			return true
+func (n *Node) uses(pages *mem.Pages) (used bool) {
+	check := func(b lnd.Buffer) {
+		for ; b.Len() > 0 && !used; b = b.Skip(len(b.First())) {
+			used = pages.Contains(b.First())
 		}
 	}
-	for a := range n.passive.attachments.All() {
-		if !a.returned.Load() && within(a.data) {
-			return true
+	for _, sh := range n.allShards() {
+		sh.mu.Lock()
+		for _, o := range sh.ops.All() {
+			check(o.Data)
 		}
+		sh.mu.Unlock()
 	}
-	return false
+	n.portals.Visit(func(b *portal.Buffer) {
+		if !b.Returned.Load() {
+			check(b.Data)
+		}
+	})
+	return used
 }
 
-// regions keeps every Memory registered with every adapter.
+// A region is memory outside the heap, and the adapters that know it.
+type region struct {
+	pages        *mem.Pages
+	peerWritable bool
+	forRouter    bool // it serves unregistered too, if an adapter refuses it
+	adapters     []lnd.Registrar
+}
+
+// regions keeps every region registered with every adapter.
 type regions struct {
+	log *slog.Logger
+
 	mu       sync.Mutex
-	all      []*Memory
+	all      []*region
 	adapters []lnd.Registrar
 }
 
-func (r *regions) add(m *Memory) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for i, adapter := range r.adapters {
-		if err := adapter.Register(m.pages, m.peerWritable); err != nil {
-			return errors.Join(err, deregister(r.adapters[:i], m.pages))
-		}
+// Map implements router.Memory.
+func (s *regions) Map(size, numaNode int) (bytes []byte, release func() error, err error) {
+	r := &region{forRouter: true}
+	if err := s.add(r, size, numaNode); err != nil {
+		return nil, nil, err
 	}
-	r.all = append(r.all, m)
+	return r.pages.Bytes(), func() error {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return s.remove(r)
+	}, nil
+}
+
+func (s *regions) add(r *region, size, numaNode int) (err error) {
+	if r.pages, err = mem.Alloc(size, numaNode); err != nil {
+		return fmt.Errorf("allocating %d bytes: %w", size, err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.all = append(s.all, r)
+	if err := each(s.adapters, func(adapter lnd.Registrar) error { return s.register(r, adapter) }); err != nil {
+		return errors.Join(err, s.remove(r))
+	}
 	return nil
 }
 
-func deregister(adapters []lnd.Registrar, pages []byte) (err error) {
-	for _, adapter := range adapters {
-		err = errors.Join(err, adapter.Deregister(pages))
+func (s *regions) register(r *region, adapter lnd.Registrar) error {
+	err := adapter.Register(r.pages.WholePages(), r.peerWritable)
+	if err == nil {
+		r.adapters = append(r.adapters, adapter)
+	} else if r.forRouter {
+		s.log.Warn("some router buffers are not registered, so their messages are copied", "cause", err)
+		return nil
 	}
 	return err
 }
 
+// remove needs the lock.
+func (s *regions) remove(r *region) (err error) {
+	s.all = slices.DeleteFunc(s.all, func(other *region) bool { return other == r })
+	for _, adapter := range r.adapters {
+		err = errors.Join(err, adapter.Deregister(r.pages.WholePages()))
+	}
+	if err != nil {
+		return err // the pages stay mapped, as an adapter may still reach them
+	}
+	return r.pages.Close()
+}
+
 // addAdapter registers everything with ni. Closing ni undoes that.
-func (r *regions) addAdapter(ni lnd.NI) error {
+func (s *regions) addAdapter(ni lnd.NI) error {
 	adapter, ok := ni.(lnd.Registrar)
 	if !ok {
 		return nil
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.adapters = append(r.adapters, adapter)
-	return each(r.all, func(m *Memory) error { return adapter.Register(m.pages, m.peerWritable) })
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.adapters = append(s.adapters, adapter)
+	return each(s.all, func(r *region) error { return s.register(r, adapter) })
 }
 
-func (r *regions) removeAdapter(ni lnd.NI) {
-	if adapter, ok := ni.(lnd.Registrar); ok {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.adapters = slices.DeleteFunc(r.adapters, func(other lnd.Registrar) bool { return other == adapter })
+func (s *regions) removeAdapter(ni lnd.NI) {
+	adapter, ok := ni.(lnd.Registrar)
+	if !ok {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	same := func(other lnd.Registrar) bool { return other == adapter }
+	s.adapters = slices.DeleteFunc(s.adapters, same)
+	for _, r := range s.all {
+		r.adapters = slices.DeleteFunc(r.adapters, same)
 	}
 }

@@ -1,76 +1,79 @@
 package transport
 
 import (
-	"cmp"
-	"fmt"
-	"time"
-
+	"github.com/lnetgo/lnetgo/internal/share"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/selector"
-	"github.com/lnetgo/lnetgo/transport/internal/list"
+	"github.com/lnetgo/lnetgo/transport/internal/ops"
+	"github.com/lnetgo/lnetgo/transport/internal/paths"
+	"github.com/lnetgo/lnetgo/transport/internal/peers"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// A message is something that the node sends, from its start, through all its
-// attempts, to the answer. It makes one attempt at a time:
+// A message is something that the node sends. It joins the present attempt to what that
+// serves: an operation, an incoming message that it answers, or one that it forwards.
 //
-//	unplaced -> (parked ->) (atPeerGate ->) (atRailGate ->) sending -> awaitingAnswer
-//	    ^________________________ resend or move _____________|____________|
-//
-// An answer can overtake the attempt's completion, so only settle ends one.
+// An answer can overtake the attempt's completion, so only settle ends a message.
 type message struct {
-	tx   lnd.Tx
-	id   uint64
-	link list.Link[message] // in a gate's queue or a discovery's
+	paths.Attempt
+	op     *ops.Op    // of a request
+	source *rxMessage // what a REPLY from a buffer answers, or a forwarded message came in
+
+	// home is the shard that has op and source. The attempt is in the same one until the
+	// message is controlled: from then on it is touched only under the control lock.
+	home       *shard
+	controlled bool
+	queued     bool   // it is on its way to the control section
+	generation uint32 // counts the messages that have used this memory
 
 	role       role
 	purpose    purpose
-	state      state
-	target     wire.ProcessID
-	data       lnd.Buffer // a request's payload or sink
 	wantAnswer bool
-	repeatable bool
 	exactGet   bool
-	oneAttempt bool // not even a free move may follow it
-	needsIntro bool // waits for the discovery of its peer
+	needsIntro bool // it waits for the discovery of its peer
 	refreshes  bool // a peer on its path is to be discovered again
-	credited   bool // needs credits; ACKs and LNet's own traffic do not
-	burdensHop bool // counts in hop.unanswered
-	retries    int  // resends left
-	moves      int
-	resent     bool
+	left       bool // it is not a request, and its attempt has succeeded
+	retry      ops.Retry
+	trouble    *trouble // nil until something goes wrong
 
-	request  selector.Request
-	path     selector.Path
-	rail     *rail   // of the current attempt
-	hop      *remote // likewise
-	parkedOn *discovery
-	epoch    uint64
+	target  wire.ProcessID
+	request selector.Request
+	path    selector.Path
+	rail    *peers.Rail   // of path
+	hop     *peers.Remote // likewise
 
-	timeout time.Duration
-	seenAt  instant // by the first tick; zero before it
-	nudgeAt instant
-
-	answered bool
-	length   int
-	arrived  bool       // some attempt may have reached the target
-	moving   bool       // its attempt is being aborted, to try another path
-	failure  lnd.Result // of the current attempt
-	cause    lnd.Result // of the last attempt that failed
-	verdict  error      // why it must end, whatever its attempt does
-	reply    *receipt   // a REPLY that is being stored in data
-
-	op       *Op
-	then     func(outcome, error) // runs under the lock, in place of op.Done
-	source   *receipt             // what a REPLY answers, or a forwarded message came in
-	debtor   *remote              // whose share of Limits.Responses it uses
+	caller   *Op
+	then     func(outcome, error) // runs under the control lock, in place of Op.Done
+	debtor   *peers.Address       // whose share of Limits.Responses it uses
 	directRx lnd.Rx
+	next     *message // among a shard's spares
 }
+
+type trouble struct {
+	failure    lnd.Result // of the present attempt
+	cause      lnd.Result // of the last attempt that failed
+	abortCause error      // why the message must end, whatever its attempt does
+	moving     bool       // its attempt is being aborted, to try another path
+}
+
+// troubled needs the control lock.
+func (m *message) troubled() *trouble {
+	if m.trouble == nil {
+		m.trouble = new(trouble)
+	}
+	return m.trouble
+}
+
+func (m *message) aborted() bool { return m.trouble != nil && m.trouble.abortCause != nil }
+
+func (m *message) succeeded() bool { return m.left || m.op != nil && m.op.State() == ops.Answered }
+
+func (m *message) routed() bool { return m.path.Next != m.path.Dst }
 
 // outcome is what one of LNet's own requests learns when it ends.
 type outcome struct {
 	length     int
-	routedFrom *rail // the source of its last attempt, if that was routed
+	routedFrom *peers.Rail // the source of its last attempt, if that was routed
 }
 
 type role uint8
@@ -91,17 +94,6 @@ const (
 	purposeProbe
 )
 
-type state uint8
-
-const (
-	unplaced state = iota
-	parked
-	atPeerGate
-	atRailGate
-	sending
-	awaitingAnswer
-)
-
 func opName(kind wire.MsgType, why purpose) string {
 	switch {
 	case why == purposeData && kind == wire.Put:
@@ -114,145 +106,147 @@ func opName(kind wire.MsgType, why purpose) string {
 	return "ping"
 }
 
-func (n *Node) newMessage(role role, target wire.ProcessID) *message {
-	n.wake()
-	m, id := n.messages.New(&n.serial)
-	m.id, m.role, m.target = id, role, target
-	m.timeout, m.retries = n.config.TransactionTimeout, max(n.config.RetryCount, 0)
-	n.stats.MessagesMax = max(n.stats.MessagesMax, n.messages.Len())
+func messageOf(a *paths.Attempt) *message { return a.Tx.Owner.(*message) }
+
+func (s *section) newMessage(home *shard, role role, target wire.ProcessID) *message {
+	s.hold(home).use()
+	m := home.spare
+	if m == nil {
+		m = new(message)
+	}
+	home.spare, m.next = m.next, nil
+	home.messages++
+	home.mostMessages = max(home.mostMessages, home.messages)
+	m.Tx.Owner, m.home, m.role, m.target = m, home, role, target
+	m.retry.Left = uint8(max(s.node.config.RetryCount, 0))
 	return m
 }
 
-// newRequest makes the message of a checked request.
-func (n *Node) newRequest(r *Request, kind wire.MsgType, why purpose, data lnd.Buffer) (*message, error) {
-	target := r.target()
-	var path selector.Request
-	if !n.isSelf(target) {
-		if err := n.describe(&path, r, target); err != nil {
-			return nil, err
-		}
-	}
-	m := n.newMessage(roleRequest, target)
-	m.request, m.purpose, m.data = path, why, data
-	m.timeout = cmp.Or(r.Timeout, m.timeout)
-	m.repeatable = r.Repeatable
-	m.wantAnswer = r.Ack || kind == wire.Get
-	m.exactGet = r.Exact && kind == wire.Get
-	m.needsIntro = r.Portal != wire.PingPortal
-	m.oneAttempt = r.NoResend
-	if why == purposeData {
-		m.credited = true
-		n.load.operations++
-		n.load.operationBytes += int64(data.Len())
-	}
-
-	h := &m.tx.Header
-	h.Type, h.SrcPID, h.DstPID = kind, n.config.PID, target.PID
-	h.Portal, h.MatchBits, h.Offset = r.Portal, r.MatchBits, r.Offset
-	h.Handle = wire.NoHandle()
-	if m.wantAnswer {
-		h.Handle = n.handleOf(m)
-	}
-	if kind == wire.Put {
-		h.HdrData, h.PayloadLength, m.tx.Payload = r.HdrData, uint32(data.Len()), data
-	} else {
-		h.Length = uint32(data.Len())
-	}
-	return m, nil
+// control takes the locks of a message, and keeps it under the control lock from now on.
+// The caller holds one of those locks, or knows that the message is controlled.
+func (s *section) control(m *message) {
+	s.holdMessage(m)
+	m.controlled = true
 }
 
-// describe puts a request's wishes in the selector's terms.
-func (n *Node) describe(path *selector.Request, r *Request, target wire.ProcessID) error {
-	dst, err := n.remoteFor(target)
-	if err != nil {
-		return err
+func (s *section) holdMessage(m *message) {
+	if s.hold(m.home); m.Path != nil {
+		s.hold(shardOfPath(m.Path))
 	}
-	path.Dst, path.Exact, path.NUMANode = dst.cell, r.OnlyTarget, int(r.Near)
-	// A node that kernels cannot discover shows them one NID, in pings too.
-	path.Unpinned = r.Portal == wire.PingPortal && n.discoverable()
-	if r.Source.IsValid() && !r.Source.IsAny() {
-		source, err := n.findRail(r.Source)
-		if err != nil {
-			return err
-		}
-		path.Source = source.cell
-	}
-	if r.Via.IsValid() && r.Via != target.NID {
-		path.Via = n.sel.Lookup(wire.ProcessID{NID: r.Via, PID: wire.LustrePID})
-		if path.OnlyVia = r.onlyVia; r.onlyVia && path.Via == nil {
-			return fmt.Errorf("gateway %s: %w", r.Via, ErrNotFound)
-		}
-	}
-	return nil
 }
 
-func (n *Node) isSelf(id wire.ProcessID) bool {
-	return id.NID.Net().Type() == wire.Lo || id.PID == n.config.PID && n.sel.Local(id.NID) != nil
+// needsControl reports whether the success of m is more than its own shard can deal with.
+func (n *Node) needsControl(m *message) bool {
+	return m.controlled ||
+		m.path.Route != nil && n.hasOtherRoutes(m) && !n.peers.WorkedAsUsual(&m.path, m.answerProvesRoute(), n.now())
 }
 
-// sendOwn starts one of LNet's own requests. It always calls then, perhaps at once.
-func (n *Node) sendOwn(r Request, kind wire.MsgType, why purpose, then func(outcome, error)) {
-	if n.phase != running {
-		then(outcome{}, ErrClosed)
-		return
+// A messageRef names a message that may end, and its memory be reused, before its turn comes.
+type messageRef struct {
+	*message
+	was uint32
+}
+
+func refTo(m *message) messageRef { return messageRef{m, m.generation} }
+
+func (r messageRef) alive() bool { return r.generation == r.was }
+
+// eachOf takes control of the messages that have not ended, and calls f for each. The
+// section must not have yielded since it found them.
+func (s *section) eachOf(refs []messageRef, f func(*message)) {
+	for _, ref := range refs {
+		if ref.alive() {
+			s.control(ref.message)
+			f(ref.message)
+		}
 	}
-	m, err := n.newRequest(&r, kind, why, lnd.Bytes(r.Data))
-	if err != nil {
-		then(outcome{}, refusal(&r, kind, why, err))
-		return
-	}
-	m.then = then
-	m.request.Probe, m.tx.Probe = why == purposeProbe && !m.request.OnlyVia, why == purposeProbe
-	n.place(m)
 }
 
 // finish ends a message that no backend or queue holds.
-func (n *Node) finish(m *message, err *Error) {
+func (s *section) finish(m *message, err *Error) {
 	var failure error
-	length := m.length
+	var result outcome
 	if err != nil {
-		failure, length = err, 0
-		n.countFailure(m)
-	} else if m.resent {
-		n.stats.SuccessfulResends++
+		failure = err
+		s.countFailure(m)
+	} else if m.op != nil {
+		result.length = m.op.Length
 	}
-	op, then, source := m.op, m.then, m.source
-	var routedFrom *rail
-	if m.path.Next != m.path.Dst {
-		routedFrom = m.rail
+	if m.retry.Resent && err == nil {
+		s.node.counters.successfulResends.Add(1)
 	}
-	if rx := m.directRx; rx != nil && m.tx.ID == 0 { // never handed over
-		n.later(action{other: rx.Drop})
+	if m.routed() {
+		result.routedFrom = m.rail
 	}
-	n.discard(m)
+	if m.directRx != nil && m.Tx.ID == 0 { // it was never handed over
+		s.later(action{dropPayload, m.directRx})
+	}
+	caller, then, source := m.caller, m.then, m.source
+	s.discard(m, err == nil)
 	switch {
-	case op != nil:
-		op.Length, op.Err = length, failure
-		n.later(action{done: op})
+	case caller != nil:
+		kind := completeOp
+		if caller.Length, caller.Err = result.length, failure; caller.ended != nil {
+			kind = releaseCaller
+		}
+		s.later(action{kind, caller})
 	case then != nil:
-		then(outcome{length, routedFrom}, failure)
-	case source != nil:
-		n.conclude(source, failure)
+		then(result, failure)
+	case source == nil:
+	case source.use == forForwarding:
+		s.endForwarding(source, err == nil)
+	case err != nil:
+		s.conclude(source, incomplete(err.Status, err.Err))
+	default:
+		s.conclude(source, nil)
 	}
 }
 
-func (n *Node) discard(m *message) {
-	switch {
-	case m.role == roleRequest && m.purpose == purposeData:
-		n.load.operations--
-		n.load.operationBytes -= int64(m.data.Len())
-	case m.role == roleResponse:
-		n.load.responses--
-		m.debtor.responses--
+// discard gives back everything that an unplaced message holds.
+func (s *section) discard(m *message, succeeded bool) {
+	n, home := s.node, m.home
+	if o := m.op; o != nil {
+		if m.purpose == purposeData {
+			home.operations--
+			n.room.Give(&home.room, o.Data.Len())
+		}
+		home.ops.End(o)
+	} else if m.debtor != nil {
+		n.responses.Give(&home.responses, responseClaim(m.debtor), n.now(), succeeded)
 	}
-	n.messages.Free(m.id)
-	n.load.signal()
+	generation := m.generation + 1
+	*m = message{}
+	m.generation, m.next, home.spare = generation, home.spare, m
+	home.messages--
+}
+
+func responseClaim(a *peers.Address) share.Claim { return share.Claim{From: &a.Responses, Units: 1} }
+
+func (s *section) countFailure(m *message) {
+	c := &s.node.counters
+	if c.errors.Add(1); m.retry.Resent {
+		c.failedResends.Add(1)
+	}
+	switch kind, length := m.Tx.Header.Type, m.Tx.Payload.Len(); {
+	case m.retry.Arrived:
+	case m.hop != nil:
+		s.pathTo(m.rail, m.hop).CountDropped(kind, length)
+	default:
+		m.home.CountDropped(kind, length)
+	}
+}
+
+// pathTo returns a path, with its shard held.
+func (s *section) pathTo(r *peers.Rail, hop *peers.Remote) *paths.Path {
+	s.hold(shardOf(hop))
+	return hop.From(&r.Rail)
 }
 
 // errorOf describes the failure of m.
 func errorOf(m *message, stage lnd.Stage, cause error) *Error {
-	return &Error{
-		Op: opName(m.tx.Header.Type, m.purpose), Target: m.target, Stage: stage,
-		Status: m.cause.Status, MayHaveArrived: m.arrived, Err: cause,
+	err := &Error{Op: opName(m.Tx.Header.Type, m.purpose), Target: m.target, Stage: stage, MayHaveArrived: m.retry.Arrived, Err: cause}
+	if m.trouble != nil {
+		err.Status = m.trouble.cause.Status
 	}
+	return err
 }

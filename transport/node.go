@@ -2,16 +2,22 @@ package transport
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/lnetgo/lnetgo/internal/ratelog"
+	"github.com/lnetgo/lnetgo/internal/share"
 	"github.com/lnetgo/lnetgo/selector"
 	"github.com/lnetgo/lnetgo/transport/internal/loopback"
+	"github.com/lnetgo/lnetgo/transport/internal/ops"
+	"github.com/lnetgo/lnetgo/transport/internal/peers"
+	"github.com/lnetgo/lnetgo/transport/internal/portal"
+	"github.com/lnetgo/lnetgo/transport/internal/router"
 	"github.com/lnetgo/lnetgo/transport/internal/slots"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -20,98 +26,111 @@ import (
 type Node struct {
 	config Config // with defaults; the lists in it are left empty
 	log    *slog.Logger
-	sel    *selector.Selector
 	cookie uint64 // tells this node's wire handles from an earlier one's
-	loop   *rail
-	self   *remote // the sender of what arrives on loop
+	tag    uint   // see callback.go
+	loop   *peers.Rail
 
-	reconfiguring turnstile // held while an interface opens or closes
+	// Healthy traffic uses these without the control lock.
+	selector     *selector.Selector
+	peers        *peers.Table
+	portals      *portal.Table
+	shards       atomic.Pointer[[]*shard]
+	phase        atomic.Uint32
+	router       atomic.Pointer[router.Router] // nil unless the node has ever forwarded
+	forwardUntil atomic.Int64
+	room         ops.Room
+	responses    share.Pool
+	clock        clock
+	counters     counters
+
+	// controlMu is the control lock. See section.go for what it guards.
+	controlMu    sync.Mutex
+	control      section
+	maxShards    int
+	addresses    int // how many have been given a shard
+	mostMessages int
+
+	changes       changeQueue
+	handover      handover
 	regions       regions
+	reconfiguring turnstile // held while an interface opens or closes
 	background    sync.WaitGroup
+	progress      chan struct{} // signalled, while the node closes, when something may have ended
 	closed        chan struct{}
-
-	// mu guards the rest, and every rail, remote, message and receipt. No backend
-	// or callback is called with it held: see actions.go.
-	mu      sync.Mutex
-	phase   phase
-	actions []action
-	changes []Change // the first is being reported
-	clock   clock
-	rails   []*rail
-
-	serial   slots.Serial
-	messages slots.Table[message]
-	receipts slots.Table[receipt]
-	load     load
-	passive  passive
-
-	announced announcement
-	watched   map[pathKey]*watch
-	gateways  map[wire.NID]*gateway
-	// removedRoutes lists, by remote network, the gateways whose route to it was removed.
-	removedRoutes map[wire.Net][]wire.NID
-	linkLosses    int // counts the times that a local NI lost its link or was removed
-	router        router
-	stats         Stats
 }
 
-// phase only rises.
-type phase uint8
-
-const (
-	running  phase = iota
-	draining       // no new work; responses that are owed may still leave
-	stopping       // nothing more is sent
-	stopped
-)
-
-// closeGrace bounds the draining phase.
-const closeGrace = time.Second
+// responsePatience is how long an address that takes no response keeps its share while
+// the responses are all but used up.
+const responsePatience = 5 * time.Second
 
 // New opens the interfaces and returns a running node. The context bounds the
 // call alone.
 func New(ctx context.Context, c Config) (*Node, error) {
+	// Shards are made as addresses turn up. With several for each core, two cores seldom
+	// want the same one.
+	return newNode(ctx, c, min(max(64, 4*runtime.GOMAXPROCS(0)), slots.MaxShards))
+}
+
+func newNode(ctx context.Context, c Config, maxShards int) (*Node, error) {
 	if err := c.complete(); err != nil {
 		return nil, err
 	}
 	n := &Node{
-		config: c,
-		log:    ratelog.New(c.Logger),
-		sel: selector.New(selector.Config{
-			Sensitivity: max(c.HealthSensitivity, 0),
-			Threshold:   c.HealthyThreshold,
-			Repin:       c.Repin,
-			NUMARange:   c.NUMARange,
-			Distance:    c.NUMADistance,
-		}),
-		cookie:        rand.Uint64() >> (64 - cookieBits),
-		closed:        make(chan struct{}),
-		reconfiguring: make(turnstile, 1),
-		clock:         clock{born: time.Now()},
-		router:        newRouter(&c),
+		config: c, log: ratelog.New(c.Logger), cookie: rand.Uint64() >> (64 - cookieBits), tag: tags.take(),
+		clock: clock{born: time.Now()}, maxShards: maxShards,
+		reconfiguring: make(turnstile, 1), progress: make(chan struct{}, 1), closed: make(chan struct{}),
 	}
 	n.config.Interfaces, n.config.Peers, n.config.Routes, n.config.Policies = nil, nil, nil, nil
-	n.loop = &rail{node: n, spec: Interface{NID: wire.LoopbackNID()}}
-	n.loop.ni = loopback.New(n.loop)
-	n.self = &remote{node: n}
-	n.mu.Lock()
-	n.announce()
-	n.unlock()
+	n.control.node, n.regions.log = n, n.log
+	n.room.Init(c.Limits.Operations, c.Limits.OperationBytes)
+	n.responses.Init(share.Rules{Limit: int64(c.Limits.Responses), Patience: responsePatience})
+	stripes := 1 // a client has few connections to contend for its buffers
+	if c.Listen {
+		stripes = min(maxShards, portal.MaxStripes)
+	}
+	n.portals = portal.New(portal.Config{Stripes: stripes, LazyMessages: c.Limits.LazyMessages, LazyBytes: c.Limits.LazyBytes})
+	n.peers = peers.New(c.forPeers(), host{&n.control})
+	n.selector = n.peers.Selector
+	n.loop = new(peers.Rail)
+	n.loop.NID, n.loop.NI = wire.LoopbackNID(), loopback.New(&backend{node: n, rail: n.loop})
 
-	err := errors.Join(each(c.Interfaces, func(i Interface) error { return n.AddInterface(ctx, i) }))
-	if err == nil {
-		err = errors.Join(
-			each(c.Peers, n.ConfigurePeer),
-			each(c.Policies, func(p Policy) error { return n.AddPolicy(p, -1) }))
-	}
-	if err == nil { // last, since a route is checked as soon as it is added
-		err = n.addRoutes(c.Routes)
-	}
-	if err != nil {
+	if err := n.configure(ctx, &c); err != nil {
 		_ = n.Close()
 		return nil, err
 	}
 	return n, nil
+}
+
+func (c *Config) forPeers() peers.Config {
+	return peers.Config{
+		Selector: selector.Config{
+			Sensitivity: max(c.HealthSensitivity, 0), Threshold: c.HealthyThreshold, Repin: c.Repin,
+			NUMARange: c.NUMARange, Distance: c.NUMADistance,
+		},
+		PID: c.PID, Discoverable: c.discoverable(), DisableDiscovery: c.DisableDiscovery,
+		MaxPeers: c.Limits.Peers, MaxPeerNIDs: c.Limits.PeerNIDs, PeerExpiry: c.Limits.PeerExpiry,
+		RecoveryLimit: c.RecoveryLimit, FailoverDelay: c.FailoverDelay,
+		RouterCheckInterval: max(c.RouterCheckInterval, 0), RouterPingTimeout: c.RouterPingTimeout,
+		IgnoreRouterFarSide: c.IgnoreRouterFarSide,
+	}
+}
+
+// configure applies the policies before the peers, so that each peer is ranked once, and
+// the routes last, since a route is checked as soon as it is added.
+func (n *Node) configure(ctx context.Context, c *Config) error {
+	if err := n.SetForwarding(c.Forward); err != nil {
+		return err
+	}
+	if err := each(c.Interfaces, func(i Interface) error { return n.AddInterface(ctx, i) }); err != nil {
+		return err
+	}
+	if err := n.selector.AddPolicies(convert(c.Policies, func(p Policy) selector.Policy { return selector.Policy(p) })); err != nil {
+		return invalid("%w", err)
+	}
+	if err := each(c.Peers, n.ConfigurePeer); err != nil {
+		return err
+	}
+	return n.addRoutes(c.Routes)
 }
 
 func each[T any](items []T, add func(T) error) error {
@@ -125,150 +144,32 @@ func each[T any](items []T, add func(T) error) error {
 
 // ID returns the node's primary NID and its PID.
 func (n *Node) ID() wire.ProcessID {
-	return wire.ProcessID{NID: n.self.primary(), PID: n.config.PID}
+	return wire.ProcessID{NID: n.peers.Self.Primary(), PID: n.config.PID}
 }
 
 // NIDs returns the node's NIDs, the primary first, without 0@lo.
 func (n *Node) NIDs() []wire.NID {
-	var nids []wire.NID
-	for _, local := range n.sel.Locals() {
-		nids = append(nids, local.NID())
-	}
-	return nids
+	return convert(n.selector.Locals(), (*selector.Local).NID)
 }
 
 // Config returns the configuration now in force, with its defaults filled in.
 func (n *Node) Config() Config {
 	c := n.config
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	c.Forward = n.router.on
-	for _, local := range n.sel.Locals() {
-		c.Interfaces = append(c.Interfaces, railOf(local).spec)
+	defer n.lockControl().unlockAside()
+	c.Forward = n.forwarding()
+	for _, local := range n.selector.Locals() {
+		r := peers.RailOf(local)
+		c.Interfaces = append(c.Interfaces, Interface{NID: r.NID, Driver: r.Driver, Credits: r.Credits(), PeerCredits: r.PeerCredits})
 	}
-	for peer := range n.sel.Peers() {
+	for peer := range n.selector.Peers() {
 		if peer.Static() {
-			c.Peers = append(c.Peers, StaticPeer{NIDs: nidsOf(peer), NonMultiRail: !peer.MultiRail()})
+			c.Peers = append(c.Peers, StaticPeer{NIDs: peers.NIDsOf(peer), NonMultiRail: !peer.MultiRail()})
 		}
 	}
 	slices.SortFunc(c.Peers, func(a, b StaticPeer) int { return a.NIDs[0].Compare(b.NIDs[0]) })
-	for _, route := range n.sel.Routes() {
-		c.Routes = append(c.Routes, route.Spec())
-	}
-	c.Policies = n.sel.Policies()
+	c.Routes = convert(n.selector.Routes(), func(r *selector.Route) Route { return Route(r.Spec()) })
+	c.Policies = n.Policies()
 	return c
-}
-
-// Done returns a channel that is closed once Close has finished.
-func (n *Node) Done() <-chan struct{} { return n.closed }
-
-// Close fails every unfinished operation with ErrClosed, unlinks every buffer,
-// lets the ACKs and REPLYs that are owed leave, and closes the interfaces. It
-// returns after the last callback; from inside a callback, it returns at once and
-// the node closes behind it.
-func (n *Node) Close() error {
-	n.mu.Lock()
-	first := n.phase == running
-	if first {
-		n.phase = draining
-		n.abandonWork(false)
-	}
-	n.unlockAside()
-	if insideCallback() {
-		if first {
-			go func() { _ = n.shutDown() }()
-		}
-		return nil
-	}
-	if first {
-		return n.shutDown()
-	}
-	<-n.closed
-	return nil
-}
-
-func (n *Node) shutDown() error {
-	defer close(n.closed)
-	grace, cancel := context.WithTimeout(context.Background(), closeGrace)
-	defer cancel()
-	_ = n.waitUntil(grace, n.idle)
-
-	n.reconfiguring.Lock()
-	defer n.reconfiguring.Unlock()
-	n.mu.Lock()
-	n.phase = stopping
-	n.abandonWork(true)
-	rails := slices.Clone(n.rails)
-	n.unlock()
-	var err error
-	for _, r := range rails {
-		err = errors.Join(err, n.closeRail(r))
-	}
-	_ = n.waitUntil(context.Background(), n.idle)
-
-	n.mu.Lock()
-	n.phase = stopped
-	n.clock.stop()
-	n.mu.Unlock()
-	n.background.Wait()
-	return errors.Join(err, n.loop.ni.Close())
-}
-
-func (n *Node) idle() bool { return n.messages.Len() == 0 && n.receipts.Len() == 0 }
-
-// abandonWork ends the node's own requests or, with all, every message.
-func (n *Node) abandonWork(all bool) {
-	for m := range n.messages.All() {
-		if all || m.role == roleRequest {
-			n.interrupt(m, ErrClosed)
-		}
-	}
-	for r := range n.receipts.All() {
-		if r.held != nil {
-			n.dropHeld(r)
-		}
-	}
-	for a := range n.passive.attachments.All() {
-		if !a.detached {
-			n.unlink(a)
-		}
-	}
-	n.load.signal()
-}
-
-// load is what counts against the Limits, and a way to wait for it to fall.
-type load struct {
-	operations, responses, lazyMessages int
-	operationBytes, lazyBytes           int64
-	fell                                chan struct{} // nil while nobody waits
-}
-
-func (l *load) signal() {
-	if l.fell != nil {
-		close(l.fell)
-		l.fell = nil
-	}
-}
-
-// waitUntil tries ready, under the lock, whenever a message or receipt ends.
-func (n *Node) waitUntil(ctx context.Context, ready func() bool) error {
-	for {
-		n.mu.Lock()
-		if ready() {
-			n.mu.Unlock()
-			return nil
-		}
-		if n.load.fell == nil {
-			n.load.fell = make(chan struct{})
-		}
-		fell := n.load.fell
-		n.mu.Unlock()
-		select {
-		case <-fell:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
 }
 
 // turnstile is a lock that may be held across a sleep: under testing/synctest,

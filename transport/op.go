@@ -2,8 +2,6 @@ package transport
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"sync/atomic"
 	"time"
 
@@ -72,128 +70,8 @@ type Op struct {
 	Length int
 	Err    error
 
-	flight atomic.Uint64 // the message's id, or zero
-}
-
-func (op *Op) complete() {
-	done := op.Done
-	op.flight.Store(0)
-	if done != nil {
-		done(op)
-	}
-}
-
-// StartPut begins a PUT, and never blocks. If it returns an error, nothing was
-// sent and op.Done is not called; ErrBusy means that it may succeed later.
-func (n *Node) StartPut(op *Op) error { return n.start(op, wire.Put, purposeData) }
-
-// StartGet is StartPut for a GET.
-func (n *Node) StartGet(op *Op) error { return n.start(op, wire.Get, purposeData) }
-
-// Cancel asks for an early end to op, and does nothing if op is not under way.
-// Done follows promptly, with ErrCanceled unless the operation had succeeded.
-func (n *Node) Cancel(op *Op) { n.cancel(op, ErrCanceled) }
-
-func (n *Node) cancel(op *Op, cause error) {
-	n.mu.Lock()
-	defer n.unlockAside()
-	if m := n.messages.Find(op.flight.Load()); m != nil && m.op == op {
-		n.interrupt(m, cause)
-	}
-}
-
-// Put sends r and returns the number of bytes stored or, without r.Ack, sent.
-// The data is the caller's again when it returns, also after ctx has ended.
-func (n *Node) Put(ctx context.Context, r Request) (int, error) {
-	return n.await(ctx, r, wire.Put, purposeData)
-}
-
-// Get fetches into r.Data and returns the number of bytes that came.
-func (n *Node) Get(ctx context.Context, r Request) (int, error) {
-	return n.await(ctx, r, wire.Get, purposeData)
-}
-
-func (n *Node) await(ctx context.Context, r Request, kind wire.MsgType, why purpose) (int, error) {
-	if insideCallback() {
-		return 0, errWouldBlock
-	}
-	done := make(chan struct{})
-	op := &Op{Request: r, Done: func(*Op) { close(done) }}
-	if ctx.Err() != nil {
-		return 0, refusal(&r, kind, why, contextCause(ctx))
-	}
-	for {
-		err := n.start(op, kind, why)
-		if err == nil {
-			break
-		}
-		if !errors.Is(err, ErrBusy) {
-			return 0, err
-		}
-		length := bufferOf(r.Data, r.Segments).Len()
-		if n.waitUntil(ctx, func() bool { return n.phase != running || n.hasRoom(length) }) != nil {
-			return 0, refusal(&r, kind, why, errors.Join(contextCause(ctx), ErrBusy))
-		}
-	}
-	select {
-	case <-done:
-	case <-ctx.Done():
-		n.cancel(op, contextCause(ctx))
-		<-done
-	}
-	return op.Length, op.Err
-}
-
-// ended is a context's error in this package's words. It matches both.
-type ended struct{ ours, theirs error }
-
-func (e ended) Error() string   { return e.ours.Error() }
-func (e ended) Unwrap() []error { return []error{e.ours, e.theirs} }
-
-func contextCause(ctx context.Context) error {
-	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-		return ended{ErrTimeout, ctx.Err()}
-	}
-	return ended{ErrCanceled, ctx.Err()}
-}
-
-func (n *Node) start(op *Op, kind wire.MsgType, why purpose) error {
-	data := bufferOf(op.Data, op.Segments)
-	if err := op.check(kind, data.Len()); err != nil {
-		return err
-	}
-	n.mu.Lock()
-	defer n.unlockAside()
-	switch {
-	case n.phase != running:
-		return ErrClosed
-	case op.flight.Load() != 0:
-		return ErrInFlight
-	case why == purposeData && !n.hasRoom(data.Len()):
-		n.stats.Refused.Operations++
-		return ErrBusy
-	}
-	m, err := n.newRequest(&op.Request, kind, why, data)
-	if err != nil {
-		return refusal(&op.Request, kind, why, err)
-	}
-	if !op.flight.CompareAndSwap(0, m.id) { // another node took it meanwhile
-		n.discard(m)
-		return ErrInFlight
-	}
-	m.op = op
-	if err := n.dispatch(m); err != nil {
-		n.discard(m)
-		op.flight.Store(0)
-		return refusal(&op.Request, kind, why, err)
-	}
-	return nil
-}
-
-func (n *Node) hasRoom(length int) bool {
-	limits := &n.config.Limits
-	return n.load.operations == 0 ||
-		n.load.operations < limits.Operations && n.load.operationBytes+int64(length) <= limits.OperationBytes
+	flight atomic.Uint64 // the operation's id, or zero
+	ended  chan struct{} // for a blocking call, in place of Done
 }
 
 func bufferOf(data []byte, segments [][]byte) lnd.Buffer {

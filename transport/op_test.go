@@ -227,14 +227,14 @@ func TestBusyAndWaitingForRoom(t *testing.T) {
 func TestBlockingCallsAreRefusedInCallbacks(t *testing.T) {
 	onDuo(t, "tcp", transport.Config{}, func(t *testing.T, d *duo) {
 		var tried sync.WaitGroup
-		var try func(depth int)
-		try = func(depth int) {
+		var try func(node, other *transport.Node, depth int)
+		try = func(node, other *transport.Node, depth int) {
 			if depth > 0 {
-				try(depth - 1)
+				try(node, other, depth-1)
 				return
 			}
 			defer tried.Done()
-			ctx, node, peer := t.Context(), d.client, d.server.ID().NID
+			ctx, peer := t.Context(), other.ID().NID
 			_, put := node.Put(ctx, d.request(nil))
 			_, get := node.Get(ctx, d.request(nil))
 			_, ping := node.Ping(ctx, peer)
@@ -244,8 +244,8 @@ func TestBlockingCallsAreRefusedInCallbacks(t *testing.T) {
 			}
 		}
 		tried.Add(2)
-		d.attach(transport.Buffer{Threshold: 1, Handler: func(*transport.Event) { try(0) }})
-		op := &transport.Op{Request: d.request(nil), Done: func(*transport.Op) { try(1000) }}
+		d.attach(transport.Buffer{Threshold: 1, Handler: func(*transport.Event) { try(d.server, d.client, 0) }})
+		op := &transport.Op{Request: d.request(nil), Done: func(*transport.Op) { try(d.client, d.server, 1000) }}
 		expectError(t, "StartPut", d.client.StartPut(op), nil)
 		tried.Wait()
 	})

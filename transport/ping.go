@@ -8,21 +8,21 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/transport/internal/peers"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
 // Nodes of this package know each other by a mark that kernels never see. Their
 // pings and pushes carry nativeMark in the top of the wire handle's interface
 // cookie, which only its issuer interprets, and which for a kernel is a time that
-// would lie in the year 2217. Only such a ping gets nativeTrailer after its answer.
+// would lie in the year 2217. Only such a ping gets peers.NativeTrailer after its answer.
 const (
-	cookieBits    = 48
-	nativeMark    = 0x6c67
-	nativeTrailer = "lnetgo\x00\x01" // the last byte is a version
+	cookieBits = 48
+	nativeMark = 0x6c67
 )
 
 func (n *Node) handleOf(m *message) wire.Handle {
-	h := wire.Handle{Interface: n.cookie, Object: m.id}
+	h := wire.Handle{Interface: n.cookie, Object: m.op.ID}
 	if m.purpose != purposeData {
 		h.Interface |= nativeMark << cookieBits
 	}
@@ -38,8 +38,6 @@ type PingResult struct {
 	Native bool
 	// RoundTrip includes the dial, if there had to be one.
 	RoundTrip time.Duration
-
-	routedFrom *rail // the source of one of LNet's own pings, if that was routed
 }
 
 // PingRequest describes a ping in full.
@@ -80,7 +78,7 @@ func (n *Node) PingWith(ctx context.Context, p PingRequest) (PingResult, error) 
 }
 
 // firstPingSize holds the answer of a node with wire.MaxInterfaces IPv6 NIDs.
-const firstPingSize = 32 + 24*(wire.MaxInterfaces-1) + len(nativeTrailer)
+const firstPingSize = 32 + 24*(wire.MaxInterfaces-1) + len(peers.NativeTrailer)
 
 // enlargePing gives r the buffer that its cut-off answer asks for, and reports
 // whether to ping again. It does so once, so that a peer cannot keep us asking.
@@ -89,7 +87,7 @@ func enlargePing(r *Request, length int, err error) bool {
 	if !ok || length != firstPingSize || len(r.Data) != firstPingSize {
 		return false
 	}
-	r.Data = make([]byte, short.Need+len(nativeTrailer))
+	r.Data = make([]byte, short.Need+len(peers.NativeTrailer))
 	return true
 }
 
@@ -109,63 +107,37 @@ func readPing(r *Request, length int, err error) (PingResult, error) {
 	if err != nil {
 		return PingResult{}, &Error{Op: "ping", Target: r.target(), Stage: lnd.StageResponse, Err: fmt.Errorf("%w: %w", ErrBadReply, err)}
 	}
-	mark := nativeTrailer[:len(nativeTrailer)-1]
+	mark := peers.NativeTrailer[:len(peers.NativeTrailer)-1]
 	return PingResult{PingInfo: info, Native: bytes.HasSuffix(answer[:length-1], []byte(mark))}, nil
 }
 
-// sendPing starts one of LNet's own pings.
-func (n *Node) sendPing(r Request, why purpose, then func(PingResult, error)) {
-	n.sendOwn(r, wire.Get, why, func(o outcome, err error) {
-		result, err := readPing(&r, o.length, err)
-		if enlargePing(&r, o.length, err) {
-			n.sendPing(r, why, then)
-			return
-		}
-		result.routedFrom = o.routedFrom
-		then(result, err)
-	})
-}
-
 // receiveOwn serves portal 0: pings and pushes.
-func (n *Node) receiveOwn(a *arrival) verdict {
-	h := a.header
+func (s *section) receiveOwn(r *rxMessage) {
+	h := &r.header
 	if h.MatchBits != wire.PingMatchBits {
-		return n.drop(a)
-	}
-	if h.Type == wire.Put {
-		r := n.newReceipt(a, forPush)
-		r.scratch = make([]byte, min(h.PayloadLength, wire.MaxPingInfoSize))
-		r.dst = lnd.Bytes(r.scratch)
-		return verdict{accept: r}
-	}
-	answer := n.announced.forNative
-	if !isNative(h.Handle) {
-		answer = n.announced.info
-		if !n.discoverable() && a.rail != n.loop {
-			answer = n.soleInfo(a.rail)
-		}
-	}
-	if int(h.Offset) > len(answer) {
-		return n.drop(a)
-	}
-	answer = answer[h.Offset:]
-	return n.reply(a, nil, lnd.Bytes(answer[:min(len(answer), int(h.Length))]))
-}
-
-// unpinFirstPings lets a client's pings leave a silent path that has never carried
-// anything. No peer has seen their pin yet.
-func (n *Node) unpinFirstPings(silent pathKey) {
-	if silent.hop.cell.EverHeard() || n.discoverable() {
+		s.dropReceived(r, noMatch)
 		return
 	}
-	for m := range n.messages.All() {
-		if m.purpose != purposePing || m.arrived || m.oneAttempt || !silent.carries(m) {
-			continue
-		}
-		free, dst := m.request, n.remoteOf(m.request.Dst)
-		free.Unpinned = true
-		if !dst.pinnedByCaller && dst.known == nil && dst.discovery == nil && n.sel.HasAlternative(&free, m.path) {
-			n.sel.ClearPin(dst.cell)
-		}
+	if h.Type == wire.Put {
+		r.use, r.scratch = forPush, make([]byte, min(h.PayloadLength, wire.MaxPingInfoSize))
+		s.accept(r, lnd.Bytes(r.scratch))
+		return
 	}
+	answer := s.node.peers.PingInfo(r.rail, isNative(h.Handle))
+	if int(h.Offset) > len(answer) {
+		s.dropReceived(r, tooLong)
+		return
+	}
+	answer = answer[h.Offset:]
+	r.use, r.dst = forPing, lnd.Bytes(answer[:min(len(answer), int(h.Length))])
+	s.reply(r)
+	s.release(r)
+}
+
+// pushReceived needs the control lock.
+func (s *section) pushReceived(r *rxMessage) {
+	if n := s.node; r.rail != n.loop && n.running() {
+		n.peers.Pushed(r.hop, r.origin, r.scratch, isNative(r.header.Handle))
+	}
+	s.acknowledge(r)
 }

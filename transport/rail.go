@@ -5,58 +5,41 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/selector"
-	"github.com/lnetgo/lnetgo/transport/internal/credit"
+	"github.com/lnetgo/lnetgo/transport/internal/paths"
+	"github.com/lnetgo/lnetgo/transport/internal/peers"
+	"github.com/lnetgo/lnetgo/transport/internal/wheel"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// A rail is an open local NI, and the lnd.Handler of its backend.
-type rail struct {
+// A backend is the lnd.Handler of one local NI.
+type backend struct {
 	node *Node
-	spec Interface
-	info lnd.Info
-	ni   lnd.NI
-	cell *selector.Local // nil for 0@lo, and until the NI has opened
-	// opened is closed once ni and cell are set. A listener can call back sooner.
+	rail *peers.Rail
+	// opened is closed once the NI is in use, or has failed. A listener can call back sooner.
 	opened chan struct{}
-
-	gate      credit.Gate[message]
-	linkDown  bool
-	exhausted bool // health fell to zero and is not yet full again
-	deserted  bool // a router has heard nothing on this network for long
-	lastHeard *remote
-	heardAt   instant
-	witnessAt instant // when an ailing rail looks for another peer to probe
-	clearAt   instant // when other peers' messages may next be moved from its queue
-	traffic   Traffic
-	failures  failureCounts
+	// earlyLink is the last state of the link that was reported before that, or nil. The
+	// control lock guards it.
+	earlyLink *bool
 }
 
-func railOf(local *selector.Local) *rail { return local.Owner.(*rail) }
-
-// lock takes the node's lock for a callback, once the rail is ready for one.
-func (r *rail) lock() *Node {
-	n := r.node
-	n.mu.Lock()
-	if r.ni == nil && r.opened != nil {
-		opened := r.opened
-		n.mu.Unlock()
-		select {
-		case <-opened:
-		case <-time.After(tickInterval): // the callback may be holding up Open itself
-		}
-		n.mu.Lock()
+// awaitOpen reports whether the rail is in use, and waits a little for that.
+func (b *backend) awaitOpen() bool {
+	if b.rail.Ready() {
+		return true
 	}
-	return n
+	select {
+	case <-b.opened:
+	case <-time.After(wheel.Tick): // the callback may be holding up Open itself
+	}
+	return b.rail.Ready()
 }
 
 // AddInterface opens a local NI and tells Multi-Rail peers of it.
 func (n *Node) AddInterface(ctx context.Context, spec Interface) error {
-	if insideCallback() {
+	if n.insideCallback() {
 		return errWouldBlock
 	}
 	if err := n.openRail(ctx, spec); err != nil {
@@ -67,7 +50,7 @@ func (n *Node) AddInterface(ctx context.Context, spec Interface) error {
 
 func (n *Node) openRail(ctx context.Context, spec Interface) error {
 	switch {
-	case !isInterfaceNID(spec.NID):
+	case !peers.IsInterfaceNID(spec.NID):
 		return invalid("not a NID that an interface can have")
 	case spec.Driver == nil:
 		return invalid("the interface has no driver")
@@ -79,21 +62,22 @@ func (n *Node) openRail(ctx context.Context, spec Interface) error {
 	if err := n.checkRunning(); err != nil {
 		return err
 	}
-	if n.sel.Local(spec.NID) != nil {
+	if n.selector.Local(spec.NID) != nil {
 		return invalid("the node has this NID already")
 	}
 
-	r := &rail{node: n, spec: spec, opened: make(chan struct{})}
+	b := &backend{node: n, rail: &peers.Rail{Driver: spec.Driver}, opened: make(chan struct{})}
+	b.rail.NID = spec.NID
 	ni, err := spec.Driver.Open(ctx, lnd.Config{
 		NID: spec.NID, PID: n.config.PID, Listen: n.config.Listen,
 		Timeout: n.config.LNDTimeout, Allow: n.config.Allow, Logger: n.log,
-	}, r)
+	}, b)
 	if err == nil {
 		if err = n.regions.addAdapter(ni); err == nil {
-			err = n.enlist(r, ni)
+			err = b.putToUse(ni, spec)
 		}
 	}
-	close(r.opened)
+	close(b.opened)
 	if err != nil && ni != nil {
 		n.regions.removeAdapter(ni)
 		_ = ni.Close()
@@ -101,155 +85,176 @@ func (n *Node) openRail(ctx context.Context, spec Interface) error {
 	return err
 }
 
-func isInterfaceNID(nid wire.NID) bool {
-	return nid.IsValid() && !nid.IsAny() && nid.Net().Type() != wire.Lo
-}
-
-func (n *Node) checkRunning() error {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if n.phase != running {
-		return ErrClosed
+func (b *backend) putToUse(ni lnd.NI, spec Interface) error {
+	const kernelCredits, kernelPeerCredits, mostCredits = 256, 8, 1 << 30
+	n, r, info := b.node, b.rail, ni.Info()
+	s := n.lockControl()
+	defer s.unlockAside()
+	r.NI, r.Info = ni, info
+	perPeer := min(cmp.Or(spec.PeerCredits, info.PeerCredits, kernelPeerCredits), mostCredits)
+	r.SetCredits(cmp.Or(spec.Credits, max(info.Credits, perPeer), kernelCredits), perPeer)
+	if b.earlyLink != nil {
+		info.Down = !*b.earlyLink
 	}
-	return nil
-}
-
-func (n *Node) enlist(r *rail, ni lnd.NI) error {
-	const kernelCredits, kernelPeerCredits = 256, 8
-	info := ni.Info()
-	n.mu.Lock()
-	defer n.unlockAside()
-	cell, err := n.sel.AddLocal(r.spec.NID, info.NUMANode, r)
-	if err != nil {
+	if err := n.peers.AddRail(r, info.Down); err != nil {
 		return invalid("%w", err)
 	}
-	r.ni, r.cell, r.info, r.heardAt = ni, cell, info, n.clock.read()
-	r.spec.PeerCredits = cmp.Or(r.spec.PeerCredits, info.PeerCredits, kernelPeerCredits)
-	r.spec.Credits = cmp.Or(r.spec.Credits, max(info.Credits, r.spec.PeerCredits), kernelCredits)
-	r.gate.Resize(r.spec.Credits)
-	r.linkDown = r.linkDown || info.Down
-	cell.SetDown(r.linkDown)
-	n.rails = append(n.rails, r)
-	if former := n.sel.Lookup(wire.ProcessID{NID: r.spec.NID, PID: n.config.PID}); former != nil && !former.Peer().Static() {
-		n.sel.RemovePeer(former.Peer()) // the NID has changed hands
-	}
-	for peer := range n.sel.Peers() { // their probes ended with the network's last NI
-		n.watchAiling(peer)
-	}
-	n.announce()
-	n.notify(Change{Kind: InterfaceAdded, NID: r.spec.NID})
-	if n.router.on {
-		n.wake() // to time the network's silence
-	}
+	s.notify(Change{Kind: InterfaceAdded, NID: r.NID})
 	return nil
 }
 
 // RemoveInterface takes a local NI out of use and tells Multi-Rail peers. It
 // closes the NI once its traffic has ended, or ctx has, or after five seconds.
 func (n *Node) RemoveInterface(ctx context.Context, nid wire.NID) error {
-	if insideCallback() {
+	if n.insideCallback() {
 		return errWouldBlock
 	}
 	n.reconfiguring.Lock()
 	defer n.reconfiguring.Unlock()
-	r, err := n.retire(nid)
+	r, err := n.retireRail(nid)
 	if err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	for quiet := false; !quiet && ctx.Err() == nil; {
-		n.mu.Lock()
-		before := r.traffic
-		n.mu.Unlock()
-		time.Sleep(2 * tickInterval)
-		n.mu.Lock()
-		quiet = n.phase != running || r.traffic == before && n.announced.pushing == 0 && !n.carries(r)
-		n.mu.Unlock()
+	for before, _ := n.activityOf(r); ctx.Err() == nil; {
+		time.Sleep(2 * wheel.Tick)
+		after, busy := n.activityOf(r)
+		if !n.running() || after == before && !busy {
+			break
+		}
+		before = after
 	}
 	err = n.closeRail(r)
 
-	n.mu.Lock()
-	defer n.unlockAside()
-	gone := lnd.Result{Status: lnd.Canceled, MayHaveArrived: true, Err: errors.New("the local interface was removed")}
-	for m := range n.messages.All() {
-		if m.rail == r && m.state == awaitingAnswer {
-			m.failure = gone
-			n.settle(m)
-		}
-	}
-	n.notify(Change{Kind: InterfaceRemoved, NID: nid})
+	s := n.lockControl()
+	defer s.unlockAside()
+	s.eachOf(attemptsOn(s.busyPaths(r), paths.Unanswered, paths.Unanswered), func(m *message) {
+		m.troubled().failure = lnd.Result{Status: lnd.Canceled, MayHaveArrived: true, Err: errors.New("the local interface was removed")}
+		s.settle(m)
+	})
+	s.notify(Change{Kind: InterfaceRemoved, NID: nid})
 	return err
 }
 
-func (n *Node) retire(nid wire.NID) (*rail, error) {
-	n.mu.Lock()
-	defer n.unlockAside()
+func (n *Node) retireRail(nid wire.NID) (*peers.Rail, error) {
+	s := n.lockControl()
+	defer s.unlockAside()
 	r, err := n.findRail(nid)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		n.peers.RetireRail(r)
+		s.moveWaiting(s.busyPaths(r), anyMessage)
 	}
-	n.sel.RemoveLocal(r.cell)
-	n.linkLosses++
-	n.announce()
-	n.moveWaiting(func(m *message) bool { return m.rail == r })
-	return r, nil
+	return r, err
 }
 
-func (n *Node) findRail(nid wire.NID) (*rail, error) {
-	if n.phase != running {
-		return nil, ErrClosed
+// findRail needs the control lock.
+func (n *Node) findRail(nid wire.NID) (*peers.Rail, error) {
+	if err := n.checkRunning(); err != nil {
+		return nil, err
 	}
-	local := n.sel.Local(nid)
+	local := n.selector.Local(nid)
 	if local == nil {
 		return nil, fmt.Errorf("local NID %s: %w", nid, ErrNotFound)
 	}
-	return railOf(local), nil
+	return peers.RailOf(local), nil
 }
 
-func (n *Node) carries(r *rail) bool {
-	for m := range n.messages.All() {
-		if m.rail == r {
-			return true
+// activityOf returns what a rail has carried, and whether a message or a push still needs it.
+func (n *Node) activityOf(r *peers.Rail) (traffic Traffic, busy bool) {
+	s := n.lockControl()
+	defer s.unlockAside()
+	counters, _ := s.useOf(r)
+	traffic, _ = readCounters(&counters)
+	busy = n.peers.Announcing() || len(s.busyPaths(r)) > 0
+	s.eachShard(func(sh *shard) {
+		for m := range sh.receiving.All() {
+			busy = busy || m.rail == r
 		}
-	}
-	for receipt := range n.receipts.All() {
-		if receipt.rail == r {
-			return true
-		}
-	}
-	return false
+	})
+	return traffic, busy
 }
 
-func (n *Node) closeRail(r *rail) error {
-	n.regions.removeAdapter(r.ni)
-	err := r.ni.Close()
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.rails = slices.DeleteFunc(n.rails, func(other *rail) bool { return other == r })
+func (n *Node) closeRail(r *peers.Rail) error {
+	n.regions.removeAdapter(r.NI)
+	err := r.NI.Close()
+	s := n.lockControl()
+	defer s.unlockAside()
+	n.peers.ForgetRail(r)
+	if r.Cell.Removed() { // a closed node still reports the counters of its rails
+		s.eachShard(func(sh *shard) { sh.ForgetRail(&r.Rail) })
+	}
 	return err
 }
 
 // LinkChanged implements lnd.Handler.
-func (r *rail) LinkChanged(up bool) {
-	n := r.lock()
-	defer n.unlock()
-	if r.linkDown == !up {
+func (b *backend) LinkChanged(up bool) {
+	n, r := b.node, b.rail
+	s := n.lockControl()
+	defer s.unlock()
+	if !r.Ready() {
+		b.earlyLink = &up
 		return
 	}
-	r.linkDown = !up
-	if r.cell == nil || n.phase != running {
+	if r.LinkDown() == !up || !n.running() {
 		return
 	}
-	n.wake()
-	r.cell.SetDown(!up)
 	if up {
-		n.notify(Change{Kind: InterfaceUp, NID: r.spec.NID})
-		n.probeRailNow(r)
+		s.notify(Change{Kind: InterfaceUp, NID: r.NID})
+		n.peers.SetLink(r, true)
 	} else {
-		n.linkLosses++
-		n.notify(Change{Kind: InterfaceDown, NID: r.spec.NID})
-		n.moveWaiting(func(m *message) bool { return m.rail == r })
+		s.notify(Change{Kind: InterfaceDown, NID: r.NID})
+		n.peers.SetLink(r, false)
+		s.moveWaiting(s.busyPaths(r), anyMessage)
 	}
-	n.announce()
+	n.peers.Announce()
+}
+
+// PathChanged implements lnd.Handler.
+func (b *backend) PathChanged(peer wire.ProcessID, state lnd.PathState, result lnd.Result) {
+	n, r := b.node, b.rail
+	if !b.awaitOpen() {
+		return
+	}
+	s := n.lockControl()
+	defer s.unlock()
+	if !n.running() {
+		return
+	}
+	for _, hop := range n.peers.Named(peer) {
+		switch state {
+		case lnd.Silent:
+			s.pathSilent(r, hop)
+		case lnd.Responsive:
+			n.peers.Responsive(r, hop)
+		case lnd.Lost:
+			s.pathLost(r, hop, peer.PID, result)
+		}
+	}
+}
+
+func (s *section) pathSilent(r *peers.Rail, hop *peers.Remote) {
+	news, p := s.node.peers.Silent(r, hop), s.pathTo(r, hop)
+	s.freeFirstPings(p)
+	s.evacuate([]*paths.Path{p}, anyMessage)
+	if news {
+		s.clearQueues(r, hop)
+	}
+	s.abandonDiscovery(r, hop)
+}
+
+// pathLost fails, or resends, what was sent on connections that have closed.
+func (s *section) pathLost(r *peers.Rail, hop *peers.Remote, pid wire.PID, result lnd.Result) {
+	if result.Status == lnd.OK {
+		result.Status = lnd.RemoteDropped
+	}
+	result.MayHaveArrived = true
+	s.node.peers.Lost(r, hop, &result)
+	p := s.pathTo(r, hop)
+	s.eachOf(attemptsOn([]*paths.Path{p}, paths.Unanswered, paths.Unanswered), func(m *message) {
+		if m.Path == p && m.State() == paths.Unanswered && m.Epoch <= result.Epoch && (pid == m.Tx.Peer.PID || pid == wire.AnyPID) {
+			s.attemptFailed(m, &result)
+			s.settle(m)
+		}
+	})
 }

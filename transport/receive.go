@@ -2,363 +2,328 @@ package transport
 
 // A message comes in through these stages, in this order:
 //
-//	Arrived -> (hold) -> match -> Rx.Accept -> Received -> conclude -> deliver -> acknowledge
+//	Arrived -> identify -> match -> (wait) -> Rx.Accept -> Received -> conclude -> deliver -> acknowledge
 
 import (
-	"fmt"
-
 	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/selector"
-	"github.com/lnetgo/lnetgo/transport/internal/list"
+	"github.com/lnetgo/lnetgo/transport/internal/peers"
 	"github.com/lnetgo/lnetgo/transport/internal/portal"
+	"github.com/lnetgo/lnetgo/transport/internal/router"
+	"github.com/lnetgo/lnetgo/transport/internal/wheel"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// A receipt is an incoming message, from its header until nothing more is owed
-// for it. An unlink event uses one too.
-type receipt struct {
-	id    uint64
-	link  list.Link[receipt] // among the held, or in its attachment's events
-	use   use
-	event Event
-
-	rail   *rail
-	hop    *remote
-	origin *remote
-	handle wire.Handle
-	dst    lnd.Buffer
-
-	held   lnd.Rx // unanswered, on a lazy portal or for want of a router buffer
-	heldAt instant
-
-	attachment *attachment
-	request    *message // that a REPLY answers
-	scratch    []byte   // a push, or a forwarded payload
-	forward    *message
+// An arrival is a header with what is known of its sender.
+type arrival struct {
+	rx          lnd.Rx // nil once it has been answered
+	from        wire.ProcessID
+	rail        *peers.Rail
+	hop, origin *peers.Remote
 }
 
-// use is where a payload goes.
+// An rxMessage is an incoming message, from its header until nothing more is owed for it.
+// An unlink event uses one too. The lock of its shard guards it. That is the shard of the
+// last hop, of the operation that a REPLY answers, or of a forwarded message's next hop.
+type rxMessage struct {
+	arrival
+	id     uint64
+	shard  *shard
+	header wire.Header
+	dst    lnd.Buffer
+
+	use      use
+	accepted bool // a backend is storing its payload
+	waiting  bool // on a lazy portal
+	owes     bool // it holds a unit of Limits.Responses
+	noAck    bool
+
+	abortCause error // why it is being cut short
+	err        error // for its event
+
+	scratch []byte   // a push, or the payload of a PUT that waits
+	message *message // the request that it answers, its own REPLY, or what it is forwarded as
+	timer   wheel.Timer[rxMessage]
+	match   portal.Message
+
+	// These are made when they are first needed, and kept with the memory.
+	event   *paddedEvent
+	transit *router.Transit
+}
+
+// A paddedEvent fills whole cache lines, so that shards share none.
+type paddedEvent struct {
+	Event
+	_ [56]byte
+}
+
+// use is what becomes of an incoming message.
 type use uint8
 
 const (
 	forBuffer use = iota
+	forUnlink
 	forReply
+	forPing
 	forPush
 	forForwarding
 )
 
-// arrival is a header with what is known of its sender.
-type arrival struct {
-	rx          lnd.Rx
-	header      *wire.Header
-	from        wire.ProcessID
-	rail        *rail
-	hop, origin *remote
-}
-
-// verdict is what Arrived does with the Rx after it has released the lock.
-type verdict struct {
-	accept *receipt
-	kept   bool // it is answered later, or by a direct reply
-}
-
-// Arrived implements lnd.Handler.
-func (r *rail) Arrived(rx lnd.Rx) {
-	a := arrival{rx: rx, header: rx.Header(), from: rx.From(), rail: r}
-	n := r.lock()
-	v := n.sort(&a)
-	var id uint64
-	var dst lnd.Buffer
-	if v.accept != nil {
-		id, dst = v.accept.id, v.accept.dst
-	}
-	n.unlock()
-	if v.accept != nil {
-		rx.Accept(id, dst)
-	} else if !v.kept {
-		rx.Drop()
-	}
-}
-
-func (n *Node) sort(a *arrival) verdict {
-	if n.phase != running || a.rail.ni == nil || !n.identify(a) {
-		return n.drop(a)
-	}
-	n.wake()
-	h := a.header
-	if a.rail != n.loop {
-		n.heard(a.rail, a.hop)
-		if h.Dst != a.rail.spec.NID {
-			return n.receiveForOther(a)
-		}
-		if a.origin != a.hop && n.config.DropAsymmetric && !n.isGatewayTo(a.hop, h.Src.Net()) {
-			return n.drop(a)
-		}
-	}
-	switch {
-	case h.Type == wire.Ack:
-		return n.receiveAck(a)
-	case h.Type == wire.Reply:
-		return n.receiveReply(a)
-	case h.Portal >= wire.MaxPortals:
-		return n.drop(a)
-	case (h.Type == wire.Get || !h.Handle.IsNone()) && !n.mayOweResponse(a.hop):
-		n.stats.Refused.Responses++
-		return n.drop(a)
-	case h.Portal == wire.PingPortal:
-		return n.receiveOwn(a)
-	}
-	return n.receiveRequest(a)
-}
-
-// identify finds the records of the last hop and of the origin.
-func (n *Node) identify(a *arrival) bool {
-	if a.rail == n.loop {
-		a.hop, a.origin = n.self, n.self
-		return true
-	}
-	origin := wire.ProcessID{NID: a.header.Src, PID: a.header.SrcPID}
-	var err error
-	if a.hop = a.rail.lastHeard; a.hop == nil || a.hop.id != a.from || a.hop.cell.Removed() {
-		if a.hop, err = n.remoteFor(a.from); err != nil {
-			n.hangUp(a) // LNet has no other way to say no
-			return false
-		}
-	}
-	if origin == a.from {
-		a.origin = a.hop
-		return true
-	}
-	if a.origin, err = n.remoteFor(origin); err != nil {
-		return false
-	}
-	a.origin.usedAt = n.clock.now
-	return true
-}
-
-// hangUp closes the connections of the message's last hop.
-func (n *Node) hangUp(a *arrival) {
-	ni, from := a.rail.ni, a.from
-	n.later(action{backend: func() { ni.Disconnect(from) }})
-}
-
-func (n *Node) drop(a *arrival) verdict {
-	n.countDropped(a.rail, a.hop, a.header.Type, int(a.header.PayloadLength))
-	return verdict{}
-}
-
-func (n *Node) newReceipt(a *arrival, use use) *receipt {
-	r, id := n.receipts.New(&n.serial)
-	h, e := a.header, &r.event
-	r.id, r.use, r.rail, r.hop, r.origin, r.handle = id, use, a.rail, a.hop, a.origin, h.Handle
-	e.Source, e.Target = wire.ProcessID{NID: h.Src, PID: h.SrcPID}, wire.ProcessID{NID: h.Dst, PID: h.DstPID}
-	e.Initiator, e.Sender = e.Source, a.from
-	if a.origin.known != nil {
-		e.Initiator.NID = a.origin.primary()
-	}
-	e.Kind, e.Portal, e.MatchBits, e.HdrData, e.Requested = EventPut, h.Portal, h.MatchBits, h.HdrData, int(h.PayloadLength)
-	if h.Type == wire.Get {
-		e.Kind, e.Requested = EventGet, int(h.Length)
-	}
+func (sh *shard) newRxMessage(use use) *rxMessage {
+	sh.use()
+	r, id := sh.receiving.New(&sh.Serial)
+	r.id, r.shard, r.use = id, sh, use
+	r.match.ID, r.match.Owner = id, r
 	return r
 }
 
-func (n *Node) release(r *receipt) {
-	n.receipts.Free(r.id)
-	n.load.signal()
+func (sh *shard) receive(a *arrival, h *wire.Header, use use) *rxMessage {
+	r := sh.newRxMessage(use)
+	r.arrival, r.header = *a, *h
+	return r
 }
 
-// awaited returns the request that a response names, if it still wants one.
-func (n *Node) awaited(h *wire.Header, kind wire.MsgType) *message {
-	m := n.messages.Find(h.Handle.Object)
-	if m == nil || m.role != roleRequest || m.tx.Header.Type != kind || m.tx.Header.Handle != h.Handle ||
-		m.tx.ID == 0 || m.answered || m.reply != nil {
+func (s *section) release(r *rxMessage) {
+	n, sh := s.node, r.shard
+	if r.owes {
+		n.responses.Give(&sh.responses, responseClaim(r.hop.Address), n.now(), r.err == nil)
+	}
+	sh.timers.Stop(&r.timer)
+	sh.receiving.Free(r.id)
+	event, transit := r.event, r.transit
+	*r = rxMessage{}
+	r.event, r.transit = event, transit
+}
+
+// Arrived implements lnd.Handler.
+func (b *backend) Arrived(rx lnd.Rx) {
+	n, h := b.node, rx.Header()
+	a := arrival{rx: rx, from: rx.From(), rail: b.rail}
+	switch reason := n.identify(b, &a, h); {
+	case reason != nil:
+		n.drop(&a, h, reason)
+	case a.rail != n.loop && h.Dst != a.rail.NID:
+		n.receiveForOther(&a, h)
+	case n.config.DropAsymmetric && a.origin != a.hop && !n.peers.IsGatewayTo(a.hop, h.Src.Net()):
+		n.drop(&a, h, asymmetric)
+	case h.Type == wire.Ack:
+		n.receiveAck(&a, h)
+	case h.Type == wire.Reply:
+		n.receiveReply(&a, h)
+	case h.Portal >= wire.MaxPortals:
+		n.drop(&a, h, noMatch)
+	default:
+		s := shardOf(a.hop).lock()
+		s.receiveRequest(&a, h)
+		s.unlock()
+	}
+}
+
+// identify finds the records of the last hop and of the origin, or says why it cannot.
+func (n *Node) identify(b *backend, a *arrival, h *wire.Header) *dropReason {
+	switch {
+	case a.rail == n.loop:
+		a.hop, a.origin = n.peers.Self, n.peers.Self
 		return nil
+	case !n.running() || !b.awaitOpen():
+		return closing
 	}
-	return m
+	if a.hop = n.peers.Find(a.from); a.hop == nil {
+		ip := a.rx.RemoteAddr()
+		s := n.lockControl()
+		if a.hop, _ = n.peers.RememberCaller(a.from, ip); a.hop == nil {
+			s.disconnect(a.rail, a.from) // LNet has no other way to say no
+		}
+		if s.unlock(); a.hop == nil {
+			return noRecord
+		}
+	}
+	n.heard(a.rail, a.hop)
+	if origin := (wire.ProcessID{NID: h.Src, PID: h.SrcPID}); origin == a.from {
+		a.origin = a.hop
+	} else if a.origin = n.recordNamedBy(a.hop, origin); a.origin == nil {
+		return noRecord
+	}
+	return nil
 }
 
-func (n *Node) receiveAck(a *arrival) verdict {
-	m := n.awaited(a.header, wire.Put)
-	if m == nil {
-		return n.drop(a)
+// recordNamedBy returns the record of a source or destination that a last hop has named,
+// or nil if the hop's address may cause no more records.
+func (n *Node) recordNamedBy(hop *peers.Remote, id wire.ProcessID) *peers.Remote {
+	p := n.peers.Find(id)
+	if p != nil {
+		p.Touch(n.now())
+		return p
 	}
-	n.countReceived(a.rail, a.hop, wire.Ack, 0)
-	m.answer(min(int(a.header.Length), m.data.Len()))
-	n.settle(m)
-	return verdict{}
+	defer n.lockControl().unlock()
+	p, _ = n.peers.Remember(id, hop.Address)
+	return p
 }
 
-func (n *Node) receiveReply(a *arrival) verdict {
-	m, length := n.awaited(a.header, wire.Get), int(a.header.PayloadLength)
-	if m == nil || m.verdict != nil {
-		return n.drop(a)
+// heard records a sign of life on a path. The caller holds no lock.
+func (n *Node) heard(r *peers.Rail, hop *peers.Remote) {
+	if !n.peers.HeardAsUsual(r, hop, n.now()) {
+		defer n.lockControl().unlock()
+		n.peers.Heard(r, hop)
 	}
-	m.arrived = true
-	if length > m.data.Len() {
-		n.interrupt(m, fmt.Errorf("%w: %d bytes came for a GET of %d", ErrBadReply, length, m.data.Len()))
-		return n.drop(a)
-	}
-	if m.state < sending { // an earlier attempt is answered while the next one waits
-		n.withdraw(m)
-		m.state = awaitingAnswer
-	}
-	r := n.newReceipt(a, forReply)
-	r.request, r.dst, m.reply = m, m.data.Slice(0, length), r
-	return verdict{accept: r}
 }
 
-func (n *Node) receiveRequest(a *arrival) verdict {
-	p := n.passive.portals[a.header.Portal]
-	if p == nil {
-		return n.drop(a)
+func (s *section) receiveRequest(a *arrival, h *wire.Header) {
+	n, sh, now := s.node, s.shard, s.node.now()
+	r := sh.receive(a, h, forBuffer)
+	if !n.running() {
+		s.dropReceived(r, closing)
+		return
 	}
-	match, outcome := p.entries.Match(a.header, a.origin)
-	if outcome == portal.None && p.lazy && a.header.Type == wire.Put {
-		return n.holdLazily(a, p)
+	if h.Type == wire.Get || !h.Handle.IsNone() {
+		if r.owes = n.responses.Take(&sh.responses, responseClaim(a.hop.Address), now); !r.owes {
+			n.counters.refusedResponses.Add(1)
+			s.dropReceived(r, tooManyResponses)
+			return
+		}
 	}
-	if outcome != portal.Matched {
-		return n.drop(a)
+	if h.Portal == wire.PingPortal {
+		s.receiveOwn(r)
+		return
 	}
-	r := n.newReceipt(a, forBuffer)
-	n.bind(r, match)
-	if a.header.Type == wire.Put {
-		return verdict{accept: r}
+	r.match.Header, r.match.Sender, r.match.Account = &r.header, a.origin, &a.hop.Address.Portal
+	s.proceed(r, n.portals.Match(&r.match, now))
+}
+
+// resume goes on with a message that has waited. The caller holds no lock.
+func (r *rxMessage) resume(outcome portal.Outcome) {
+	s := r.shard.lock()
+	s.proceed(r, outcome)
+	s.unlock()
+}
+
+// proceed acts on what the portals have made of a PUT or GET.
+func (s *section) proceed(r *rxMessage, outcome portal.Outcome) {
+	r.waiting = outcome == portal.Waiting
+	switch outcome {
+	case portal.Matched:
+		s.transfer(r)
+	case portal.Deferred:
+	case portal.Waiting:
+		s.waitLazily(r)
+	case portal.LazyFull:
+		s.node.counters.refusedLazy.Add(1)
+		s.dropReceived(r, lazyFull)
+	case portal.TooLong:
+		s.dropReceived(r, tooLong)
+	default:
+		s.dropReceived(r, noMatch)
 	}
-	return n.reply(a, r, r.dst)
+}
+
+// transfer moves the payload of a message that is bound to a buffer.
+func (s *section) transfer(r *rxMessage) {
+	b := r.match.Buffer
+	r.dst, r.noAck = b.Data.Slice(r.match.Offset, r.match.Length), b.NoAck
+	switch {
+	case r.abortCause != nil:
+		s.countDropped(&r.arrival, &r.header)
+		s.dropPayload(r)
+		s.conclude(r, incomplete(lnd.Canceled, r.abortCause))
+	case r.header.Type == wire.Get:
+		s.reply(r)
+	case r.rx == nil:
+		s.storeCopy(r)
+	default:
+		s.accept(r, r.dst)
+	}
+}
+
+// accept has the backend store the payload. Received follows.
+func (s *section) accept(r *rxMessage, dst lnd.Buffer) {
+	r.dst, r.accepted = dst, true
+	s.later(action{acceptPayload, r})
+}
+
+// abortReceive cuts an incoming message short, or marks it to be cut when its turn comes.
+// It needs the control lock.
+func (s *section) abortReceive(r *rxMessage, cause error) {
+	if r.abortCause == nil {
+		r.abortCause = cause
+	}
+	if r.accepted {
+		ni, from, id := r.rail.NI, r.from, r.id
+		s.later(action{callBackend, func() { ni.Abort(from, id) }})
+		r.shard.timers.Soon(&r.timer, r)
+	} else if r.use == forBuffer && r.message != nil {
+		s.interrupt(r.message, cause)
+	}
 }
 
 // Received implements lnd.Handler.
-func (r *rail) Received(id uint64, result lnd.Result) {
-	n := r.node
-	n.mu.Lock()
-	n.received(n.receipts.At(id), &result)
-	n.unlock()
-}
-
-func (n *Node) received(r *receipt, result *lnd.Result) {
-	kind, length := wire.Put, r.dst.Len()
+func (b *backend) Received(id uint64, result lnd.Result) {
+	n, ok := b.node, result.Status == lnd.OK
+	sh := n.shardNamedBy(id)
+	s := sh.lock()
+	r := sh.receiving.Find(id)
+	if r.use == forPush || r.use == forReply && (!ok || n.needsControl(r.message)) {
+		s = s.escalate()
+	}
+	r.accepted, r.rx = false, nil
+	if r.waiting {
+		s.copyReceived(r, ok)
+		s.unlock()
+		return
+	}
+	count := receiveCount{r.rail, r.hop, r.header.Type, r.dst.Len(), ok}
 	switch r.use {
 	case forReply:
-		kind = wire.Reply
+		s.replyReceived(r, &result)
 	case forForwarding:
-		kind = r.forward.tx.Header.Type
-	}
-	var err error
-	if result.Status == lnd.OK {
-		n.countReceived(r.rail, r.hop, kind, length)
-	} else {
-		n.countDropped(r.rail, r.hop, kind, length)
-		err = causeOf(result)
-	}
-
-	switch r.use {
-	case forBuffer:
-		n.conclude(r, err)
+		s.forwardReceived(r, ok)
 	case forPush:
-		n.pushReceived(r, err)
-	case forForwarding:
-		n.forwardReceived(r, err)
-	case forReply:
-		m := r.request
-		m.reply = nil
-		n.release(r)
-		if err == nil {
-			m.answer(length)
-		} else if m.state >= sending {
-			m.failure = *result
-			m.failure.MayHaveArrived = true
+		if ok {
+			s.pushReceived(r)
 		}
-		n.settle(m)
+		s.release(r)
+	default:
+		s.conclude(r, r.failure(&result))
+	}
+	s.unlockCounting(count)
+}
+
+// failure returns the Event.Err for the result of a receive.
+func (r *rxMessage) failure(result *lnd.Result) error {
+	switch {
+	case result.Status == lnd.OK:
+		return nil
+	case r.abortCause != nil:
+		return incomplete(result.Status, bothErrors{r.abortCause, causeOf(result)})
+	}
+	return incomplete(result.Status, causeOf(result))
+}
+
+// A receiveCount is a message that has yet to be counted for the path by which it came.
+type receiveCount struct {
+	rail   *peers.Rail
+	hop    *peers.Remote
+	kind   wire.MsgType
+	length int
+	taken  bool
+}
+
+func (s *section) count(c *receiveCount) {
+	if p := s.pathTo(c.rail, c.hop); c.taken {
+		p.CountReceived(c.kind, c.length)
+	} else {
+		p.CountDropped(c.kind, c.length)
 	}
 }
 
-// conclude ends the transfer of a receipt: its payload is stored, or the REPLY or
-// forwarded message that it caused has ended.
-func (n *Node) conclude(r *receipt, err error) {
-	if r.use == forForwarding {
-		n.endForwarding(r)
+// unlockCounting is unlock that also counts a message, whose last hop can be in another shard.
+func (s *section) unlockCounting(c receiveCount) {
+	sh := shardOf(c.hop)
+	if s.shard == sh || s.isControl() {
+		s.count(&c)
+		s.unlock()
 		return
 	}
-	r.event.Err = err
-	r.attachment.transfers--
-	n.post(r)
-}
-
-func (n *Node) mayOweResponse(hop *remote) bool {
-	limit := n.config.Limits.Responses
-	return n.load.responses < limit && hop.responses < max(1, limit/4)
-}
-
-// newResponse makes an ACK or REPLY that goes back the way its request came.
-func (n *Node) newResponse(kind wire.MsgType, to wire.ProcessID, handle wire.Handle, r *rail, hop, origin *remote) *message {
-	m := n.newMessage(roleResponse, to)
-	m.debtor = hop
-	hop.responses++
-	n.load.responses++
-	h := &m.tx.Header
-	h.Type, h.Handle, h.SrcPID, h.DstPID = kind, handle, n.config.PID, to.PID
-	if r != n.loop {
-		m.rail, m.hop = r, hop
-		m.request.Dst, m.request.Source, m.request.Response, m.request.Unpinned = origin.cell, r.cell, true, true
-		if hop != origin {
-			m.request.Via = hop.cell
-		}
-	}
-	return m
-}
-
-// respond sends a response. It needs no selection unless its path is in doubt.
-func (n *Node) respond(m *message) {
-	sound := m.rail != nil && (m.directRx != nil || !m.rail.linkDown && m.hop.watches == 0 && !n.viaRemovedRoute(&m.request))
-	if !sound || n.phase >= stopping {
-		n.place(m)
-		return
-	}
-	m.path = n.sel.PathTo(m.rail.cell, m.hop.cell)
-	m.path.Dst = m.request.Dst
-	n.address(m)
-	n.takeCredits(m)
-}
-
-// reply answers a GET with data. The receipt may be nil.
-func (n *Node) reply(a *arrival, r *receipt, data lnd.Buffer) verdict {
-	h := a.header
-	n.countReceived(a.rail, a.hop, wire.Get, 0)
-	m := n.newResponse(wire.Reply, wire.ProcessID{NID: h.Src, PID: h.SrcPID}, h.Handle, a.rail, a.hop, a.origin)
-	m.source, m.tx.Payload, m.tx.Header.PayloadLength = r, data, uint32(data.Len())
-	direct := a.rx.Direct()
-	if direct {
-		m.directRx = a.rx
-	}
-	m.credited = !direct && h.Portal != wire.PingPortal
-	n.respond(m)
-	return verdict{kept: direct}
-}
-
-// acknowledge sends the ACK of a stored PUT, if its sender asked for one.
-func (n *Node) acknowledge(r *receipt) {
-	if r.handle.IsNone() {
-		return
-	}
-	m := n.newResponse(wire.Ack, r.event.Source, r.handle, r.rail, r.hop, r.origin)
-	m.tx.Header.MatchBits, m.tx.Header.Length = r.event.MatchBits, uint32(r.dst.Len())
-	n.respond(m)
-}
-
-// heard records a sign of life on a path.
-func (n *Node) heard(r *rail, hop *remote) {
-	first := !hop.cell.EverHeard()
-	n.sel.Heard(r.cell, hop.cell)
-	if first {
-		n.watchAiling(hop.cell.Peer())
-	}
-	now := n.clock.now
-	r.lastHeard, r.heardAt, hop.heardAt, hop.usedAt = hop, now, now, now
-	if hop.watches > 0 || hop.cell.Health() < selector.MaxHealth || n.sel.Suspect(r.cell, hop.cell) {
-		n.pathAnswered(r, hop)
-	}
-	if r.deserted {
-		n.reviewRails(now)
-	}
+	s.unlockThen(func() {
+		sh.lock().count(&c)
+		sh.mu.Unlock()
+	})
 }

@@ -240,9 +240,10 @@ func TestRouterUnderFloodHoldsItsBoundAndPushesBack(t *testing.T) {
 		for _, a := range senders {
 			waits = append(waits, a.flood("11@tcp1", 50, bulk))
 		}
-		c.pass(20 * time.Second)
-		expect(c, "large buffers in use", router.Stats().RouterPools[2].InUse, 8)
-		expect(c, "messages in the router", router.Stats().Receiving, 8+len(senders))
+		c.pass(4 * time.Second)
+		const nextHopsShare = 8 / 2
+		expect(c, "large buffers in use", router.Stats().RouterPools[2].InUse, nextHopsShare)
+		expect(c, "messages in the router", router.Stats().Receiving, nextHopsShare+len(senders))
 		for _, a := range senders {
 			expect(c, "the sender waits", a.peerNI("9").FreeCredits < 0, true)
 		}
@@ -251,7 +252,7 @@ func TestRouterUnderFloodHoldsItsBoundAndPushesBack(t *testing.T) {
 			c.must(errors.Join(wait()...))
 		}
 		c.pass(0)
-		expect(c, "most large buffers in use", router.Stats().RouterPools[2].MostInUse, 8)
+		expect(c, "most large buffers in use", router.Stats().RouterPools[2].MostInUse, nextHopsShare)
 		expect(c, "dropped", router.Stats().Dropped.Messages(), 0)
 		router.isAtRest()
 		b.gotNothingTwice()

@@ -2,253 +2,220 @@ package transport
 
 // A message goes out through these stages, in this order:
 //
-//	dispatch -> choosePath -> (park) -> takeCredits -> transmit -> handOver -> Sent
+//	dispatch -> choosePath -> (park) -> launch -> credits -> handOver -> Sent
+//
+// A healthy message has chosen its path with no lock, and begins at launch.
 
 import (
 	"errors"
 
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/selector"
+	"github.com/lnetgo/lnetgo/transport/internal/ops"
+	"github.com/lnetgo/lnetgo/transport/internal/peers"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
 var errLoop = errors.New("the next hop is the router that the message came from")
 
-// place dispatches m, and ends it if that is not possible.
-func (n *Node) place(m *message) {
-	err := n.dispatch(m)
+// placeLater has the control section choose the path of an unplaced message.
+func (s *section) placeLater(m *message) {
+	if m.controlled = true; s.isControl() {
+		s.place(m)
+		return
+	}
+	m.queued = true
+	s.later(action{placeMessage, m})
+}
+
+func (n *Node) placeUnderControl(m *message) {
+	s := n.lockControl()
+	defer s.unlock()
+	s.control(m)
+	if m.queued = false; m.aborted() {
+		s.settle(m)
+	} else {
+		s.place(m)
+	}
+}
+
+// place dispatches a controlled message, and ends it if that is not possible.
+func (s *section) place(m *message) (placed bool) {
+	err := s.dispatch(m, false)
 	switch {
 	case err == nil:
-	case m.cause.Status == lnd.OK:
-		n.finish(m, errorOf(m, lnd.StageRoute, err))
+		return true
+	case m.trouble == nil || m.trouble.cause.Status == lnd.OK:
+		s.finish(m, errorOf(m, lnd.StageRoute, err))
 	default:
-		failure := errorOf(m, stageOf(m.cause.Err, lnd.StageTransfer), causeOf(&m.cause))
+		failure := errorOfLastAttempt(m)
 		failure.notResent = err
-		n.finish(m, failure)
+		s.finish(m, failure)
 	}
+	return false
 }
 
-// dispatch starts an attempt. After an error m is still unplaced; otherwise it
-// may already have ended.
-func (n *Node) dispatch(m *message) error {
-	if n.phase >= stopping {
+// dispatch starts an attempt for a controlled message. After an error m is still unplaced;
+// otherwise it may already have ended.
+func (s *section) dispatch(m *message, selected bool) error {
+	n := s.node
+	if n.phase.Load() >= stopping {
 		return ErrClosed
 	}
-	h := &m.tx.Header
 	if m.request.Dst == nil {
-		m.rail, m.hop, m.credited = n.loop, n.self, false
-		h.Src, h.Dst, m.tx.Peer = m.target.NID, m.target.NID, m.target
-		n.transmit(m)
+		s.launch(m)
 		return nil
 	}
-	if err := n.choosePath(m); err != nil {
-		if n.parkForOtherNIDs(m, err) {
-			return nil
-		}
-		return err
-	}
-	if m.path.Dst != m.path.Next && n.spareGateway(m) || m.needsIntro && n.parkForDiscovery(m) {
-		return nil
-	}
-	n.address(m)
-	n.takeCredits(m)
-	return nil
-}
-
-func (n *Node) choosePath(m *message) error {
-	if m.request.Dst.Removed() {
-		dst, err := n.remoteFor(n.successor(m))
-		if err != nil {
+	if !selected {
+		if err := s.choosePath(m); err != nil {
+			if s.parkForOtherNIDs(m, err) {
+				return nil
+			}
 			return err
 		}
-		m.request.Dst = dst.cell
 	}
-	if m.needsIntro {
-		keepToOneSource(m)
-	}
-	if n.viaRemovedRoute(&m.request) {
-		free := m.request
-		if free.Via = nil; n.sel.Select(&free, &m.path) == nil {
-			m.request.Via = nil
-		}
-	}
-	if err := n.sel.Select(&m.request, &m.path); err != nil {
-		return n.noPath(m.request.Dst, err)
-	}
-	m.rail, m.hop = railOf(m.path.Local), n.remoteOf(m.path.Next)
 	if m.role == roleForward && m.hop == m.source.hop {
 		return errLoop
 	}
 	if m.path.Repinned {
-		n.stats.Repins++
-		n.notify(Change{Kind: PreferredMoved, NID: m.target.NID, Local: m.rail.spec.NID})
+		n.counters.repins.Add(1)
+		s.notify(Change{Kind: PreferredMoved, NID: m.target.NID, Local: m.rail.NID})
+	}
+	if m.path.Route != nil && m.op != nil {
+		m.home.ops.Review(m.op)
+	}
+	if m.routed() && n.peers.AvoidGatewayLoop(&m.path) && m.role == roleRequest {
+		n.peers.Park(&m.Attempt, m.hop, m.rail)
+	} else if !m.needsIntro || !s.parkForDiscovery(m) {
+		s.launch(m)
 	}
 	return nil
 }
 
-// noPath reacts to the failure of a selection, and returns its error for the user.
-func (n *Node) noPath(dst *selector.PeerNI, err error) error {
-	if errors.Is(err, ErrPreferredNI) || errors.Is(err, ErrNoHealthyInterface) {
-		n.probeToward(dst)
+func (s *section) choosePath(m *message) error {
+	n := s.node
+	if m.request.Dst.Removed() {
+		id := m.target
+		if next := peers.RemoteOf(m.request.Dst).Successor(); next != nil && !m.request.Exact {
+			id.NID = next.ID.NID
+		}
+		dst, err := n.peers.Remember(id, m.sponsor())
+		if err != nil {
+			return err
+		}
+		m.request.Dst = dst.Cell
 	}
-	return n.explainNoPath(dst.NID(), err)
-}
-
-// successor returns where a message goes whose peer NI has left the table.
-func (n *Node) successor(m *message) wire.ProcessID {
-	if known := n.remoteOf(m.request.Dst).known; known != nil && !m.request.Exact {
-		if current := known.current; current != nil && !current.Removed() {
-			return wire.ProcessID{NID: current.NID(), PID: m.target.PID}
+	if m.needsIntro {
+		peers.KeepToOneSource(&m.request)
+	}
+	var path selector.Path
+	if n.peers.ViaRemovedRoute(&m.request) {
+		free := m.request
+		if free.Via = nil; n.selector.Select(&free, &path) == nil {
+			m.request.Via = nil
 		}
 	}
-	return m.target
+	if err := n.selector.Select(&m.request, &path); err != nil {
+		return n.peers.NoPath(m.request.Dst, err)
+	}
+	m.setPath(&path)
+	return nil
 }
 
-// address writes the chosen path into the message.
-func (n *Node) address(m *message) {
-	h, direct := &m.tx.Header, m.path.Next == m.path.Dst
-	h.Dst = m.path.Dst.NID()
-	if m.role != roleForward {
-		h.Src = m.rail.spec.NID
+// sponsor returns the address that has caused m, or nil for one of the node's requests.
+func (m *message) sponsor() *peers.Address {
+	if m.role == roleForward {
+		return m.source.hop.Address
 	}
-	m.tx.Peer, m.tx.Sink = m.hop.id, lnd.Buffer{}
-	if direct {
-		m.tx.Peer.PID = m.target.PID
+	return m.debtor
+}
+
+func (m *message) setPath(path *selector.Path) {
+	m.path, m.rail, m.hop = *path, peers.RailOf(path.Local), peers.RemoteOf(path.Next)
+}
+
+// launch writes the chosen path into the message, and starts the attempt.
+func (s *section) launch(m *message) {
+	n, h := s.node, &m.Tx.Header
+	now := n.now()
+	if m.request.Dst == nil {
+		m.rail, m.hop, m.Credited = n.loop, n.peers.Self, false
+		h.Src, h.Dst, m.Tx.Peer = m.target.NID, m.target.NID, m.target
+	} else {
+		if h.Dst = m.path.Dst.NID(); m.role != roleForward {
+			h.Src = m.rail.NID
+		}
+		if m.Tx.Peer = m.hop.ID; !m.routed() {
+			m.Tx.Peer.PID = m.target.PID
+		}
 		if m.exactGet {
-			m.tx.Sink = m.data
+			if m.Tx.Sink = m.op.Data; m.routed() {
+				m.Tx.Sink = lnd.Buffer{}
+			}
+		}
+		if m.purpose != purposeProbe { // a probe does not keep a dead peer from expiring
+			m.hop.Touch(now)
+		}
+		if m.routed() && m.needsIntro {
+			peers.RemoteOf(m.path.Dst).Touch(now)
 		}
 	}
-	m.hop.usedAt = n.clock.now
+	s.hold(shardOf(m.hop)).use()
+	m.hop.From(&m.rail.Rail).Start(&m.Attempt, now)
 }
 
-// takeCredits takes the peer NI's credit and then the rail's, waiting for each.
-func (n *Node) takeCredits(m *message) {
-	if !m.credited {
-		n.transmit(m)
-		return
-	}
-	hop := m.hop
-	if hop.gate.Total() == 0 {
-		hop.gate.Resize(m.rail.spec.PeerCredits)
-	}
-	granted := hop.gate.Take(&m.link, m)
-	hop.publishLoad()
-	if granted {
-		n.takeRailCredit(m)
-	} else {
-		m.state = atPeerGate
-	}
-}
-
-// publishLoad tells the selector of the credits in use, not those left: backends
-// differ so much in their totals that TCP would otherwise always beat RDMA.
-func (r *rail) publishLoad() { r.cell.SetCredits(-r.gate.Load()) }
-
-// publishLoad counts a message until its answer. Its credit returns once a socket
-// buffer has it, which says nothing of how fast the rail is.
-func (p *remote) publishLoad() { p.cell.SetCredits(-p.gate.Load() - p.unanswered) }
-
-func (n *Node) takeRailCredit(m *message) {
-	r := m.rail
-	granted := r.gate.Take(&m.link, m)
-	r.publishLoad()
-	if granted {
-		n.transmit(m)
-	} else {
-		m.state = atRailGate
-	}
-}
-
-func (n *Node) returnRailCredit(r *rail) {
-	next := r.gate.Return()
-	r.publishLoad()
-	if next != nil {
-		n.transmit(next)
-	}
-}
-
-func (n *Node) returnPeerCredit(hop *remote) {
-	next := hop.gate.Return()
-	hop.publishLoad()
-	if next != nil {
-		n.takeRailCredit(next)
-	}
-}
-
-// withdraw takes a message that no backend holds out of whatever queue it is in.
-func (n *Node) withdraw(m *message) {
-	was := m.state
-	m.state = unplaced
-	if m.burdensHop {
-		m.burdensHop = false
-		m.hop.unanswered--
-		m.hop.publishLoad()
-	}
-	switch was {
-	case parked:
-		m.parkedOn.parked.Remove(&m.link)
-		m.parkedOn = nil
-	case atPeerGate:
-		m.hop.gate.Leave(&m.link)
-		m.hop.publishLoad()
-	case atRailGate:
-		m.rail.gate.Leave(&m.link)
-		m.rail.publishLoad()
-		n.returnPeerCredit(m.hop)
-	}
-}
-
-func (n *Node) transmit(m *message) {
-	m.state = sending
-	m.tx.ID = n.serial.Alias(m.id)
-	m.tx.Lone = m.role == roleRequest && n.messages.Len() == 1
-	n.later(action{send: m})
-}
-
-// handOver runs without the lock. What it reads is fixed while m is sending.
+// handOver runs with no lock. What it reads is fixed while m is being sent.
 func (m *message) handOver() {
 	if m.directRx != nil {
-		m.directRx.Reply(&m.tx)
+		m.directRx.Reply(&m.Tx)
 	} else {
-		m.rail.ni.Send(&m.tx)
+		m.rail.NI.Send(&m.Tx)
 	}
 }
 
 // Sent implements lnd.Handler.
-func (r *rail) Sent(tx *lnd.Tx, result lnd.Result) {
-	n := r.node
-	n.mu.Lock()
-	m := n.messages.At(tx.ID)
-	m.state, m.epoch = awaitingAnswer, result.Epoch
-	if result.Status != lnd.OK {
-		n.attemptFailed(m, &result) // first, so that its credits send no waiter the same way
+func (b *backend) Sent(tx *lnd.Tx, result lnd.Result) {
+	n, m, ok := b.node, tx.Owner.(*message), result.Status == lnd.OK
+	if result.Replied {
+		n.heard(m.rail, m.hop)
 	}
-	if m.credited {
-		if m.burdensHop = m.wantAnswer && !m.answered; m.burdensHop {
-			m.hop.unanswered++
-		}
-		n.returnRailCredit(r)
-		n.returnPeerCredit(m.hop)
+	s := shardOfPath(m.Path).lock()
+	if !ok || m.controlled || m.path.Route != nil && (!m.wantAnswer || m.succeeded()) && n.needsControl(m) {
+		s = s.escalate()
+		s.control(m)
 	}
-	if result.Status == lnd.OK {
-		n.countSent(m)
-		m.arrived = true
-		if m.refreshes {
-			n.refresh(m)
-		}
-		switch {
-		case result.Replied:
-			n.heard(r, m.hop)
-			n.countReceived(r, m.hop, wire.Reply, result.Length)
-			m.answer(result.Length)
-		case !m.wantAnswer:
-			m.answer(tx.Payload.Len())
-		}
+	now := n.now()
+	m.Attempt.Sent(result.Epoch, now)
+	if !ok {
+		s.attemptFailed(m, &result) // first, so that its credits send no waiter the same way
 	}
-	n.settle(m)
-	n.unlock()
+	m.ReturnCredits(now, ok, m.wantAnswer && !m.succeeded())
+	if ok {
+		s.attemptSucceeded(m, &result)
+	}
+	s.settle(m)
+	s.unlock()
 }
 
-func (m *message) answer(length int) {
-	m.answered, m.arrived, m.length = true, true, length
+func (s *section) attemptSucceeded(m *message, result *lnd.Result) {
+	kind, length := m.Tx.Header.Type, m.Tx.Payload.Len()
+	m.Path.CountSent(kind, length)
+	m.retry.Arrived = true
+	switch {
+	case m.op == nil:
+		if m.left = true; m.role == roleForward {
+			m.home.forwarding.routed.Count(kind, length)
+		}
+	case m.op.State() != ops.Open:
+	case result.Replied:
+		m.Path.CountReceived(wire.Reply, result.Length)
+		m.op.Answer(result.Length)
+	case !m.wantAnswer:
+		m.op.Answer(length)
+	}
+	if m.refreshes {
+		m.refreshes = false
+		s.node.peers.Refresh(m.hop, m.rail)
+		s.node.peers.Refresh(peers.RemoteOf(m.path.Dst), m.rail)
+	}
 }

@@ -65,6 +65,7 @@ func TestSimulation(t *testing.T) {
 
 func newSimulation(c *cluster, seed uint64) *simulation {
 	s := &simulation{cluster: c, random: rand.New(rand.NewPCG(seed, 0)), undo: map[int][]func(){}}
+	c.shards = []int{64, 3, 1}[seed%3] // one for each address, some shared, and one for all
 	near, far := routed("o2ib", "8 9"), routed("tcp", "8@o2ib 9@o2ib")
 	add := func(nids string, client bool, tweaks ...tweak) {
 		credits, repin := 1+s.random.IntN(8), s.random.IntN(2) == 0

@@ -1,9 +1,12 @@
 package transport
 
 import (
+	"sync/atomic"
+
 	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/transport/internal/routerpool"
-	"github.com/lnetgo/lnetgo/wire"
+	"github.com/lnetgo/lnetgo/transport/internal/paths"
+	"github.com/lnetgo/lnetgo/transport/internal/peers"
+	"github.com/lnetgo/lnetgo/transport/internal/router"
 )
 
 // Counts counts messages by type, and their payload bytes.
@@ -15,20 +18,6 @@ type Counts struct {
 // Messages returns the count of all types.
 func (c Counts) Messages() uint64 { return c.Put + c.Get + c.Ack + c.Reply }
 
-func (c *Counts) add(kind wire.MsgType, length int) {
-	c.Bytes += uint64(length)
-	switch kind {
-	case wire.Put:
-		c.Put++
-	case wire.Get:
-		c.Get++
-	case wire.Ack:
-		c.Ack++
-	case wire.Reply:
-		c.Reply++
-	}
-}
-
 // Traffic is what a node or an interface has carried. Dropped is what came and was
 // not taken, and what could not be sent.
 type Traffic struct {
@@ -37,23 +26,6 @@ type Traffic struct {
 
 // Failures counts failed attempts, indexed by lnd.Status.
 type Failures [lnd.Unexpected + 1]uint64
-
-// failureCounts is Failures that takes no room until something fails.
-type failureCounts struct{ counts *Failures }
-
-func (f *failureCounts) add(status lnd.Status) {
-	if f.counts == nil {
-		f.counts = new(Failures)
-	}
-	f.counts[status]++
-}
-
-func (f failureCounts) read() (counts Failures) {
-	if f.counts != nil {
-		counts = *f.counts
-	}
-	return counts
-}
 
 // Stats are a node's counters, and its present levels.
 type Stats struct {
@@ -68,8 +40,12 @@ type Stats struct {
 	ResponseTimeouts                          uint64
 	Repins, PeersExpired                      uint64
 	Refused                                   Refusals
+	// ProbesDelayed counts the recovery pings that had to wait for others, and
+	// CreditsForfeited the credits of local NIs that were taken from a stalled peer.
+	ProbesDelayed, CreditsForfeited uint64
 
-	// Messages is how many are being sent now, and MessagesMax the most that were.
+	// Messages is how many are being sent now, and MessagesMax the most that were. That
+	// adds up the peaks of different peers within 50 ms, so it can be too high.
 	Messages, MessagesMax int
 	// Operations is the number of unfinished PUTs and GETs, and AwaitingAnswer the
 	// number of messages that have left and wait for an ACK or REPLY.
@@ -78,12 +54,14 @@ type Stats struct {
 	Receiving      int
 	Peers, Buffers int
 	// RouterPools describes the tiny, small and large buffers of a router.
-	RouterPools [routerpool.Classes]RouterPool
+	RouterPools [3]RouterPool
 }
 
 // Refusals counts what each of the Limits, and the router's buffers, turned away.
 type Refusals struct {
 	Peers, PeerNIDs, Operations, Responses, Lazy, RouterBuffers uint64
+	// Changes counts those that Config.OnChange was too slow to be told of.
+	Changes uint64
 }
 
 // RouterPool is the state of the router buffers of one size.
@@ -91,83 +69,91 @@ type RouterPool struct {
 	Size, Total, InUse, MostInUse int
 }
 
-// Stats returns the node's counters.
-func (n *Node) Stats() Stats {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	s := n.stats
-	s.Messages, s.Operations, s.Receiving = n.messages.Len(), n.load.operations, n.receipts.Len()
-	s.Peers, s.Buffers = n.sel.Len(), n.passive.attachments.Len()
-	for m := range n.messages.All() {
-		if m.state == awaitingAnswer {
-			s.AwaitingAnswer++
+// counters are those of events that healthy traffic does not have.
+type counters struct {
+	errors, resends, successfulResends, failedResends atomic.Uint64
+	responseTimeouts, repins, creditsForfeited        atomic.Uint64
+
+	refusedOperations, refusedResponses, refusedLazy atomic.Uint64
+	refusedRouterBuffers, refusedChanges             atomic.Uint64
+}
+
+// publish pairs each counter with its place in s.
+func (c *counters) publish(s *Stats, f func(*atomic.Uint64, *uint64)) {
+	f(&c.errors, &s.Errors)
+	f(&c.resends, &s.Resends)
+	f(&c.successfulResends, &s.SuccessfulResends)
+	f(&c.failedResends, &s.FailedResends)
+	f(&c.responseTimeouts, &s.ResponseTimeouts)
+	f(&c.repins, &s.Repins)
+	f(&c.creditsForfeited, &s.CreditsForfeited)
+	f(&c.refusedOperations, &s.Refused.Operations)
+	f(&c.refusedResponses, &s.Refused.Responses)
+	f(&c.refusedLazy, &s.Refused.Lazy)
+	f(&c.refusedRouterBuffers, &s.Refused.RouterBuffers)
+	f(&c.refusedChanges, &s.Refused.Changes)
+}
+
+func readCounters(c *paths.Counters) (Traffic, Failures) {
+	dropped, failures := c.Trouble()
+	return Traffic{Counts(c.Sent), Counts(c.Received), Counts(dropped)}, Failures(failures)
+}
+
+// Stats returns the node's counters. Under traffic they are not all of one instant.
+func (n *Node) Stats() (stats Stats) {
+	s := n.lockControl()
+	defer s.unlockAside()
+	var total paths.Counters
+	var routed paths.Counts
+	var cached [router.Classes]int
+	s.eachShard(func(sh *shard) {
+		total.Add(&sh.Counters)
+		stats.Messages += sh.messages
+		stats.MessagesMax += sh.mostMessages
+		stats.Operations += sh.operations
+		stats.AwaitingAnswer += sh.Unanswered
+		stats.Receiving += sh.receiving.Len()
+		if f := sh.forwarding; f != nil {
+			routed.Add(f.routed)
+			for class := range cached {
+				cached[class] += f.buffers.Stocked(class)
+			}
+		}
+	})
+	stats.Traffic, stats.Failures = readCounters(&total)
+	stats.Routed, stats.MessagesMax = Counts(routed), max(stats.MessagesMax, n.mostMessages)
+	n.counters.publish(&stats, func(c *atomic.Uint64, to *uint64) { *to = c.Load() })
+	control := &n.peers.Counters
+	stats.Refused.Peers, stats.Refused.PeerNIDs = control.RefusedPeers, control.RefusedNIDs
+	stats.PeersExpired, stats.ProbesDelayed = control.Expired, control.ProbesDelayed
+	stats.Peers, stats.Buffers = n.selector.Len(), n.portals.Len()
+	if r := n.router.Load(); r != nil {
+		for class, count := range n.config.RouterBuffers.counts() {
+			out, most := r.Usage(class)
+			stats.RouterPools[class] = RouterPool{router.Sizes[class], count, max(out-cached[class], 0), most}
 		}
 	}
-	if pool, b := n.router.pool, n.config.RouterBuffers; pool != nil {
-		for class, total := range [...]int{b.Tiny, b.Small, b.Large} {
-			inUse, most := pool.Usage(class)
-			s.RouterPools[class] = RouterPool{routerpool.Sizes[class], total, inUse, most}
-		}
-	}
-	return s
+	return stats
 }
 
 // ResetStats zeroes the counters of the node, its interfaces and its peers.
 func (n *Node) ResetStats() {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.stats = Stats{}
-	for _, r := range n.rails {
-		r.traffic, r.failures = Traffic{}, failureCounts{}
-	}
-	for peer := range n.sel.Peers() {
-		for _, ni := range peer.NIs() {
-			p := n.remoteOf(ni)
-			p.traffic, p.failures = Traffic{}, failureCounts{}
+	s := n.lockControl()
+	defer s.unlockAside()
+	n.counters.publish(new(Stats), func(c *atomic.Uint64, _ *uint64) { c.Store(0) })
+	n.peers.Counters, n.mostMessages = peers.Counters{}, 0
+	s.eachShard(func(sh *shard) {
+		sh.ResetCounters()
+		if sh.mostMessages = 0; sh.forwarding != nil {
+			sh.forwarding.routed = paths.Counts{}
 		}
-	}
-}
-
-func (n *Node) countSent(m *message) {
-	kind, length := m.tx.Header.Type, m.tx.Payload.Len()
-	n.stats.Sent.add(kind, length)
-	m.rail.traffic.Sent.add(kind, length)
-	m.hop.traffic.Sent.add(kind, length)
-	if m.role == roleForward {
-		n.stats.Routed.add(kind, length)
-	}
-}
-
-func (n *Node) countReceived(r *rail, hop *remote, kind wire.MsgType, length int) {
-	n.stats.Received.add(kind, length)
-	r.traffic.Received.add(kind, length)
-	hop.traffic.Received.add(kind, length)
-}
-
-// countDropped takes a nil rail or hop for one that is not known.
-func (n *Node) countDropped(r *rail, hop *remote, kind wire.MsgType, length int) {
-	n.stats.Dropped.add(kind, length)
-	if r != nil {
-		r.traffic.Dropped.add(kind, length)
-	}
-	if hop != nil {
-		hop.traffic.Dropped.add(kind, length)
-	}
-}
-
-func (n *Node) countStatus(r *rail, hop *remote, status lnd.Status) {
-	status = min(status, lnd.Unexpected)
-	n.stats.Failures[status]++
-	r.failures.add(status)
-	hop.failures.add(status)
-}
-
-func (n *Node) countFailure(m *message) {
-	n.stats.Errors++
-	if m.resent {
-		n.stats.FailedResends++
-	}
-	if !m.arrived {
-		n.countDropped(m.rail, m.hop, m.tx.Header.Type, m.tx.Payload.Len())
+	})
+	for peer := range n.selector.Peers() {
+		for _, ni := range peer.NIs() {
+			p := peers.RemoteOf(ni)
+			s.hold(shardOf(p))
+			p.Counters = paths.Counters{}
+		}
+		s.yield()
 	}
 }

@@ -5,7 +5,9 @@ import (
 
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/selector"
-	"github.com/lnetgo/lnetgo/transport/internal/credit"
+	"github.com/lnetgo/lnetgo/transport/internal/paths"
+	"github.com/lnetgo/lnetgo/transport/internal/peers"
+	"github.com/lnetgo/lnetgo/transport/internal/wheel"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -35,6 +37,8 @@ type InterfaceStatus struct {
 	Device   string
 	NUMANode int
 	LinkDown bool
+	// Verbs says what carries an o2ib NI; see lnd.Info.
+	Verbs string
 	// Shared reports that another LNet on this host owns the NID.
 	Shared      bool
 	PeerCredits int
@@ -70,23 +74,20 @@ type RouteStatus struct {
 func (n *Node) Interfaces() []InterfaceStatus {
 	var all []InterfaceStatus
 	var backends []lnd.NI
-	n.mu.Lock()
-	for _, local := range n.sel.Locals() {
-		r := railOf(local)
-		s := InterfaceStatus{
-			NIStatus: cellStatus(&local.Cell, &r.gate, r.traffic, r.failures),
-			Device:   r.info.Device, NUMANode: r.info.NUMANode, LinkDown: r.linkDown,
-			Shared: r.info.Shared, PeerCredits: r.spec.PeerCredits,
+	s := n.lockControl()
+	for _, local := range n.selector.Locals() {
+		r := peers.RailOf(local)
+		counters, load := s.useOf(r)
+		ni := InterfaceStatus{
+			NIStatus: n.statusOf(&local.Cell, &counters, r.Probes()),
+			Device:   r.Info.Device, NUMANode: r.Info.NUMANode, LinkDown: r.LinkDown(),
+			Verbs: r.Info.Verbs, Shared: r.Info.Shared, PeerCredits: r.PeerCredits,
 		}
-		s.Up = r.status() == wire.StatusUp
-		for key, w := range n.watched {
-			if key.rail == r && s.Health < selector.MaxHealth {
-				n.addProbes(&s.NIStatus, w)
-			}
-		}
-		all, backends = append(all, s), append(backends, r.ni)
+		ni.Up = r.Status() == wire.StatusUp
+		ni.Credits, ni.FreeCredits, ni.FewestCredits = r.Credits(), r.Credits()-load, r.FewestCredits()
+		all, backends = append(all, ni), append(backends, r.NI)
 	}
-	n.mu.Unlock()
+	s.unlockAside()
 	for i, ni := range backends {
 		if counting, ok := ni.(lnd.Counting); ok {
 			all[i].Counters = counting.Counters()
@@ -95,10 +96,17 @@ func (n *Node) Interfaces() []InterfaceStatus {
 	return all
 }
 
+// useOf adds up the shards' counters for a rail, and their attempts that hold or wait
+// for its credits.
+func (s *section) useOf(r *peers.Rail) (total paths.Counters, load int) {
+	s.eachShard(func(sh *shard) { load += sh.AddUse(&r.Rail, &total) })
+	return total, load
+}
+
 // Peers returns the state of every known peer, in the order of their primary NIDs.
 func (n *Node) Peers() []PeerStatus {
 	var all []PeerStatus
-	for peer := range n.sel.Peers() {
+	for peer := range n.selector.Peers() {
 		all = append(all, n.peerStatus(peer))
 	}
 	return all
@@ -107,7 +115,7 @@ func (n *Node) Peers() []PeerStatus {
 // Peer returns the state of the peer that has that NID. The PID matters only if
 // it is user-flagged.
 func (n *Node) Peer(id wire.ProcessID) (PeerStatus, bool) {
-	cell := n.sel.Lookup(id)
+	cell := n.selector.Lookup(id)
 	if cell == nil {
 		return PeerStatus{}, false
 	}
@@ -115,59 +123,48 @@ func (n *Node) Peer(id wire.ProcessID) (PeerStatus, bool) {
 }
 
 func (n *Node) peerStatus(peer *selector.Peer) PeerStatus {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	s := PeerStatus{ID: peer.NIs()[0].ID(), MultiRail: peer.MultiRail(), Static: peer.Static()}
+	s := n.lockControl()
+	defer s.unlockAside()
+	status := PeerStatus{ID: peer.NIs()[0].ID(), MultiRail: peer.MultiRail(), Static: peer.Static()}
 	for _, cell := range peer.NIs() {
-		p := n.remoteOf(cell)
-		s.Discovered = s.Discovered || p.known != nil && p.known.discovered
-		ni := PeerNIStatus{NIStatus: cellStatus(&cell.Cell, &p.gate, p.traffic, p.failures)}
-		if pin := cell.Pin(); pin != nil {
-			ni.Preferred = pin.NID()
+		p := peers.RemoteOf(cell)
+		s.hold(shardOf(p))
+		status.Discovered = status.Discovered || p.State() != peers.Undiscovered
+		ni := PeerNIStatus{NIStatus: n.statusOf(&cell.Cell, &p.Counters, p.Probes())}
+		ni.Credits, ni.FreeCredits, ni.FewestCredits = p.Credits()
+		if preferred := cell.Pin(); preferred != nil {
+			ni.Preferred = preferred.NID()
 		}
-		for _, r := range n.rails {
-			if w := n.watched[pathKey{r, p}]; w != nil {
-				n.addProbes(&ni.NIStatus, w)
-			}
-			if n.sel.Suspect(r.cell, cell) {
-				ni.SilentFrom = append(ni.SilentFrom, r.spec.NID)
+		for _, r := range n.peers.Rails() {
+			if n.selector.Suspect(r.Cell, cell) {
+				ni.SilentFrom = append(ni.SilentFrom, r.NID)
 			}
 		}
-		s.NIs = append(s.NIs, ni)
+		status.NIs = append(status.NIs, ni)
 	}
-	return s
+	return status
 }
 
-func cellStatus(cell *selector.Cell, gate *credit.Gate[message], traffic Traffic, failures failureCounts) NIStatus {
+func (n *Node) statusOf(cell *selector.Cell, counters *paths.Counters, probes peers.Probes) NIStatus {
 	orNone := func(priority int, set bool) int {
 		if !set {
 			return -1
 		}
 		return priority
 	}
-	return NIStatus{
-		NID: cell.NID(), Up: !cell.Down(), Health: cell.Health(),
+	status := NIStatus{
+		NID: cell.NID(), Up: !cell.Down(), Health: cell.Health(), Probes: probes.Count,
 		Priority: orNone(cell.Priority()), NetPriority: orNone(cell.NetPriority()),
-		Credits: gate.Total(), FreeCredits: gate.Balance(), FewestCredits: gate.Lowest(),
-		Traffic: traffic, Failures: failures.read(),
 	}
-}
-
-func (n *Node) addProbes(s *NIStatus, w *watch) {
-	s.Probes += w.probes
-	if at := n.clock.born.Add(max(w.probeAt, n.clock.now)); s.NextProbe.IsZero() || at.Before(s.NextProbe) {
-		s.NextProbe = at
+	status.Traffic, status.Failures = readCounters(counters)
+	if probes.Next != wheel.Never {
+		status.NextProbe = n.clock.born.Add(max(probes.Next, n.clock.lastTick()))
 	}
+	return status
 }
 
 // Routes returns the state of the routes, in the order of their adding.
 func (n *Node) Routes() []RouteStatus {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	var all []RouteStatus
-	for _, route := range n.sel.Routes() {
-		spec := route.Spec()
-		all = append(all, RouteStatus{spec, n.gateways[spec.Gateway].trouble[route]})
-	}
-	return all
+	defer n.lockControl().unlockAside()
+	return convert(n.selector.Routes(), func(r *selector.Route) RouteStatus { return RouteStatus{Route(r.Spec()), n.peers.Trouble(r)} })
 }

@@ -3,7 +3,6 @@ package loopback
 
 import (
 	"net/netip"
-	"slices"
 	"sync"
 
 	"github.com/lnetgo/lnetgo/lnd"
@@ -18,7 +17,7 @@ type NI struct {
 	mu         sync.Mutex
 	queue      lnd.Queue
 	delivering bool
-	held       []*arrival // handed up and not yet answered
+	held       map[uint64]*arrival // by Tx.ID, those that are handed up and not yet answered
 }
 
 // New returns a loopback interface that reports to h.
@@ -39,30 +38,48 @@ func (ni *NI) Send(tx *lnd.Tx) {
 }
 
 func (ni *NI) deliver() {
-	for {
-		ni.mu.Lock()
-		tx := ni.queue.Pop()
-		if tx == nil {
-			ni.delivering = false
-			ni.mu.Unlock()
-			return
+	finished := false
+	defer func() {
+		if !finished { // a callback has ended this goroutine, as t.Fatal does
+			ni.running.Go(ni.deliver)
 		}
-		a := &arrival{ni: ni, header: tx.Header, tx: tx}
-		ni.held = append(ni.held, a)
-		ni.mu.Unlock()
+	}()
+	for a := ni.next(); a != nil; a = ni.next() {
 		ni.handler.Arrived(a)
 	}
+	finished = true
 }
 
-// Abort implements lnd.NI. Only a message that a lazy portal holds can be late.
+func (ni *NI) next() *arrival {
+	ni.mu.Lock()
+	defer ni.mu.Unlock()
+	tx := ni.queue.Pop()
+	if ni.delivering = tx != nil; tx == nil {
+		return nil
+	}
+	if ni.held == nil {
+		ni.held = make(map[uint64]*arrival)
+	}
+	a := &arrival{ni: ni, header: tx.Header, id: tx.ID, tx: tx}
+	ni.held[a.id] = a
+	return a
+}
+
+// Abort implements lnd.NI. A PUT that is aborted before it is accepted is never stored,
+// but a GET is served as soon as its header has been handed up.
 func (ni *NI) Abort(_ wire.ProcessID, id uint64) {
 	ni.mu.Lock()
 	defer ni.mu.Unlock()
-	for _, a := range ni.held {
-		if tx := a.tx; tx != nil && tx.ID == id {
-			a.tx = nil
-			ni.running.Go(func() { ni.handler.Sent(tx, lnd.Result{Status: lnd.Canceled}) })
-		}
+	var tx *lnd.Tx
+	result := lnd.Result{Status: lnd.Canceled}
+	if a := ni.held[id]; a != nil {
+		tx, a.tx = a.tx, nil
+		result.MayHaveArrived = a.header.Type != wire.Put
+	} else {
+		tx = ni.queue.Remove(id)
+	}
+	if tx != nil {
+		ni.running.Go(func() { ni.handler.Sent(tx, result) })
 	}
 }
 
@@ -81,6 +98,7 @@ func (ni *NI) Close() error {
 type arrival struct {
 	ni     *NI
 	header wire.Header
+	id     uint64
 	tx     *lnd.Tx // nil once aborted
 }
 
@@ -100,8 +118,8 @@ func (a *arrival) Accept(id uint64, dst lnd.Buffer) {
 		return
 	}
 	lnd.Copy(dst, tx.Payload)
+	defer a.ni.handler.Received(id, lnd.Result{})
 	a.ni.handler.Sent(tx, lnd.Result{})
-	a.ni.handler.Received(id, lnd.Result{})
 }
 
 func (a *arrival) Drop() {
@@ -113,6 +131,6 @@ func (a *arrival) Drop() {
 func (a *arrival) claim() *lnd.Tx {
 	a.ni.mu.Lock()
 	defer a.ni.mu.Unlock()
-	a.ni.held = slices.DeleteFunc(a.ni.held, func(other *arrival) bool { return other == a })
+	delete(a.ni.held, a.id)
 	return a.tx
 }

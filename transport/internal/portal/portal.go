@@ -1,33 +1,56 @@
-// Package portal matches incoming PUTs and GETs to posted buffers, by the rules
-// of kernel LNet. It holds no data and takes no lock.
+// Package portal matches incoming PUTs and GETs to attached buffers by the rules of
+// kernel LNet, holds the PUTs that wait on lazy portals, and queues each buffer's
+// events. It touches no payload, reads no clock and calls no handler.
+//
+// Everything is safe for concurrent use. Each portal has a lock for its waiting PUTs
+// and its buffers with ignore bits. The other buffers are hashed over a number of
+// stripes, each with a lock that may be taken under a portal's.
 package portal
 
 import (
-	"github.com/lnetgo/lnetgo/transport/internal/list"
+	"sync/atomic"
+	"time"
+
+	"github.com/lnetgo/lnetgo/internal/list"
+	"github.com/lnetgo/lnetgo/internal/share"
+	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/transport/internal/slots"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// Entry is a match entry with the accounting of its memory descriptor. T is the
-// owner's own record.
-type Entry[T any] struct {
-	Owner *T
+// MaxStripes is the most stripes that a Table has.
+const MaxStripes = slots.MaxShards - wire.MaxPortals
 
+// Spec is a match entry and its memory descriptor.
+type Spec struct {
+	Portal                uint32
 	From                  wire.ProcessID // a zero NID or PID matches any
 	MatchBits, IgnoreBits uint64
-	Put, Get              bool
-	ManageRemote          bool
-	Truncate              bool
-	Length                int
+	Data                  lnd.Buffer
 	MaxSize               int // zero for none
 	Threshold             int // negative for unlimited
 
-	offset int
-	link   list.Link[Entry[T]]
+	Put, Get, ManageRemote, Truncate, Retain bool
+	// The rest is for the caller. A buffer whose Handler is nil queues no events.
+	NoAck, Contiguous bool
+	Handler, Tag      any
 }
 
-// Exhausted reports that the entry can take no more messages.
-func (e *Entry[T]) Exhausted() bool {
-	return e.Threshold == 0 || e.MaxSize > 0 && e.offset+e.MaxSize > e.Length
+// Buffer is a Spec in use. It lives until its last event has been delivered, and its
+// Spec, but for Threshold, may be read by whoever has a Message that is bound to it.
+type Buffer struct {
+	Spec
+	ID uint64
+	// Returned is for the caller to set when the last event reaches the handler.
+	Returned atomic.Bool
+
+	detached   bool // it matches no more
+	delivering bool
+	bucket     *bucket
+	link       list.Link[Buffer]
+	offset     int
+	transfers  list.List[Message]
+	backlog    *backlog
 }
 
 // Sender knows the NIDs of the peer that sent a message.
@@ -35,115 +58,236 @@ type Sender interface {
 	Owns(wire.NID) bool
 }
 
-// Outcome is the result of a search.
+// Outcome is what became of a message.
 type Outcome uint8
 
 // The outcomes.
 const (
-	None    Outcome = iota // no entry fits; a lazy portal may hold the message
-	Matched                // the entry has taken the message
-	Refused                // an entry fits but has no room, which ends the search
+	NoMatch  Outcome = iota // no buffer fits
+	TooLong                 // a buffer fits but has no room, which ends the search
+	LazyFull                // it would wait on a lazy portal, but a limit is reached
+	Waiting                 // it waits on a lazy portal
+	Deferred                // it is bound, but must not be transferred until Delivered resumes it
+	Matched                 // it is bound: transfer it, and then call Finish
 )
 
-// Match is the part of an entry that a message takes.
-type Match[T any] struct {
-	Entry          *Entry[T]
-	Offset, Length int
+// Config describes a Table.
+type Config struct {
+	// Stripes is from 1 to MaxStripes.
+	Stripes int
+	// LazyMessages and LazyBytes bound the PUTs that wait on lazy portals.
+	LazyMessages int
+	LazyBytes    int64
 }
 
-// Portal holds the entries of one portal. The zero value is empty.
-type Portal[T any] struct {
-	loose list.List[Entry[T]]            // those with ignore bits, which are tried first
-	exact map[uint64]list.List[Entry[T]] // the others, by match bits
+// Table is the portals of one node.
+type Table struct {
+	portals [wire.MaxPortals]atomic.Pointer[portal]
+	stripes []atomic.Pointer[bucket]
+	closed  atomic.Bool
+	lazy    [2]share.Pool // messages and bytes
 }
 
-// Add puts e behind the entries like it, or before them.
-func (p *Portal[T]) Add(e *Entry[T], before bool) {
-	entries := p.listOf(e)
-	if before {
-		entries.PushFront(&e.link, e)
-	} else {
-		entries.PushBack(&e.link, e)
+type portal struct {
+	bucket
+	loose atomic.Int32 // buffers in bucket.loose
+	lazy  atomic.Pointer[Filter]
+
+	waiting  list.List[Message]
+	arrivals uint64 // numbers the waiting PUTs
+	served   uint64 // the number of the last that found a buffer
+	servedAt time.Duration
+}
+
+// New returns a table with no buffer.
+func New(c Config) *Table {
+	t := &Table{stripes: make([]atomic.Pointer[bucket], c.Stripes)}
+	t.lazy[0].Init(share.Rules{Limit: int64(c.LazyMessages)})
+	t.lazy[1].Init(share.Rules{Limit: c.LazyBytes})
+	return t
+}
+
+func (t *Table) stripeNumber(index uint32, bits uint64) int {
+	const golden = 0x9e3779b97f4a7c15
+	return int(((bits + uint64(index)<<32) * golden >> 32) * uint64(len(t.stripes)) >> 32)
+}
+
+func (t *Table) stripeOf(index uint32, bits uint64) *atomic.Pointer[bucket] {
+	return &t.stripes[t.stripeNumber(index, bits)]
+}
+
+func (t *Table) openPortal(index uint32) *portal {
+	if t.portals[index].Load() == nil {
+		t.portals[index].CompareAndSwap(nil, &portal{bucket: bucket{serial: slots.Serial{Shard: uint8(index)}}})
 	}
-	p.store(e, entries)
+	return t.portals[index].Load()
 }
 
-// Remove takes out e, which must be in p.
-func (p *Portal[T]) Remove(e *Entry[T]) {
-	entries := p.listOf(e)
-	entries.Remove(&e.link)
-	p.store(e, entries)
-}
-
-func (p *Portal[T]) listOf(e *Entry[T]) list.List[Entry[T]] {
-	if e.IgnoreBits != 0 {
-		return p.loose
+func (t *Table) openStripe(number int) *bucket {
+	if t.stripes[number].Load() == nil {
+		t.stripes[number].CompareAndSwap(nil, &bucket{serial: slots.Serial{Shard: uint8(wire.MaxPortals + number)}})
 	}
-	return p.exact[e.MatchBits]
+	return t.stripes[number].Load()
 }
 
-func (p *Portal[T]) store(e *Entry[T], entries list.List[Entry[T]]) {
-	switch {
-	case e.IgnoreBits != 0:
-		p.loose = entries
-	case entries.Len() == 0:
-		delete(p.exact, e.MatchBits)
-	default:
-		if p.exact == nil {
-			p.exact = make(map[uint64]list.List[Entry[T]])
-		}
-		p.exact[e.MatchBits] = entries
+// bucketAt returns the bucket with that number, or nil. The portals come first.
+func (t *Table) bucketAt(number int) *bucket {
+	if stripe := number - wire.MaxPortals; stripe >= len(t.stripes) {
+		return nil
+	} else if stripe >= 0 {
+		return t.stripes[stripe].Load()
 	}
-}
-
-// Match finds the first entry that fits a PUT or GET, and charges it.
-func (p *Portal[T]) Match(h *wire.Header, sender Sender) (Match[T], Outcome) {
-	e := firstFit(p.loose.Front(), h, sender)
-	if e == nil {
-		entries := p.exact[h.MatchBits]
-		if e = firstFit(entries.Front(), h, sender); e == nil {
-			return Match[T]{}, None
-		}
-	}
-	return e.take(h)
-}
-
-func firstFit[T any](link *list.Link[Entry[T]], h *wire.Header, sender Sender) *Entry[T] {
-	for ; link != nil; link = link.Next() {
-		if e := link.Owner(); e.fits(h, sender) {
-			return e
-		}
+	if p := t.portals[number].Load(); p != nil {
+		return &p.bucket
 	}
 	return nil
 }
 
-func (e *Entry[T]) fits(h *wire.Header, sender Sender) bool {
-	return (e.MatchBits^h.MatchBits)&^e.IgnoreBits == 0 &&
-		(h.Type == wire.Put && e.Put || h.Type == wire.Get && e.Get) &&
-		!e.Exhausted() &&
-		(e.From.PID == 0 || e.From.PID == h.SrcPID) &&
-		(e.From.NID == wire.NID{} || e.From.NID == h.Src || sender.Owns(e.From.NID))
+// Attach adds a buffer behind those like it, or before them, and offers it to the PUTs
+// that wait. It returns those whose wait has ended, or an id of zero after Close.
+func (t *Table) Attach(spec *Spec, before bool, now time.Duration) (id uint64, resolved []Resolved) {
+	p := t.openPortal(spec.Portal)
+	k := &p.bucket
+	if spec.IgnoreBits == 0 {
+		k = t.openStripe(t.stripeNumber(spec.Portal, spec.MatchBits))
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		if p.lazy.Load() == nil { // a PUT that waits from now on will have looked here
+			id, _ = t.add(k, spec, before)
+			return id, nil
+		}
+		k.mu.Unlock()
+		p.mu.Lock()
+		k.mu.Lock()
+	} else {
+		p.mu.Lock()
+	}
+	defer p.mu.Unlock()
+	id, b := t.add(k, spec, before)
+	if b == nil {
+		return 0, nil
+	}
+	return id, t.offer(p, b, now)
 }
 
-func (e *Entry[T]) take(h *wire.Header) (Match[T], Outcome) {
-	offset, length := e.offset, int(h.PayloadLength)
-	if h.Type == wire.Get {
-		length = int(h.Length)
+func (t *Table) add(k *bucket, spec *Spec, before bool) (uint64, *Buffer) {
+	if t.closed.Load() {
+		return 0, nil
 	}
-	if e.ManageRemote {
-		offset = int(h.Offset)
+	b, id := k.buffers.New(&k.serial)
+	b.Spec, b.ID, b.bucket = *spec, id, k
+	k.link(b, before)
+	if b.IgnoreBits != 0 {
+		t.portals[b.Portal].Load().loose.Add(1)
 	}
-	room := min(e.Length-offset, wire.MTU)
-	if e.MaxSize > 0 {
-		room = min(room, e.MaxSize)
+	return id, b
+}
+
+func (t *Table) detach(b *Buffer) {
+	if b.detached {
+		return
 	}
-	if room < 0 || length > room && !e.Truncate {
-		return Match[T]{}, Refused
+	b.detached = true
+	b.bucket.unlink(b)
+	if b.IgnoreBits != 0 {
+		t.portals[b.Portal].Load().loose.Add(-1)
 	}
-	length = min(length, room)
-	e.offset = offset + length
-	if e.Threshold > 0 {
-		e.Threshold--
+}
+
+// Match finds the first buffer that fits a PUT or GET. Those with ignore bits are tried
+// first. The header's portal must be below wire.MaxPortals.
+func (t *Table) Match(m *Message, now time.Duration) Outcome {
+	p := t.portals[m.Header.Portal].Load()
+	if p == nil {
+		return NoMatch
 	}
-	return Match[T]{e, offset, length}, Matched
+	if p.loose.Load() == 0 {
+		if outcome := t.matchExact(m); outcome != NoMatch || p.lazy.Load() == nil {
+			return outcome
+		}
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if outcome := t.matchAny(p, m); outcome != NoMatch {
+		return outcome
+	}
+	return t.wait(p, m, now)
+}
+
+// matchAny needs the portal's lock.
+func (t *Table) matchAny(p *portal, m *Message) Outcome {
+	if outcome := t.matchIn(p.bucket.loose, m); outcome != NoMatch {
+		return outcome
+	}
+	return t.matchExact(m)
+}
+
+// Unlink detaches a buffer. If it has transfers, it returns their Message.ID, for the
+// caller to cut short. Otherwise it binds last, which stands for the unlink event, and
+// the caller must Finish that. It finds no buffer whose last event is due already.
+func (t *Table) Unlink(id uint64, last *Message) (transfers []uint64, found bool) {
+	k := t.bucketAt(slots.ShardOf(id))
+	if k == nil {
+		return nil, false
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	b := k.buffers.Find(id)
+	if b == nil || b.detached && (b.transfers.Len() == 0 || b.transfers.Front().Owner().unlinks) {
+		return nil, false
+	}
+	t.detach(b)
+	for m := range b.transfers.All() {
+		transfers = append(transfers, m.ID)
+	}
+	if len(transfers) == 0 {
+		last.Buffer, last.unlinks = b, true
+		last.become(Transferring, &b.transfers)
+	}
+	return transfers, true
+}
+
+// Visit calls f for every buffer, under its lock.
+func (t *Table) Visit(f func(*Buffer)) {
+	t.eachBucket(func(k *bucket) {
+		for b := range k.buffers.All() {
+			f(b)
+		}
+	})
+}
+
+func (t *Table) eachBucket(f func(*bucket)) {
+	for number := range wire.MaxPortals + len(t.stripes) {
+		if k := t.bucketAt(number); k != nil {
+			k.mu.Lock()
+			f(k)
+			k.mu.Unlock()
+		}
+	}
+}
+
+// Len returns the number of buffers.
+func (t *Table) Len() (buffers int) {
+	t.eachBucket(func(k *bucket) { buffers += k.buffers.Len() })
+	return buffers
+}
+
+// Trim gives up the memory of a burst.
+func (t *Table) Trim() { t.eachBucket(func(k *bucket) { k.buffers.Trim() }) }
+
+// Close makes Attach fail and stops all waiting. It returns the buffers that are still
+// attached, for the caller to unlink, and the PUTs that waited.
+func (t *Table) Close() (attached []uint64, dropped []Resolved) {
+	t.closed.Store(true)
+	for index := range uint32(wire.MaxPortals) {
+		if t.portals[index].Load() != nil {
+			dropped = append(dropped, t.SetLazy(index, nil)...)
+		}
+	}
+	t.Visit(func(b *Buffer) {
+		if !b.detached {
+			attached = append(attached, b.ID)
+		}
+	})
+	return attached, dropped
 }

@@ -5,23 +5,37 @@ import (
 	"testing"
 )
 
-func TestIDsAreNeverReused(t *testing.T) {
+func TestStaleIDsFindNothing(t *testing.T) {
 	var serial Serial
 	var table Table[int]
 	first, stale := table.New(&serial)
-	*first = 7
 	table.Free(stale)
 	second, id := table.New(&serial)
-	if second != first || *second != 0 || id == stale {
-		t.Fatalf("the object is not reused, not zero (%d), or has its old id", *second)
+	if second != first || id == stale {
+		t.Fatal("the object is not reused, or has its old id")
 	}
-	alias := serial.Alias(id)
-	if table.Find(id) != second || table.At(alias) != second {
+	if table.Find(id) != second {
 		t.Error("the object is not found")
 	}
-	for _, wrong := range []uint64{0, stale, alias, id + 1, ^uint64(0)} {
+	for _, wrong := range []uint64{0, stale, serial.Next(), id + 1, ^uint64(0)} {
 		if table.Find(wrong) != nil {
 			t.Errorf("%#x finds something", wrong)
+		}
+	}
+}
+
+func TestGenerationsWrap(t *testing.T) {
+	serial := Serial{Shard: 200, Generation: 1<<32 - 3}
+	var table Table[int]
+	seen := map[uint64]bool{}
+	for range 6 {
+		object, id := table.New(&serial)
+		if seen[id] || table.Find(id) != object || ShardOf(id) != 200 {
+			t.Fatalf("id %#x is not new, not found, or of another shard", id)
+		}
+		seen[id] = true
+		if table.Free(id); table.Find(id) != nil {
+			t.Fatalf("id %#x is found after Free", id)
 		}
 	}
 }

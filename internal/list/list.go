@@ -2,6 +2,8 @@
 // that queueing allocates nothing.
 package list
 
+import "iter"
+
 // Link is an element's place in at most one list.
 type Link[T any] struct {
 	prev, next *Link[T]
@@ -31,27 +33,46 @@ func (q *List[T]) Len() int { return q.length }
 // Front returns the first link, or nil.
 func (q *List[T]) Front() *Link[T] { return q.head }
 
+// Back returns the last link, or nil.
+func (q *List[T]) Back() *Link[T] { return q.tail }
+
+// All visits the elements in order. The loop may remove the element that it is at.
+func (q *List[T]) All() iter.Seq[*T] {
+	return func(yield func(*T) bool) {
+		for l := q.head; l != nil; {
+			owner := l.owner
+			if l = l.next; !yield(owner) {
+				return
+			}
+		}
+	}
+}
+
 // PushBack adds owner at the back, by its link l.
-func (q *List[T]) PushBack(l *Link[T], owner *T) { q.insert(l, owner, q.tail, nil) }
-
-// PushFront adds owner at the front, by its link l.
-func (q *List[T]) PushFront(l *Link[T], owner *T) { q.insert(l, owner, nil, q.head) }
-
-func (q *List[T]) insert(l *Link[T], owner *T, prev, next *Link[T]) {
+func (q *List[T]) PushBack(l *Link[T], owner *T) {
 	if l.owner != nil {
 		panic("list: the element is in a list already")
 	}
-	*l = Link[T]{prev, next, owner}
-	if prev == nil {
+	if l.owner, l.prev = owner, q.tail; l.prev == nil {
 		q.head = l
 	} else {
-		prev.next = l
+		l.prev.next = l
 	}
-	if next == nil {
+	q.tail = l
+	q.length++
+}
+
+// PushFront adds owner at the front, by its link l.
+func (q *List[T]) PushFront(l *Link[T], owner *T) {
+	if l.owner != nil {
+		panic("list: the element is in a list already")
+	}
+	if l.owner, l.next = owner, q.head; l.next == nil {
 		q.tail = l
 	} else {
-		next.prev = l
+		l.next.prev = l
 	}
+	q.head = l
 	q.length++
 }
 

@@ -1,7 +1,0 @@
-//go:build !linux
-
-package offheap
-
-func mapHuge(int) []byte { return nil }
-
-func advise([]byte) {}
