@@ -20,10 +20,10 @@ func TestBadConnReq(t *testing.T) {
 		counter string
 	}{
 		"Magic":       {nil, 0, o2ibwire.RejectFatal, bad},
-		"Version":     {nil, 5, o2ibwire.RejectIncompatible, bad},
+		"Version":     {nil, 5, o2ibwire.RejectFatal, bad},
 		"Length":      {nil, 9, o2ibwire.RejectFatal, bad},
 		"Checksum":    {nil, 12, o2ibwire.RejectFatal, bad},
-		"OldVersion":  {func(m *o2ibwire.Msg) { m.Version = o2ibwire.Version1 }, 0, o2ibwire.RejectIncompatible, bad},
+		"OldVersion":  {func(m *o2ibwire.Msg) { m.Version = o2ibwire.Version1 }, 0, o2ibwire.RejectFatal, bad},
 		"Type":        {func(m *o2ibwire.Msg) { m.Type = o2ibwire.ConnAck }, 0, o2ibwire.RejectFatal, bad},
 		"Destination": {func(m *o2ibwire.Msg) { m.Dst.NID = nidC }, 0, o2ibwire.RejectFatal, bad},
 		"OtherNet":    {func(m *o2ibwire.Msg) { m.Src.NID = wire.MustParseNID("10.0.0.2@tcp") }, 0, o2ibwire.RejectFatal, bad},

@@ -29,6 +29,7 @@ const (
 type conn struct {
 	// These do not change once it is attached.
 	ni      *ni
+	adapter *adapter
 	peer    *peer
 	remote  o2ibwire.Endpoint
 	from    netip.Addr // of an accepted connection
@@ -48,14 +49,17 @@ type conn struct {
 	outdated atomic.Bool             // its epoch has ended
 
 	mu      sync.Mutex
-	corked  bool // its goroutine is in a batch, and will post afterwards
 	closed  bool // nothing but unanswered headers is left
 	credits credits
 	sends   sendQueue
 	recvs   recvQueue
 	clock   watchdog
 	in, out o2ibwire.Msg
-	events  []event // callbacks to make
+
+	events     []event     // callbacks to make
+	delivering *delivery   // not nil while the poller makes callbacks; it posts afterwards
+	backlogged bool        // a replaced poller is still in a callback
+	backlog    []*transfer // arrivals that wait for it
 
 	queue     lnd.Queue     // messages that wait for a credit
 	answers   transferQueue // refusals to send and windows to close
@@ -67,28 +71,28 @@ type conn struct {
 	sinks     borrower
 }
 
-// credits is the flow control of one connection. Of our receive buffers, depth
-// take the peer's requests and depth take the answers to ours.
-type credits struct {
-	ours     int // requests that we may send
-	reserved int // answers that we have room for
-	theirs   int // requests that the peer may send
-	owed     int // credits to hand back with the next message
+// bufferCounts returns how many message buffers a connection of that depth has.
+func bufferCounts(depth int) (recvs, sends int) { return 2*depth + noopBuffers, 2 * depth }
+
+func bufferBytes(depth int) int {
+	recvs, sends := bufferCounts(depth)
+	return (recvs + sends) * bufferSize
 }
 
 // prepare makes the queues and posts the receive buffers, for at most that depth.
 func (c *conn) prepare(ctx context.Context, depth int) error {
-	n, device := c.ni, c.id.Device()
+	n, a, device := c.ni, c.adapter, c.id.Device()
 	info := device.Info()
-	if device != n.device {
-		return fmt.Errorf("the path to %s leads through %s, and %s is on %s", c.id.RemoteAddr().Addr(), info.Name, n.local.NID, n.device.Info().Name)
+	if device != a.device {
+		n.suspectMove()
+		return fmt.Errorf("the path to %s leads through %s, and %s is on %s", c.id.RemoteAddr().Addr(), info.Name, n.local.NID, a.device.Info().Name)
 	}
-	recvs, slots := 2*depth+noopBuffers, 2*depth
+	recvs, slots := bufferCounts(depth)
 	config := verbs.QPConfig{Sends: min(8*max(depth, kernelDepth), info.MaxSends, info.MaxCQ-recvs), Recvs: recvs, Inline: min(inlineSize, info.MaxInline)}
 	vector := int(n.vectors.Add(1)-1) % info.Vectors
 	err := n.withMemory(ctx, func() (err error) {
 		if c.buffers == nil {
-			if c.buffers, err = n.account.Allocate((recvs + slots) * bufferSize); err != nil {
+			if c.buffers, err = a.account.Allocate(bufferBytes(depth)); err != nil {
 				return err
 			}
 		}
@@ -105,7 +109,7 @@ func (c *conn) prepare(ctx context.Context, depth int) error {
 		return err
 	}
 	c.inline = config.Inline
-	c.sources.pool, c.sinks.pool = n.sources, n.sinks
+	c.sources.pool, c.sinks.pool = a.sources, a.sinks
 	c.sends = sendQueue{work: make([]work, config.Sends), slots: c.buffers.Bytes[recvs*bufferSize:], freeSlots: slots}
 	c.recvs.posted = make([]bool, recvs)
 	for i := range recvs {
@@ -114,10 +118,14 @@ func (c *conn) prepare(ctx context.Context, depth int) error {
 	return c.postRecvs()
 }
 
-// establish adopts what the handshake has settled.
-func (c *conn) establish(remote o2ibwire.Endpoint, depth int) {
-	c.remote, c.depth = remote, depth
-	c.credits = credits{ours: depth, reserved: depth, theirs: depth}
+// establish adopts what the handshake has settled. With shallow, the depth may be
+// less than the peer's own.
+func (c *conn) establish(remote o2ibwire.Endpoint, agreed o2ibwire.ConnParams, shallow bool) {
+	c.remote, c.depth = remote, int(agreed.QueueDepth)
+	c.credits = credits{ours: c.depth, reserved: c.depth, theirs: c.depth}
+	if shallow && isOldRelease(agreed.MaxFrags) && c.depth > 2*keptCredits {
+		c.credits.kept = keptCredits
+	}
 	c.out.Src, c.out.Dst = c.ni.local, remote
 }
 
@@ -125,7 +133,7 @@ func (c *conn) establish(remote o2ibwire.Endpoint, depth int) {
 func (c *conn) close() {
 	_ = c.id.Close()
 	c.freeQueues()
-	c.ni.discharge(c)
+	c.ni.uncount(c)
 }
 
 func (c *conn) freeQueues() {
@@ -167,11 +175,21 @@ func (c *conn) hasEnded() bool {
 	return c.hasFailed()
 }
 
+// watchPoller makes sure that a blocked callback does not hold up the teardown.
+func (c *conn) watchPoller() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.delivering != nil {
+		c.runClock()
+	}
+}
+
 // watch waits for the connection manager to report the end, as it does at the
 // latest when the connection is closed.
 func (c *conn) watch() {
 	<-c.id.Done()
 	c.hasEnded()
+	c.watchPoller()
 }
 
 // violated ends the connection to a peer that has broken the protocol.
@@ -183,8 +201,10 @@ func (c *conn) violated(format string, args ...any) {
 
 // unlock posts whatever the holder of mu has made possible, and releases it.
 func (c *conn) unlock() {
-	if !c.corked {
+	if c.delivering == nil {
 		c.post()
+	} else if !c.clock.running {
+		c.runClock() // The timer notices if the callback blocks.
 	}
 	wake := len(c.events) > 0
 	c.mu.Unlock()

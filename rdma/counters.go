@@ -12,18 +12,18 @@ type counters struct {
 	refusedNotAllowed, refusedAddress, refusedPort, refusedBadRequest atomic.Uint64
 	refusedDepth                                                      atomic.Uint64
 
-	protocolErrors, timeouts  atomic.Uint64
-	bouncedBytes, bounceWaits atomic.Uint64
+	protocolErrors, timeouts, deviceChanges, blockedHandlers atomic.Uint64
+	bouncedBytes, bounceWaits                                atomic.Uint64
 }
 
 func (n *ni) Counters() map[string]uint64 {
-	n.mu.RLock()
-	defer n.mu.RUnlock()
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	c := &n.counters
 	return map[string]uint64{
 		"connections":      uint64(n.conns),
 		"handshakes":       uint64(len(n.handshakes)),
-		"registered_bytes": uint64(n.account.Used()),
+		"registered_bytes": uint64(n.adapter.Load().account.Used()),
 		"queue_depth":      c.queueDepth.Load(),
 
 		"dials_total":               c.dials.Load(),
@@ -42,9 +42,11 @@ func (n *ni) Counters() map[string]uint64 {
 		"refused_queue_depth_total":           c.refusedDepth.Load(),
 		"refused_bad_request_total":           c.refusedBadRequest.Load(),
 
-		"protocol_errors_total": c.protocolErrors.Load(),
-		"timeouts_total":        c.timeouts.Load(),
-		"bounced_bytes_total":   c.bouncedBytes.Load(),
-		"bounce_waits_total":    c.bounceWaits.Load(),
+		"protocol_errors_total":  c.protocolErrors.Load(),
+		"timeouts_total":         c.timeouts.Load(),
+		"device_changes_total":   c.deviceChanges.Load(),
+		"blocked_handlers_total": c.blockedHandlers.Load(),
+		"bounced_bytes_total":    c.bouncedBytes.Load(),
+		"bounce_waits_total":     c.bounceWaits.Load(),
 	}
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
@@ -31,6 +32,7 @@ type dial struct {
 	stage   atomic.Value // lnd.Stage
 	silent  bool         // guarded by ni.mu
 	request o2ibwire.Msg // as the peer's rejects have amended it
+	limits  peerLimits   // zero until the peer has stated them
 }
 
 func (d *dial) currentStage() lnd.Stage { return d.stage.Load().(lnd.Stage) }
@@ -41,10 +43,13 @@ func (n *ni) startDial(p *peer) {
 	d := &dial{ni: n, peer: p, cancel: cancel, request: o2ibwire.Msg{
 		Type: o2ibwire.ConnReq, Src: n.local, Dst: o2ibwire.Endpoint{NID: p.nid}, Params: connParams(n.askDepth),
 	}}
+	if limits, ok := n.knownLimits[p.nid]; ok {
+		d.adopt(limits)
+	}
 	d.stage.Store(lnd.StageRoute)
 	p.dial = d
 	var old []verbs.Conn
-	for c := range n.dying {
+	for c := range n.closing {
 		if c.remote.NID == p.nid {
 			old = append(old, c.id)
 		}
@@ -56,6 +61,11 @@ func (n *ni) startDial(p *peer) {
 		}
 		d.run(ctx)
 	})
+}
+
+// adopt fits the request to the peer's limits.
+func (d *dial) adopt(l peerLimits) {
+	d.limits, d.request.Dst.Stamp, d.request.Params = l, l.stamp, d.ni.paramsFor(l)
 }
 
 func connParams(depth int) o2ibwire.ConnParams {
@@ -112,6 +122,10 @@ func (d *dial) connect(ctx context.Context) (*conn, *failure) {
 		if refused != nil && ctx.Err() != nil {
 			return nil, refused
 		}
+		if asked := &d.request.Params; pinned.IsShortage(err) && int(asked.QueueDepth) > d.ni.askDepth {
+			asked.QueueDepth = uint16(d.ni.askDepth) // An old release's own depth does not fit after all.
+			continue
+		}
 		reject, ok := errors.AsType[*verbs.ConnError](err)
 		if !ok || reject.Kind != verbs.ErrRejected || noListener(reject) || reject.Reason == verbs.ReasonTimeout {
 			return nil, d.classify(err)
@@ -136,8 +150,8 @@ func (d *dial) connect(ctx context.Context) (*conn, *failure) {
 }
 
 func (d *dial) connected() bool {
-	d.ni.mu.RLock()
-	defer d.ni.mu.RUnlock()
+	d.ni.mu.Lock()
+	defer d.ni.mu.Unlock()
 	return len(d.peer.conns) > 0
 }
 
@@ -154,11 +168,11 @@ func (d *dial) attempt(ctx context.Context) (*conn, error) {
 	}
 	d.stage.Store(lnd.StageConnect)
 	n.trace.Report(lnd.Progress{Peer: d.peer.nid, Passed: lnd.Resolved})
-	if !n.admitDial() {
+	c, err := n.admitDial(id)
+	if err != nil {
 		_ = id.Close()
-		return nil, &lnd.Error{Stage: lnd.StageConnect, Err: fmt.Errorf("%w: %d connections are open", lnd.ErrLimit, n.maxConns), Cure: "raise MaxConns"}
+		return nil, err
 	}
-	c := &conn{ni: n, id: id}
 	if err = c.prepare(ctx, int(d.request.Params.QueueDepth)); err == nil {
 		err = d.handshake(ctx, c)
 	}
@@ -206,7 +220,7 @@ func (d *dial) handshake(ctx context.Context, c *conn) error {
 		return &lnd.Error{Stage: lnd.StageHandshake, Err: fmt.Errorf("%w: bad CONNACK from %s: %w", ErrProtocol, d.peer.nid, err)}
 	}
 	d.request.Params.QueueDepth = ack.Params.QueueDepth
-	c.establish(ack.Src, int(ack.Params.QueueDepth))
+	c.establish(ack.Src, ack.Params, ack.Params.QueueDepth != d.limits.depth)
 	d.ni.trace.Report(lnd.Progress{Peer: d.peer.nid, Passed: lnd.Established, HighPort: d.ni.unprivileged.Load(), KnownAs: ack.Dst.NID})
 	return nil
 }

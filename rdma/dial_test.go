@@ -177,6 +177,7 @@ func TestPeerFailures(t *testing.T) {
 	}{
 		"NoSuchHost":  {"10.0.0.99@o2ib", 0, lnd.AddressError, "route: 10.0.0.99@o2ib: address resolution failed"},
 		"NotO2IB":     {"10.0.0.2@tcp", 0, lnd.AddressError, "not on an o2ib network"},
+		"IPv6":        {"fd00::2@o2ib", 0, lnd.AddressError, "not an IPv4 NID"},
 		"Wildcard":    {"0.0.0.0@o2ib", 0, lnd.AddressError, "one interface"},
 		"NoRoute":     {"10.9.0.1@o2ib", 0, lnd.Unreachable, "has a route"},
 		"CutOff":      {"10.0.0.4@o2ib", 2 * verbstest.UnreachableTime, lnd.Unreachable, "4791"},

@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -45,12 +46,9 @@ func (d *dial) rejected(e *verbs.ConnError) (f *failure, why o2ibwire.Reason, ag
 		if again = offered.QueueDepth >= leastDepth && offered.QueueDepth < asked.QueueDepth; again {
 			n.log.Info("the peer accepts only a lower queue depth", "peer", d.peer.nid, "asked", asked.QueueDepth, "offered", offered.QueueDepth)
 			n.counters.depthLowered.Add(1)
-			asked.QueueDepth = offered.QueueDepth
 		}
 	case o2ibwire.RejectFragments:
-		if again = offered.MaxFrags > 0 && offered.MaxFrags < asked.MaxFrags; again {
-			asked.MaxFrags = offered.MaxFrags
-		}
+		again = offered.MaxFrags > 0 && min(offered.MaxFrags, o2ibwire.MaxFragments) != asked.MaxFrags
 	case o2ibwire.RejectNoResources:
 		cure = "it is out of memory or at a limit; see its log"
 	case o2ibwire.RejectEarly:
@@ -65,7 +63,22 @@ func (d *dial) rejected(e *verbs.ConnError) (f *failure, why o2ibwire.Reason, ag
 			cure += "; if it wants a source port below 1024, grant CAP_NET_BIND_SERVICE"
 		}
 	}
+	if again {
+		d.learn(&reject)
+	}
 	return failed(lnd.Rejected, lnd.StageHandshake, err, cure), reject.Why, again
+}
+
+// learn amends the request by the limits that a reject states. Every reject of a
+// kernel that has the NID states both.
+func (d *dial) learn(r *o2ibwire.Reject) {
+	asked, offered := d.request.Params, r.Params
+	limits := peerLimits{stamp: r.Incarnation, depth: offered.QueueDepth, frags: cmp.Or(offered.MaxFrags, asked.MaxFrags)}
+	if limits.depth < leastDepth {
+		limits.depth = asked.QueueDepth
+	}
+	d.adopt(limits)
+	d.ni.rememberLimits(d.peer.nid, limits)
 }
 
 // lacksRoute asks the routing table, and sends nothing. rdma_cm does not say: with
@@ -101,6 +114,12 @@ func (d *dial) classify(err error) *failure {
 		return failed(lnd.ConnectError, stage, named, "")
 	case !fromPeer:
 		return failedWith(lnd.LocalError, hostError(stage, err))
+	// Only on InfiniBand does the resolution of a route ask anybody: the subnet manager.
+	case e.Kind == verbs.ErrRoute && errors.Is(err, syscall.ETIMEDOUT):
+		return failed(lnd.Unreachable, stage, named, "the path query got no answer; check that a subnet manager runs (`sminfo`)")
+	case e.Kind == verbs.ErrRoute && errors.Is(err, syscall.EINVAL):
+		return failed(lnd.Unreachable, stage, named, fmt.Sprintf(
+			"the subnet manager knows no path; check that both ports are in the partition (P_Key) of %s, and one of them a full member", n.info.Device))
 	case e.Kind == verbs.ErrAddr && d.lacksRoute():
 		named = tagged{fmt.Errorf("%s: %w", nid, syscall.ENETUNREACH), err}
 		fallthrough

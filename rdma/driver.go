@@ -6,11 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"math"
 	"net/netip"
 	"runtime"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -49,6 +47,7 @@ type Driver struct {
 	// way, from 8 to 255: the kernel's peer_credits. A peer that asks for more is
 	// rejected with this value, and dials again. Zero asks for 8, since a default
 	// kernel logs an error for more, and grants what a peer asks for, up to 255.
+	// Lustre 2.14 and older is then asked for its own peer_credits.
 	QueueDepth int
 	// ConnsPerPeer is how many connections a dial opens. Messages take them in
 	// turn, and each has its own goroutine and interrupt vector. Zero means 1.
@@ -87,8 +86,9 @@ type Driver struct {
 	pins     pinned.Line
 	spinners atomic.Int32 // connections that are busy polling
 
-	mu   sync.Mutex
-	open map[*ni]struct{}
+	mu        sync.Mutex
+	open      map[*ni]struct{}
+	endpoints map[netip.AddrPort]*endpoint
 }
 
 var _ lnd.Driver = (*Driver)(nil)
@@ -163,15 +163,18 @@ func (d *Driver) Open(ctx context.Context, c lnd.Config, h lnd.Handler) (lnd.NI,
 	}
 	n := &ni{
 		settings: s, driver: d, handler: h, allow: c.Allow, trace: c.Trace,
-		log:        cmp.Or(c.Logger, slog.New(slog.DiscardHandler)).With("nid", c.NID),
-		local:      o2ibwire.Endpoint{NID: c.NID, Stamp: newStamp()},
-		peers:      make(map[wire.NID]*peer),
-		dying:      make(map[*conn]struct{}),
-		leftSilent: make(map[wire.NID]bool),
-		perAddress: make(map[netip.Addr]int),
+		log:   cmp.Or(c.Logger, slog.New(slog.DiscardHandler)).With("nid", c.NID),
+		local: o2ibwire.Endpoint{NID: c.NID, Stamp: newStamp()},
+		peers: make(map[wire.NID]*peer),
+		pid:   c.PID, listens: c.Listen,
+		moveSuspected: make(chan struct{}, 1),
+		knownLimits:   make(map[wire.NID]peerLimits),
+		closing:       make(map[*conn]struct{}),
+		stillSilent:   make(map[wire.NID]bool),
+		perAddress:    make(map[netip.Addr]int),
 	}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
-	if err := n.open(ctx, c.Listen); err != nil {
+	if err := n.open(ctx); err != nil {
 		_ = n.Close()
 		return nil, hostError(lnd.StageOpen, err)
 	}
@@ -204,8 +207,12 @@ func (d *Driver) remove(n *ni) {
 	delete(d.open, n)
 }
 
-func (d *Driver) interfaces() []*ni {
+// adapters returns the adapters of the open interfaces.
+func (d *Driver) adapters() (all []*adapter) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return slices.Collect(maps.Keys(d.open))
+	for n := range d.open {
+		all = append(all, n.adapter.Load())
+	}
+	return all
 }

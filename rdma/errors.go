@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"syscall"
 
+	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 	"github.com/lnetgo/lnetgo/wire"
@@ -123,6 +124,7 @@ func failedWith(status lnd.Status, err *lnd.Error) *failure {
 
 var (
 	errClosed   = errors.New("the interface is closed")
+	errMoving   = errors.New("its address is moving to another RDMA device")
 	errCanceled = errors.New("canceled")
 	errGivenUp  = errors.New("the path was given up")
 )
@@ -164,14 +166,27 @@ func deviceFailure(peer wire.NID, err error) *failure {
 	return transferFailure(status, "the connection to %s failed: %w", peer, err)
 }
 
-const deviceGoneCure = "see the kernel's log, and open the interface again once the device is back"
+const deviceGoneCure = "see the kernel's log (dmesg); the interface comes up again when the device is back"
 
 // Statuses that we send: negated errnos, by Linux's numbers on every system.
 const (
 	statusNoMemory = -12
+	statusProtocol = -71
 	statusTooLong  = -90
 	statusCanceled = -125
 )
+
+// wireStatus returns the status to send. A kernel hands it to Lustre as the event's
+// error, so a kernel gets only the failures that another kernel would send it.
+func (c *conn) wireStatus(kind o2ibwire.Type, status int32) int32 {
+	switch {
+	case status >= 0 || kind == o2ibwire.PutNak || isOwnStamp(c.remote.Stamp):
+		return status
+	case kind == o2ibwire.GetDone:
+		return o2ibwire.StatusNoMatch
+	}
+	return statusProtocol
+}
 
 // remoteResult is for the negative status of a PUT_NAK, PUT_DONE or GET_DONE.
 func remoteResult(peer wire.NID, status int32) lnd.Result {

@@ -256,8 +256,8 @@ func (c *conversation) audit() {
 	equal(c.rig, "the number of open windows", c.host(nidA).Stats().OpenWindows, 0)
 
 	// With no room to grow, a bounce buffer that was never returned would show.
-	c.node.ni.sinks.Halve()
-	c.node.ni.sources.Halve()
+	c.node.ni.adapter.Load().sinks.Halve()
+	c.node.ni.adapter.Load().sources.Halve()
 	other := c.open(nidC)
 	other.reaches(a, wire.MTU)
 	a.reaches(other, sourceChunk)

@@ -7,48 +7,18 @@ import (
 
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
-	"github.com/lnetgo/lnetgo/wire"
 )
-
-// Bounce buffers come from two pools, because one would let two nodes fill it
-// with sinks and wait for each other's sources. As it is, a source buffer waits
-// only for the adapter, and a sink buffer only for a peer's source.
-const (
-	sourceChunk = 256 << 10 // a source is copied and written piece by piece
-	poolSlabs   = 64
-)
-
-func (n *ni) openMemory(ctx context.Context) error {
-	n.account = pinned.NewAccount(n.stack, n.device, n.maxRegisteredBytes)
-	n.onClose = append(n.onClose, n.account.Close)
-	for pool, config := range map[**pinned.Pool]pinned.PoolConfig{
-		&n.sources: {SlabSize: sourceChunk, MaxSlabs: poolSlabs},
-		&n.sinks:   {SlabSize: wire.MTU, MaxSlabs: poolSlabs, Scrub: true},
-	} {
-		err := n.withMemory(ctx, func() (err error) {
-			*pool, err = pinned.NewPool(n.account, config)
-			return err
-		})
-		if err != nil {
-			return err
-		}
-		n.onClose = append(n.onClose, (*pool).Close)
-	}
-	n.driver.add(n)
-	n.onClose = append(n.onClose, func() { n.driver.remove(n) })
-	return nil
-}
 
 // withMemory calls f until it has the locked memory that it needs, which it takes
 // from the bounce buffers of every interface, since the limit is the process's.
 func (n *ni) withMemory(ctx context.Context, f func() error) error {
-	shrink := func(n *ni) bool { return n.sinks.Shrink(ctx) || n.sources.Shrink(ctx) }
+	shrink := func(a *adapter) bool { return a.sinks.Shrink(ctx) || a.sources.Shrink(ctx) }
 	for {
 		err := f()
 		if !pinned.IsShortage(err) {
 			return err
 		}
-		if !slices.ContainsFunc(n.driver.interfaces(), shrink) {
+		if !slices.ContainsFunc(n.driver.adapters(), shrink) {
 			return n.afterTransfers(f)
 		}
 	}
@@ -73,20 +43,38 @@ func (n *ni) afterTransfers(f func() error) error {
 	}
 }
 
-func (n *ni) Register(mem []byte, peerWritable bool) error {
+// A registration is memory that the caller has registered.
+type registration struct {
+	mem          []byte
+	peerWritable bool
+}
+
+// Register only records mem while the interface is between two adapters.
+func (n *ni) Register(mem []byte, peerWritable bool) (err error) {
 	ctx, cancel := context.WithTimeout(n.ctx, n.timeout)
 	defer cancel()
-	if err := n.withMemory(ctx, func() error { return n.account.Register(mem, peerWritable) }); err != nil {
+	n.memoryMu.Lock()
+	defer n.memoryMu.Unlock()
+	if a := n.adapter.Load(); !a.closed || n.ctx.Err() != nil || len(mem) == 0 {
+		err = n.withMemory(ctx, func() error { return a.account.Register(mem, peerWritable) })
+	}
+	if err != nil {
 		if pinned.IsShortage(err) {
 			n.counters.refusedMemory.Add(1)
 		}
 		return hostError(lnd.StageOpen, err)
 	}
+	n.registrations = append(n.registrations, registration{mem, peerWritable})
 	return nil
 }
 
 func (n *ni) Deregister(mem []byte) error {
-	if err := n.account.Deregister(mem); err != nil {
+	n.memoryMu.Lock()
+	defer n.memoryMu.Unlock()
+	n.registrations = slices.DeleteFunc(n.registrations, func(r registration) bool {
+		return len(r.mem) == len(mem) && &r.mem[0] == &mem[0]
+	})
+	if err := n.adapter.Load().account.Deregister(mem); err != nil {
 		return hostError(lnd.StageOpen, err)
 	}
 	return nil

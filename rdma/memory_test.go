@@ -25,7 +25,7 @@ var exposureTests = map[string]func(*rig){
 	"BeforeTheSink": exposed(func(e exposure) { e.refused(e.write(e.ack.Sink, -1, junk[:1])) }),
 	"AfterTheSink":  exposed(func(e exposure) { e.refused(e.write(e.ack.Sink, bulk, junk[:1])) }),
 	"WithTheRegionsKey": exposed(func(e exposure) {
-		region := e.node.ni.account.Find(e.arena)
+		region := e.node.ni.adapter.Load().account.Find(e.arena)
 		remote := region.Remote(e.arena)
 		remote.Key = region.Key()
 		e.refused(e.post(verbs.OpWrite, junk, remote))

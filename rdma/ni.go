@@ -9,54 +9,63 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sys/cpu"
+
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// An ni is one open interface. Locks are taken in this order: ni.mu, conn.mu,
-// then a pool's or the notifier's.
+// An ni is one open interface. Locks are taken in this order: endpoint.mu or
+// ni.memoryMu, ni.mu, conn.mu, and then a pool's or the notifier's. A message on an
+// established connection takes only conn.mu.
 type ni struct {
 	// These do not change after Open.
 	settings
-	driver     *Driver
-	handler    lnd.Handler
-	allow      wire.NIDList
-	log        *slog.Logger
-	trace      lnd.Trace
-	local      o2ibwire.Endpoint
-	info       lnd.Info
-	stack      verbs.Stack
-	device     verbs.Device
-	listener   verbs.Listener
-	unreserved bool // the service port is not held
-	account    *pinned.Account
-	sources    *pinned.Pool
-	sinks      *pinned.Pool
-	onClose    []func() // run in reverse, once nothing else does
+	driver        *Driver
+	handler       lnd.Handler
+	allow         wire.NIDList
+	log           *slog.Logger
+	trace         lnd.Trace
+	local         o2ibwire.Endpoint
+	pid           wire.PID
+	listens       bool
+	info          lnd.Info
+	endpoint      *endpoint
+	stack         verbs.Stack
+	moveSuspected chan struct{}
+	onClose       []func()        // Close runs these in reverse, after the workers have ended.
+	ctx           context.Context // ends at Close
+	cancel        context.CancelFunc
 
-	ctx       context.Context // ends at Close
-	cancel    context.CancelFunc
-	workers   sync.WaitGroup
-	closeOnce sync.Once
-	notifier  notifier
-	counters  counters
+	// Every send reads these, and they change only with a connection or the link.
+	ready    sync.Map // from a wire.NID to its *rotation
+	linkDown atomic.Bool
+	adapter  atomic.Pointer[adapter]
+	_        cpu.CacheLinePad
 
+	workers      sync.WaitGroup
+	closeOnce    sync.Once
+	notifier     notifier
+	counters     counters
 	vectors      atomic.Uint32 // completion queues made so far
 	unprivileged atomic.Bool   // a low source port was denied
 
-	mu         sync.RWMutex
-	peers      map[wire.NID]*peer
-	dying      map[*conn]struct{} // taken from their peers, and not yet closed
-	leftSilent map[wire.NID]bool  // forgotten peers whose Silent stands
-	epochs     uint64
-	link       link
-	closed     bool
-	conns      int
-	perAddress map[netip.Addr]int
-	handshakes []*handshake // oldest first
+	memoryMu      sync.Mutex
+	registrations []registration // the caller's memory, which follows the adapter
+
+	mu          sync.Mutex
+	peers       map[wire.NID]*peer
+	knownLimits map[wire.NID]peerLimits
+	closing     map[*conn]struct{} // taken from their peers, and not yet closed
+	stillSilent map[wire.NID]bool  // forgotten peers that were last reported Silent
+	epochs      uint64
+	link        link
+	closed      bool
+	conns       int
+	perAddress  map[netip.Addr]int
+	handshakes  []*handshake // oldest first
 }
 
 var (
@@ -64,54 +73,55 @@ var (
 	_ lnd.Counting  = (*ni)(nil)
 )
 
-func (n *ni) open(ctx context.Context, listen bool) error {
-	addr := n.local.NID.Addr()
-	stack, err := n.driver.newStack(addr)
+func (n *ni) open(ctx context.Context) error {
+	if err := n.watchNetdev(); err != nil {
+		return err
+	}
+	n.endpoint = n.driver.endpointAt(n.address(n.port))
+	n.onClose = append(n.onClose, func() {
+		n.closeAdapter()
+		n.endpoint.leave(n)
+		n.driver.dropEndpoint(n.endpoint)
+	})
+	at, err := n.endpoint.join(n)
 	if err != nil {
 		return err
 	}
-	n.stack = stack
-	n.onClose = append(n.onClose, func() { _ = stack.Close() })
-	device, port, err := stack.Device(addr)
-	if err != nil {
+	n.info.NUMANode = at.device.Info().Node
+	n.info.PeerCredits = max(4*kernelDepth, 2*n.askDepth*n.connsPerPeer)
+	n.info.Credits = max(256, 4*n.info.PeerCredits)
+	if err := n.openAdapter(ctx, at); err != nil {
 		return err
 	}
-	n.device = device
-	peerCredits := max(4*kernelDepth, 2*n.askDepth*n.connsPerPeer)
-	n.info = lnd.Info{Device: device.Info().Name, NUMANode: device.Info().Node, Credits: max(256, 4*peerCredits), PeerCredits: peerCredits}
-	if err := n.watchLink(port); err != nil {
-		return err
+	n.driver.add(n)
+	n.onClose = append(n.onClose, func() { n.driver.remove(n) })
+	n.startLink()
+	if n.info.Down {
+		n.suspectMove()
 	}
-	if err := n.claim(listen); err != nil {
-		return err
-	}
-	if err := n.openMemory(ctx); err != nil {
-		return err
-	}
-	if listen {
-		n.workers.Go(n.listen)
-	}
+	n.workers.Go(n.followAddress)
+	n.endpoint.serve(n)
 	return nil
+}
+
+func (n *ni) address(port uint16) netip.AddrPort {
+	return netip.AddrPortFrom(n.local.NID.Addr(), port)
 }
 
 func (n *ni) Info() lnd.Info { return n.info }
 
 func (n *ni) Send(tx *lnd.Tx) {
 	if err := checkTx(tx); err != nil {
-		n.refuse(tx, failed(lnd.LocalError, lnd.StageTransfer, err, "").outcome(0))
+		// The fault is the message's, so neither the interface nor the peer is charged.
+		n.refuse(tx, failed(lnd.Unexpected, lnd.StageTransfer, err, "").outcome(0))
 		return
 	}
-	var c *conn
-	n.mu.RLock()
-	if p := n.peers[tx.Peer.NID]; p != nil && n.link.failure == nil {
-		c = p.pick()
+	if r, ok := n.ready.Load(tx.Peer.NID); ok && !n.linkDown.Load() && r.(*rotation).next().send(tx) {
+		return
 	}
-	n.mu.RUnlock()
-	if c == nil || !c.send(tx) {
-		n.mu.Lock()
-		defer n.mu.Unlock()
-		n.sendOrDial(tx)
-	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.sendOrDial(tx)
 }
 
 // checkTx refuses what would make a peer close the connection.
@@ -131,7 +141,7 @@ func (n *ni) sendOrDial(tx *lnd.Tx) {
 	nid := tx.Peer.NID
 	f, p := n.unusable(), n.peers[nid]
 	for ; f == nil && p != nil && len(p.conns) > 0; p = n.peers[nid] {
-		c := p.pick()
+		c := p.rotation.next()
 		if c.send(tx) {
 			return
 		}
@@ -193,10 +203,8 @@ func (n *ni) Abort(to wire.ProcessID, id uint64) {
 }
 
 func (n *ni) Nudge(to wire.ProcessID) {
-	n.mu.RLock()
-	defer n.mu.RUnlock()
-	if p := n.peers[to.NID]; p != nil {
-		for _, c := range p.conns {
+	if r, ok := n.ready.Load(to.NID); ok {
+		for _, c := range r.(*rotation).conns {
 			c.nudge()
 		}
 	}
@@ -227,9 +235,6 @@ func (n *ni) Close() error {
 		n.mu.Unlock()
 
 		n.cancel()
-		if n.listener != nil {
-			_ = n.listener.Close()
-		}
 		n.workers.Wait()
 		n.notifier.flush()
 		for _, release := range slices.Backward(n.onClose) {

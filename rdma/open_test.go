@@ -21,6 +21,7 @@ func TestOpenRefuses(t *testing.T) {
 		"Port":       {&Driver{Port: 65536}, "10.0.0.1@o2ib", []any{"Port"}},
 		"TOS":        {&Driver{TOS: -1}, "10.0.0.1@o2ib", []any{"TOS"}},
 		"TCP":        {new(Driver), "10.0.0.1@tcp", []any{"not on an o2ib network"}},
+		"IPv6":       {new(Driver), "fd00::1@o2ib", []any{"not an IPv4 NID"}},
 		"NoDevice":   {new(Driver), "10.0.0.9@o2ib", []any{ErrNoDevice, lnd.ErrNoInterface, "lnet devices"}},
 		"Limit":      {&Driver{MaxRegisteredBytes: 1 << 20}, "10.0.0.1@o2ib", []any{lnd.ErrLimit, "MaxRegisteredBytes"}},
 	} {

@@ -196,7 +196,7 @@ func TestAbort(t *testing.T) {
 		a.ni.Abort(process(nidB), id)
 		r.fails(a.sent(), lnd.Canceled)
 		l.send(o2ibwire.Msg{Type: o2ibwire.PutAck, Cookie: request.Cookie, Sink: l.sink(bulk)})
-		equal(r, "the status", l.expect(o2ibwire.PutDone).Status, statusCanceled)
+		equal(r, "the status", l.expect(o2ibwire.PutDone).Status, statusProtocol)
 		equal(r, "the number of writes", r.host(nidA).Stats().Writes, 0)
 		keeps(a)
 	})

@@ -12,14 +12,14 @@ import (
 // as soon as neither holds. ni.mu guards it, and is held by every function here
 // that does not take it.
 type peer struct {
-	nid     wire.NID
-	serial  uint64 // tells it from every other peer, past or present
-	epoch   *epoch
-	conns   []*conn
-	turn    atomic.Uint32
-	dial    *dial     // nil if it came to us
-	waiting lnd.Queue // for the first connection
-	silent  bool      // as last reported
+	nid      wire.NID
+	serial   uint64 // tells it from every other peer, past or present
+	epoch    *epoch
+	conns    []*conn
+	rotation *rotation // of conns, if there are any
+	dial     *dial     // nil if it came to us
+	waiting  lnd.Queue // for the first connection
+	silent   bool      // as last reported
 }
 
 // An epoch ends with the first of its connections, since an answer to any
@@ -42,15 +42,30 @@ func (n *ni) addPeer(nid wire.NID) *peer {
 	return p
 }
 
-// pick returns the connection whose turn it is, or nil. A read lock is enough.
-func (p *peer) pick() *conn {
-	switch len(p.conns) {
-	case 0:
-		return nil
-	case 1:
-		return p.conns[0]
+// A rotation is a snapshot of a peer's connections, which Send uses without a lock.
+// A connection in an outdated snapshot has failed, and refuses the message.
+type rotation struct {
+	conns []*conn
+	turn  atomic.Uint32
+}
+
+// next returns the connection whose turn it is.
+func (r *rotation) next() *conn {
+	if len(r.conns) == 1 {
+		return r.conns[0]
 	}
-	return p.conns[p.turn.Add(1)%uint32(len(p.conns))]
+	return r.conns[r.turn.Add(1)%uint32(len(r.conns))]
+}
+
+// publish shows a change in p.conns to Send.
+func (n *ni) publish(p *peer) {
+	if len(p.conns) == 0 {
+		p.rotation = nil
+		n.ready.Delete(p.nid)
+		return
+	}
+	p.rotation = &rotation{conns: slices.Clone(p.conns)}
+	n.ready.Store(p.nid, p.rotation)
 }
 
 // attach puts an established connection to use, or closes it if there is none.
@@ -80,8 +95,9 @@ func (n *ni) attach(c *conn, dialled *peer) bool {
 	c.queue.Take(&p.waiting)
 	c.startClock()
 	p.conns = append(p.conns, c)
-	p.silent = p.silent || n.leftSilent[p.nid]
-	delete(n.leftSilent, p.nid)
+	n.publish(p)
+	p.silent = p.silent || n.stillSilent[p.nid]
+	delete(n.stillSilent, p.nid)
 	n.reportSilence(p)
 	n.counters.queueDepth.Store(uint64(c.depth))
 	n.workers.Go(c.run)
@@ -97,7 +113,9 @@ func (n *ni) unlink(c *conn) bool {
 		return false
 	}
 	p.conns = slices.Delete(p.conns, i, i+1)
-	n.dying[c] = struct{}{}
+	n.publish(p)
+	n.closing[c] = struct{}{}
+	c.watchPoller()
 	if c.epoch == p.epoch {
 		c.epoch.cause = c.failure.Load()
 		p.epoch = n.newEpoch()
@@ -132,8 +150,8 @@ func (n *ni) detach(c *conn) {
 
 func (n *ni) forget(p *peer) {
 	delete(n.peers, p.nid)
-	if p.silent && len(n.leftSilent) < n.maxConns {
-		n.leftSilent[p.nid] = true // until its next connection
+	if p.silent && len(n.stillSilent) < n.maxConns {
+		n.stillSilent[p.nid] = true // until its next connection
 	} else if p.silent {
 		n.reportPath(p, lnd.Responsive, lnd.Result{})
 	}
@@ -168,17 +186,17 @@ func (n *ni) renewEpoch(c *conn) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if p := c.peer; c.epoch != p.epoch && slices.Contains(p.conns, c) {
-		n.releaseEpoch(c)
+		n.releaseEpoch(p, c.epoch)
 		c.epoch = p.epoch
 		c.epoch.holders++
 	}
 }
 
-// releaseEpoch says that c will report no more of its epoch, which has ended.
-func (n *ni) releaseEpoch(c *conn) {
-	e := c.epoch
+// releaseEpoch says that one holder will report no more Sent of e. The last holder
+// goes only after the epoch has ended.
+func (n *ni) releaseEpoch(p *peer, e *epoch) {
 	if e.holders--; e.holders == 0 && !n.closed {
-		n.reportPath(c.peer, lnd.Lost, e.cause.outcome(e.id))
+		n.reportPath(p, lnd.Lost, e.cause.outcome(e.id))
 	}
 }
 

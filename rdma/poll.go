@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
@@ -17,29 +16,20 @@ const (
 	spinTime = 2 * time.Second
 )
 
-// An event is a callback that waits for conn.mu to be released: Arrived if rx is
-// set, Sent if tx is, and otherwise Received.
-type event struct {
-	rx     *transfer
-	tx     *lnd.Tx
-	id     uint64
-	result lnd.Result
-	// A bounce buffer is copied to its destination first, and returned.
-	loan pinned.Loan
-	dst  lnd.Buffer
-}
-
 // A poller is the state that a connection's goroutine has to itself.
 type poller struct {
 	*conn
-	batch []verbs.Completion
-	spare []event
+	batch      []verbs.Completion
+	delivery   delivery
+	inCallback bool
 }
 
-// run is the connection's goroutine.
+// run is the connection's goroutine. It ends when the connection is torn down, or
+// when it has been replaced; see deliver.go.
 func (c *conn) run() {
-	p := poller{conn: c, batch: make([]verbs.Completion, pollBatch)}
-	c.Wake() // for the messages that waited for the dial
+	p := &poller{conn: c, batch: make([]verbs.Completion, pollBatch)}
+	defer p.survive()
+	c.woken.Store(true) // Messages may have waited for the dial, or events for a takeover.
 	for !c.hasFailed() {
 		n, err := p.next()
 		if err != nil {
@@ -49,7 +39,9 @@ func (c *conn) run() {
 		if c.outdated.Load() && c.outdated.Swap(false) {
 			c.ni.renewEpoch(c)
 		}
-		p.handle(p.batch[:n])
+		if !p.handle(p.batch[:n]) {
+			return
+		}
 	}
 	p.tearDown()
 }
@@ -95,27 +87,32 @@ func (p *poller) spin() (n int, err error) {
 }
 
 // handle takes in a batch of completions and makes its callbacks. Whatever those
-// send leaves afterwards, with one doorbell.
-func (p *poller) handle(batch []verbs.Completion) {
+// send leaves afterwards, with one doorbell. It returns false if the poller has been
+// replaced meanwhile.
+func (p *poller) handle(batch []verbs.Completion) bool {
 	p.mu.Lock()
-	p.corked = true
 	if !p.clock.running && len(batch) > 0 {
 		wakeMonitor()
 	}
 	for i := range batch {
 		p.complete(&batch[i])
 	}
-	if p.clock.due.Load() && p.clock.due.Swap(false) {
+	if p.clock.due {
+		p.clock.due = false
 		p.tick()
 	}
+	if p.hasFailed() {
+		p.clock.timer.Reset(tickTime) // The teardown must not wait for a blocked callback.
+	}
+	if !p.deliver() {
+		return false
+	}
 	silent := p.clock.silent
-	p.unlockAndDeliver()
+	p.unlock()
 	if silent != p.reportedSilent {
 		p.ni.setSilent(p.conn, silent)
 	}
-	p.mu.Lock()
-	p.corked = false
-	p.unlock()
+	return true
 }
 
 // wakeMonitor makes a system call that the scheduler is told of, as it is not of
@@ -143,58 +140,16 @@ func (c *conn) complete(done *verbs.Completion) {
 	c.clock.heard, c.clock.progressed, c.clock.silent = c.clock.ticks, true, false
 }
 
-func (p *poller) unlockAndDeliver() {
-	events := p.events
-	p.events = p.spare
-	p.mu.Unlock()
-	handler := p.ni.handler
-	for i := range events {
-		e := &events[i]
-		if e.loan.Bytes != nil {
-			e.dst.CopyFrom(e.loan.Bytes)
-			p.ni.sinks.Return(e.loan)
-		}
-		e.result.Epoch = p.epoch.id
-		switch {
-		case e.rx != nil:
-			handler.Arrived(e.rx)
-		case e.tx != nil:
-			handler.Sent(e.tx, e.result)
-		default:
-			handler.Received(e.id, e.result)
-		}
-	}
-	clear(events)
-	p.spare = events[:0]
-}
-
-// tearDown ends a failed connection. No buffer goes back to its owner before the
-// queue pair is destroyed, which is what revokes the peer's keys.
+// tearDown ends a failed connection. A poller that replaces this one calls it again.
 func (p *poller) tearDown() {
-	n := p.ni
-	n.mu.Lock()
-	n.detach(p.conn)
-	n.mu.Unlock()
-
-	// What has arrived was acknowledged, so the peer has reported it as sent.
-	_ = p.id.Disconnect()
-	for {
-		count, _ := p.cq.Poll(p.batch)
-		if count == 0 {
-			break
-		}
-		p.handle(p.batch[:count])
+	if !p.closed && !p.destroy() || !p.handle(nil) {
+		return
 	}
-	_ = p.id.Close()
-
-	f := p.failure.Load()
 	p.mu.Lock()
-	p.failEverything(f)
+	p.clock.timer.Stop()
 	p.mu.Unlock()
-	p.close()
-	p.mu.Lock()
-	p.unlockAndDeliver()
 
+	n, f := p.ni, p.failure.Load()
 	if f.status == lnd.Canceled || f.vague {
 		n.log.Debug("connection closed", "peer", p.remote.NID, "cause", f.err)
 	} else {
@@ -205,13 +160,40 @@ func (p *poller) tearDown() {
 	if p.epoch.cause.vague {
 		p.epoch.cause = f
 	}
-	n.releaseEpoch(p.conn)
+	n.releaseEpoch(p.peer, p.epoch)
+}
+
+// destroy closes the queues, and returns false if the poller has been replaced. No
+// buffer goes back to its owner before the queue pair is destroyed, which is what
+// revokes the peer's keys.
+func (p *poller) destroy() bool {
+	p.ni.mu.Lock()
+	p.ni.detach(p.conn)
+	p.ni.mu.Unlock()
+
+	// What has arrived was acknowledged, so the peer has reported it as sent.
+	_ = p.id.Disconnect()
+	for {
+		count, _ := p.cq.Poll(p.batch)
+		if count == 0 {
+			break
+		}
+		if !p.handle(p.batch[:count]) {
+			return false
+		}
+	}
+	_ = p.id.Close()
+
+	p.mu.Lock()
+	p.failEverything(p.failure.Load())
+	p.mu.Unlock()
+	p.close()
+	return true
 }
 
 // failEverything empties a connection whose queue pair is gone.
 func (c *conn) failEverything(f *failure) {
 	c.closed = true
-	c.clock.timer.Stop()
 	lost := f.outcome(0)
 	lost.MayHaveArrived = true
 	for s := &c.sends; s.retired < s.posted; s.retired++ {
@@ -241,5 +223,3 @@ func (c *conn) failEverything(f *failure) {
 	c.sinks.endRound(c)
 	c.ni.driver.pins.Leave(c)
 }
-
-func (c *conn) emit(e event) { c.events = append(c.events, e) }

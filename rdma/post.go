@@ -7,13 +7,9 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-const (
-	// maxWriteBytes keeps the adapter busy, yet lets the request for the next
-	// transfer out, and answered, before the last write has left.
-	maxWriteBytes = 4 * wire.MTU
-	// maxNoops is how many NOOPs the protocol lets us have uncompleted.
-	maxNoops = 2
-)
+// maxWriteBytes keeps the adapter busy, yet lets the request for the next
+// transfer out, and answered, before the last write has left.
+const maxWriteBytes = 4 * wire.MTU
 
 // post gives the adapter everything that is ready, with conn.mu held. Each step
 // stops at what it lacks, and the event that supplies it leads here again. None
@@ -29,6 +25,7 @@ func (c *conn) post() {
 	c.postAnswers()
 	c.postSinks()
 	c.postRequests()
+	c.postCreditRequest()
 	c.postWrites()
 	c.postNoop()
 	if c.clock.probe && c.sends.outstanding() == 0 {
@@ -62,14 +59,14 @@ func (c *conn) addRefusal(t *transfer) {
 	if t.request == o2ibwire.GetReq {
 		kind = o2ibwire.GetDone
 	}
-	c.out.Cookie, c.out.Status = t.peerCookie, t.status
+	c.out.Cookie, c.out.Status = t.peerCookie, c.wireStatus(kind, t.status)
 	c.finish(t, lnd.Result{})
 	c.addMessage(kind, lnd.Buffer{})
 }
 
 // postRequests sends the queued messages, in order.
 func (c *conn) postRequests() {
-	for c.queue.Len() > 0 && c.credits.ours > 0 && c.sends.hasRoom(2) {
+	for c.queue.Len() > 0 && c.credits.ours > c.credits.kept && c.sends.hasRoom(2) {
 		tx := c.queue.Front()
 		large := tx.Payload.Len() > o2ibwire.MaxImmediate
 		if large && c.credits.reserved == 0 {
@@ -77,6 +74,7 @@ func (c *conn) postRequests() {
 		}
 		c.queue.Pop()
 		c.credits.ours--
+		c.credits.askable = true
 		c.clock.dequeued = c.clock.ticks
 		c.out.Header = tx.Header
 		if large {
@@ -132,7 +130,7 @@ func (c *conn) postWrites() {
 		}
 		c.releaseCredit(t)
 		c.setState(t, written)
-		c.out.Cookie, c.out.Status = t.peerCookie, t.status
+		c.out.Cookie, c.out.Status = t.peerCookie, c.wireStatus(kind, t.status)
 		c.addMessage(kind, lnd.Buffer{}).transfer = t
 		if t.status >= sourceChunk {
 			c.sends.signalLast() // worth hearing of by itself
@@ -152,7 +150,7 @@ func (c *conn) addWrite(t *transfer) bool {
 	fragment := &t.target.Frags[t.fragment]
 	request := verbs.Send{Op: verbs.OpWrite, Data: t.data.First(), Remote: verbs.Remote{Addr: fragment.Addr, Key: t.target.Key}}
 	room := int(min(fragment.Length, wire.MTU))
-	if region := c.ni.account.Find(request.Data); region != nil {
+	if region := c.adapter.account.Find(request.Data); region != nil {
 		t.direct = true
 		request.Data, request.Key = request.Data[:min(len(request.Data), room)], region.Key()
 		c.add(request)
@@ -172,15 +170,4 @@ func (c *conn) addWrite(t *transfer) bool {
 	fragment.Addr += uint64(size)
 	fragment.Length -= uint32(size)
 	return true
-}
-
-// postNoop returns the credits that no other message has carried: at the
-// high-water mark, or sooner if unanswered headers have left the peer with none.
-func (c *conn) postNoop() {
-	owed := c.credits.owed
-	due := c.clock.keepalive || owed >= c.depth/2 || owed > 0 && c.credits.theirs == 0
-	if due && c.sends.noops < maxNoops && c.sends.hasRoom(1) {
-		c.addMessage(o2ibwire.Noop, lnd.Buffer{}).noop = true
-		c.sends.noops++
-	}
 }

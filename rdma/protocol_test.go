@@ -55,7 +55,7 @@ func TestBadTxIsNotSent(t *testing.T) {
 			tx := a.tx(wire.Put, nidB, pattern(10))
 			change(tx)
 			a.send(tx)
-			r.fails(a.sent(), lnd.LocalError)
+			r.fails(a.sent(), lnd.Unexpected) // Nobody's health is charged for it.
 		}
 		none(r, "message", l.inbox)
 	})
@@ -177,7 +177,7 @@ func TestPutFromUs(t *testing.T) {
 func TestGetFromUs(t *testing.T) {
 	onModel(t, func(r *rig) {
 		a, l := r.pair()
-		for _, test := range []struct{ reply, status int }{{bulk, bulk}, {48, 48}, {0, 0}, {-1, -61}, {bulk + 1, statusTooLong}} {
+		for _, test := range []struct{ reply, status int }{{bulk, bulk}, {48, 48}, {0, 0}, {-1, -61}, {bulk + 1, o2ibwire.StatusNoMatch}} {
 			clear(l.memory)
 			l.send(l.getReq(bulk, l.sink(16, bulk-16)))
 			if rx := a.arrived(); test.reply < 0 {

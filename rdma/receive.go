@@ -134,6 +134,9 @@ func (c *conn) receiveGetDone(m *o2ibwire.Msg) {
 		return
 	}
 	c.credits.reserved++
+	if t.asksCredits {
+		c.credits.asking = false
+	}
 	r := lnd.Result{Replied: true, Length: int(m.Status)}
 	switch {
 	case m.Status == o2ibwire.StatusNoMatch:

@@ -152,6 +152,7 @@ type node struct {
 	ni              *ni
 	nid             wire.NID
 	onArrival       atomic.Pointer[func(lnd.Rx)]
+	onSent          atomic.Pointer[func(*lnd.Tx)]
 	arrivals        chan lnd.Rx
 	sends, receives chan outcome
 	paths           chan pathReport
@@ -196,8 +197,13 @@ func (n *node) Arrived(rx lnd.Rx) {
 	}
 }
 func (n *node) Received(id uint64, r lnd.Result) { n.receives <- outcome{id, r} }
-func (n *node) Sent(tx *lnd.Tx, r lnd.Result)    { n.sends <- outcome{tx.ID, r} }
-func (n *node) LinkChanged(up bool)              { n.links <- up }
+func (n *node) Sent(tx *lnd.Tx, r lnd.Result) {
+	if f := n.onSent.Load(); f != nil {
+		(*f)(tx)
+	}
+	n.sends <- outcome{tx.ID, r}
+}
+func (n *node) LinkChanged(up bool) { n.links <- up }
 func (n *node) PathChanged(peer wire.ProcessID, s lnd.PathState, r lnd.Result) {
 	n.paths <- pathReport{peer.NID, s, r}
 }

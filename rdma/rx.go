@@ -67,8 +67,9 @@ func (t *transfer) Reply(tx *lnd.Tx) {
 	case c.closed:
 		f := c.failure.Load()
 		c.ni.refuse(tx, lnd.Result{Status: f.queued, Err: f.err})
-	case !t.Direct() || size > wire.MTU || uint64(size) > t.target.Size():
-		err := fmt.Errorf("a direct reply of %d bytes does not fit a %s with a sink of %d", size, t.request, t.target.Size())
+	case !t.Direct() || size > wire.MTU || uint64(size) > uint64(t.header.Length):
+		// A kernel reaches an assertion if it is told of more than its header asked for.
+		err := fmt.Errorf("a direct reply of %d bytes does not fit a %s for %d", size, t.request, t.header.Length)
 		c.ni.refuse(tx, failed(lnd.LocalError, lnd.StageTransfer, err, "").outcome(0))
 	default:
 		t.tx, t.data, t.status = tx, tx.Payload, int32(size)

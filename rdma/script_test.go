@@ -23,6 +23,7 @@ type script struct {
 	local    o2ibwire.Endpoint
 	stack    verbs.Stack
 	listener verbs.Listener
+	recvs    uint64 // receive buffers of each new line
 }
 
 func (r *rig) script(nid wire.NID) *script {
@@ -33,7 +34,7 @@ func (r *rig) script(nid wire.NID) *script {
 	listener, err := stack.Listen(netip.AddrPortFrom(nid.Addr(), DefaultPort))
 	r.must(err)
 	r.Cleanup(func() { _ = listener.Close() })
-	return &script{r, o2ibwire.Endpoint{NID: nid, Stamp: kernelStamp}, stack, listener}
+	return &script{r, o2ibwire.Endpoint{NID: nid, Stamp: kernelStamp}, stack, listener, 2*kernelDepth + 2}
 }
 
 // A line is one connection of a script.
@@ -50,7 +51,8 @@ type line struct {
 	done    chan verbs.Status
 }
 
-const scriptRecvs = 2*kernelDepth + 2
+// scriptSendID is the id of every send request, above those of the receives.
+const scriptSendID = 1 << 20
 
 func (s *script) newLine(id verbs.Conn) *line {
 	s.Cleanup(func() { _ = id.Close() })
@@ -61,19 +63,19 @@ func (s *script) newLine(id verbs.Conn) *line {
 func (l *line) start() {
 	l.Helper()
 	const size = 128 << 10
-	memory, err := l.stack.Alloc(2*size+scriptRecvs*bufferSize, verbs.AnyNode)
+	memory, err := l.stack.Alloc(2*size+int(l.recvs)*bufferSize, verbs.AnyNode)
 	l.must(err)
 	all := memory.Bytes()
 	l.memory, l.outbox = all[:size], all[size:2*size]
 	l.region, err = l.id.Device().Register(all, verbs.RemoteWrite)
 	l.must(err)
-	cq, err := l.id.Device().NewCQ(128, 0)
+	cq, err := l.id.Device().NewCQ(128+int(l.recvs), 0)
 	l.must(err)
-	l.qp, err = l.id.NewQP(verbs.QPConfig{CQ: cq, Sends: 64, Recvs: scriptRecvs})
+	l.qp, err = l.id.NewQP(verbs.QPConfig{CQ: cq, Sends: 64, Recvs: max(1, int(l.recvs))})
 	l.must(err)
 	buffer := func(i uint64) []byte { return all[2*size+i*bufferSize:][:bufferSize] }
 	post := func(i uint64) { _ = l.qp.PostRecv([]verbs.Recv{{ID: i, Key: l.region.Key(), Data: buffer(i)}}) }
-	for i := range uint64(scriptRecvs) {
+	for i := range l.recvs {
 		post(i)
 	}
 	var poller sync.WaitGroup
@@ -82,7 +84,7 @@ func (l *line) start() {
 			switch n, _ := cq.Poll(batch); {
 			case n == 0:
 				_ = cq.Wait()
-			case batch[0].ID >= scriptRecvs:
+			case batch[0].ID >= scriptSendID:
 				l.done <- batch[0].Status
 			case batch[0].Status == verbs.Success:
 				m := new(o2ibwire.Msg)
@@ -202,7 +204,7 @@ func (l *line) reject(r o2ibwire.Reject) {
 // post runs one request. If the connection has ended, it is as good as flushed.
 func (l *line) post(op verbs.Op, data []byte, to verbs.Remote) verbs.Status {
 	l.Helper()
-	request := verbs.Send{ID: scriptRecvs, Op: op, Signal: true, Key: l.region.Key(), Data: l.outbox[:copy(l.outbox, data)], Remote: to}
+	request := verbs.Send{ID: scriptSendID, Op: op, Signal: true, Key: l.region.Key(), Data: l.outbox[:copy(l.outbox, data)], Remote: to}
 	l.must(l.qp.PostSend([]verbs.Send{request}))
 	select {
 	case status := <-l.done:

@@ -62,9 +62,9 @@ func (c *conn) worthWaiting(t *transfer, err error) bool {
 		c.clock.pinned = c.clock.ticks
 		return true
 	}
-	for _, n := range d.interfaces() {
-		n.sinks.Halve()
-		n.sources.Halve()
+	for _, a := range d.adapters() {
+		a.sinks.Halve()
+		a.sources.Halve()
 	}
 	return c.clock.age(max(t.since, c.clock.pinned)) < pinPatience
 }
@@ -73,7 +73,7 @@ func (c *conn) worthWaiting(t *transfer, err error) bool {
 // The description is exact, since it is what sets the length of a PUT.
 func (c *conn) openSink(t *transfer, wait bool) error {
 	sink := t.data.First()
-	region := c.ni.account.Find(sink)
+	region := c.adapter.account.Find(sink)
 	direct := region != nil && len(sink) == t.data.Len()
 	var remote verbs.Remote
 	var err error
@@ -98,7 +98,9 @@ func (c *conn) openSink(t *transfer, wait bool) error {
 		return err
 	}
 	t.direct, t.length = direct, t.data.Len()
-	c.ni.counters.bouncedBytes.Add(uint64(len(t.loan.Bytes)))
+	if !direct {
+		c.ni.counters.bouncedBytes.Add(uint64(t.length))
+	}
 	c.setState(t, awaitingData)
 	c.out.Sink.Key = remote.Key
 	c.out.Sink.Frags = append(c.out.Sink.Frags[:0], o2ibwire.Fragment{Addr: remote.Addr, Length: uint32(t.length)})

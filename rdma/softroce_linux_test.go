@@ -50,6 +50,7 @@ func TestSoftRoCE(t *testing.T) {
 		run("Exposure/"+name, test)
 	}
 	run("PeerFailures", testRealPeerFailures)
+	run("TwoNetworks", testTwoNetworks)
 	run("OneOwner", func(r *rig) {
 		for _, listen := range []bool{true, false} {
 			owner, err := r.tryOpen(new(Driver), lnd.Config{NID: nidA, Listen: listen})

@@ -40,9 +40,10 @@ type transfer struct {
 	since  int // the tick at which it entered the state
 	next   *transfer
 
-	request    o2ibwire.Type // IMMEDIATE, PUT_REQ or GET_REQ
-	peerCookie uint64
-	credit     bool // it holds one of the peer's credits
+	request     o2ibwire.Type // IMMEDIATE, PUT_REQ or GET_REQ
+	peerCookie  uint64
+	credit      bool // it holds one of the peer's credits
+	asksCredits bool // it is a credit request, and has no owner
 
 	// Of an incoming request.
 	header  wire.Header

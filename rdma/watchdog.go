@@ -3,7 +3,6 @@ package rdma
 import (
 	"fmt"
 	"os"
-	"sync/atomic"
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
@@ -21,12 +20,11 @@ const (
 
 // A watchdog is a connection's sense of time. It ticks while anything is under
 // way, and otherwise waits for the keepalive. Ages are counted in ticks, so that
-// no message reads the clock, and a pause of this process ages nothing.
+// no message reads the clock, and a pause of this process ages nothing. conn.mu
+// guards it.
 type watchdog struct {
-	timer *time.Timer
-	due   atomic.Bool // the timer has fired
-
-	// conn.mu guards the rest.
+	timer    *time.Timer
+	due      bool // the timer has fired since the poller last looked
 	running  bool
 	ticks    int
 	heard    int    // tick of the last completion, or of the post that ended idleness
@@ -50,10 +48,7 @@ func (w *watchdog) age(tick int) time.Duration { return time.Duration(w.ticks-ti
 func (c *conn) startClock() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.clock.timer = time.AfterFunc(time.Hour, func() {
-		c.clock.due.Store(true)
-		c.Wake()
-	})
+	c.clock.timer = time.AfterFunc(time.Hour, c.timerFired)
 	c.restClock()
 }
 
@@ -81,6 +76,7 @@ func (c *conn) tick() {
 		return
 	}
 	w.ticks++
+	c.credits.askable = true
 	c.judgeSilence()
 	waiting := c.checkDeadlines()
 	w.probe = w.probe || waiting && w.age(w.heard) > probeAfter

@@ -47,6 +47,7 @@ const (
 	CMEventEstablished     = 9  // RDMA_CM_EVENT_ESTABLISHED
 	CMEventDisconnected    = 10 // RDMA_CM_EVENT_DISCONNECTED
 	CMEventDeviceRemoval   = 11 // RDMA_CM_EVENT_DEVICE_REMOVAL
+	CMEventAddrChange      = 14 // RDMA_CM_EVENT_ADDR_CHANGE
 )
 
 // CMHeader starts a command.

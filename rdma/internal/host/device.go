@@ -32,6 +32,7 @@ type device struct {
 	x        *uverbs.Context
 	provider provider.Device
 	limits   provider.Limits
+	memlock  uint64      // the limit when the device was opened
 	gone     atomic.Bool // it failed or was removed
 	removed  atomic.Bool
 	release  func() error  // closes the provider and the context, once
@@ -60,17 +61,21 @@ func (s *stack) openDevice(entry kernel.Device) (*device, error) {
 	if d.provider, err = providers[entry.DriverID](d.x, entry.Node); err != nil {
 		return nil, fmt.Errorf("open %s: %w", entry.Name, errors.Join(err, d.x.Close()))
 	}
-	d.limits = d.provider.Limits()
+	d.limits, d.memlock = d.provider.Limits(), s.kernel.MemlockLimit()
 	d.release = sync.OnceValue(func() error { return errors.Join(d.provider.Close(), d.x.Close()) })
 	go d.readEvents()
 	return d, nil
 }
 
 func (d *device) Info() verbs.DeviceInfo {
-	return verbs.DeviceInfo{
+	info := verbs.DeviceInfo{
 		Name: d.entry.Name, Driver: d.entry.Driver, Node: d.entry.Node, Vectors: d.x.Vectors,
 		MaxSends: d.limits.MaxSends, MaxRecvs: d.limits.MaxRecvs, MaxInline: d.limits.MaxInline, MaxCQ: d.limits.MaxCQ,
 	}
+	if d.memlock != kernel.Unlimited {
+		info.MaxLocked = int64(d.memlock)
+	}
+	return info
 }
 
 func (d *device) PortActive(port int) (bool, error) {

@@ -69,6 +69,8 @@ func (l *listener) handle(e rdmacm.Event) {
 	switch e.Kind {
 	case abi.CMEventDeviceRemoval:
 		l.device.lose(verbs.DeviceRemoved)
+	case abi.CMEventAddrChange:
+		l.device.announce(verbs.Event{Kind: verbs.AddressChanged})
 	case abi.CMEventConnectRequest:
 		select {
 		case l.requests <- e:

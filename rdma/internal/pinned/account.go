@@ -38,6 +38,9 @@ func NewAccount(stack verbs.Stack, device verbs.Device, limit int64) *Account {
 // Used returns the number of bytes that are registered now.
 func (a *Account) Used() int64 { return a.used.Load() }
 
+// Limit returns the most that the account may hold, by its own limit or the process's.
+func (a *Account) Limit() int64 { return min(a.limit, cmp.Or(a.device.Info().MaxLocked, a.limit)) }
+
 // IsShortage reports whether releasing other memory might cure err.
 func IsShortage(err error) bool {
 	return errors.Is(err, verbs.ErrMemlock) || errors.Is(err, lnd.ErrLimit)

@@ -36,6 +36,7 @@ type Pool struct {
 	capUntil  time.Time     // when a lowered ceiling may rise again
 	idle      *time.Timer
 	closed    bool
+	returned  sync.Cond // Close waits on it
 	adjuster  sync.WaitGroup
 }
 
@@ -70,7 +71,7 @@ func NewPool(a *Account, config PoolConfig) (*Pool, error) {
 		return nil, err
 	}
 	p := &Pool{account: a, config: config, slabs: []*slab{{Block: block}}, freed: make(chan struct{})}
-	p.ceiling = config.MaxSlabs
+	p.ceiling, p.returned.L = config.MaxSlabs, &p.mu
 	p.idle = time.AfterFunc(idleLife, p.trim)
 	p.idle.Stop()
 	return p, nil
@@ -146,6 +147,7 @@ func (p *Pool) Return(l Loan) {
 		panic("pinned: a bounce buffer was returned twice")
 	}
 	l.slab.lent &^= l.mask
+	p.returned.Signal()
 	wakeFirst(p.waiters)
 	if l.slab.lent == 0 && p.surplus() > 0 {
 		p.startAdjusting()
@@ -278,10 +280,13 @@ func (p *Pool) Shrink(ctx context.Context) bool {
 	return true
 }
 
-// Close frees the pool, all of whose loans have ended.
+// Close frees the pool, once its loans have ended.
 func (p *Pool) Close() {
 	p.mu.Lock()
 	p.closed = true
+	for slices.ContainsFunc(p.slabs, func(s *slab) bool { return s.lent != 0 }) {
+		p.returned.Wait()
+	}
 	p.mu.Unlock()
 	p.adjuster.Wait()
 

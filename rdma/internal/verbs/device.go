@@ -32,6 +32,7 @@ type DeviceInfo struct {
 	MaxRecvs  int    // for QPConfig.Recvs
 	MaxInline int    // for QPConfig.Inline
 	MaxCQ     int    // entries of one completion queue
+	MaxLocked int64  // bytes that this process may register in all, or 0 without a limit
 }
 
 // An Event is a change in a device. Faults of a queue pair come through
@@ -51,6 +52,10 @@ const (
 	PortDown
 	DeviceFatal
 	DeviceRemoved
+	// AddressChanged says that the address of a Listener or a reserved port on this
+	// device is moving, as when a bond fails over. Stack.Device shows the new place
+	// a little later.
+	AddressChanged
 )
 
 // Memory is a range of pages outside the Go heap.

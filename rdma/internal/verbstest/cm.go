@@ -19,6 +19,7 @@ type binding struct {
 	stack    *stack // nil for a kernel's
 	module   string
 	port     uint16
+	adapter  int
 	requests chan *conn
 }
 
@@ -35,7 +36,7 @@ func (s *stack) bind(local netip.AddrPort) (*binding, error) {
 	case h.binding(port) != nil:
 		return nil, &verbs.HostError{Kind: verbs.ErrAddrInUse, Detail: local.String()}
 	}
-	b := &binding{host: h, stack: s, port: port}
+	b := &binding{host: h, stack: s, port: port, adapter: h.adapter}
 	h.bindings = append(h.bindings, b)
 	s.count(1)
 	return b, nil
@@ -120,6 +121,7 @@ type conn struct {
 	stack         *stack
 	fabric        *Fabric
 	local, remote netip.AddrPort
+	adapter       int
 	peer          *conn
 	qp            *qp
 	data          []byte        // the peer's private data
@@ -132,7 +134,7 @@ type conn struct {
 }
 
 func (s *stack) newConn(local, remote netip.AddrPort) *conn {
-	c := &conn{stack: s, fabric: s.fabric, local: local, remote: remote, established: make(chan struct{}), done: make(chan struct{})}
+	c := &conn{stack: s, adapter: s.host.adapter, fabric: s.fabric, local: local, remote: remote, established: make(chan struct{}), done: make(chan struct{})}
 	s.host.conns = append(s.host.conns, c)
 	s.count(1)
 	return c
@@ -185,7 +187,7 @@ func (s *stack) Resolve(ctx context.Context, r verbs.Route) (verbs.Conn, error) 
 	return s.newConn(netip.AddrPortFrom(h.addr, port), r.Remote), nil
 }
 
-func (c *conn) Device() verbs.Device       { return c.stack }
+func (c *conn) Device() verbs.Device       { return device{c.stack, c.adapter} }
 func (c *conn) LocalAddr() netip.AddrPort  { return c.local }
 func (c *conn) RemoteAddr() netip.AddrPort { return c.remote }
 func (c *conn) Done() <-chan struct{}      { return c.done }
@@ -248,7 +250,7 @@ func (c *conn) request(ctx context.Context, p verbs.Params) error {
 	h.stats.Requests++
 	if err := h.await(ctx, c.remote.Addr(), UnreachableTime, &verbs.ConnError{Kind: verbs.ErrUnreachable, Cause: syscall.ETIMEDOUT}); err != nil {
 		c.end(err)
-	} else if b := c.fabric.hosts[c.remote.Addr()].binding(c.remote.Port()); b == nil || b.requests == nil {
+	} else if b := c.fabric.hosts[c.remote.Addr()].binding(c.remote.Port()); b == nil || b.requests == nil || b.adapter != b.host.adapter {
 		c.end(&verbs.ConnError{Kind: verbs.ErrRejected, Reason: verbs.ReasonNoListener})
 	} else if c.err == nil {
 		c.peer = b.stack.newConn(c.remote, c.local)

@@ -106,7 +106,7 @@ func (f *Fabric) Host(addr netip.Addr) *Host {
 // Open is Host(addr).Open, in the form of a constructor.
 func (f *Fabric) Open(addr netip.Addr) (verbs.Stack, error) { return f.Host(addr).Open(), nil }
 
-// A Host has one address and one adapter.
+// A Host has one address, on one adapter at a time.
 type Host struct {
 	fabric   *Fabric
 	addr     netip.Addr
@@ -114,6 +114,7 @@ type Host struct {
 	bindings []*binding
 	conns    []*conn
 	nextPort uint16
+	adapter  int // counts the failovers
 	stats    Stats
 
 	memlock                                                int
@@ -176,6 +177,14 @@ func (h *Host) SetPort(up bool) {
 		}
 		h.announce(verbs.Event{Kind: kind, Port: 1})
 	})
+}
+
+// FailOver moves the address to another adapter, as a bond does. The event comes at
+// once, and the move after the delay. Listeners and keys stay with the old adapter.
+func (h *Host) FailOver(delay time.Duration) {
+	h.change(func() { h.announce(verbs.Event{Kind: verbs.AddressChanged}) })
+	time.Sleep(delay)
+	h.change(func() { h.adapter, h.down = h.adapter+1, false })
 }
 
 // RemoveDevice makes the adapter vanish: nothing is flushed, and peers are not told.

@@ -47,7 +47,7 @@ func (c *conn) NewQP(config verbs.QPConfig) (verbs.QP, error) {
 	if err := cmp.Or(c.stack.usable(), c.err); err != nil {
 		return nil, err
 	}
-	queue, info := config.CQ.(*cq), c.stack.Info()
+	queue, info := config.CQ.(*cq), c.Device().Info()
 	if c.qp != nil || queue.stack != c.stack || config.Sends > info.MaxSends || config.Recvs > info.MaxRecvs || config.Inline > info.MaxInline {
 		c.fabric.mistake(Misuse, "a queue pair that cannot be made: %+v", config)
 		return nil, verbs.ErrBadRequest
@@ -89,7 +89,7 @@ func (q *qp) PostRecv(batch []verbs.Recv) error {
 		if slices.ContainsFunc(q.recvs, func(other recv) bool { return address(other.Data) == address(r.Data) }) {
 			q.fabric.mistake(Misuse, "a receive buffer is posted twice")
 		}
-		q.recvs = append(q.recvs, recv{r, q.stack.use(r.Data, r.Key)})
+		q.recvs = append(q.recvs, recv{r, q.use(r.Data, r.Key)})
 		q.recvsHeld++
 	}
 	if q.failed {
@@ -140,7 +140,7 @@ func (q *qp) enter(s *send, request verbs.Send) {
 	if s.Inline {
 		s.Data = s.inline[:copy(s.inline, s.Data)]
 	} else if len(s.Data) > 0 {
-		s.region, s.sum = q.stack.use(s.Data, s.Key), xxhash.Sum64(s.Data)
+		s.region, s.sum = q.use(s.Data, s.Key), xxhash.Sum64(s.Data)
 	}
 }
 

@@ -9,21 +9,22 @@ import (
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
-// A stack is one process's view of a host, and also its Device.
+// A stack is one process's view of a host.
 type stack struct {
-	host     *Host
-	fabric   *Fabric
-	pid      int
-	regions  map[uint32]*region
-	watchers []chan verbs.Event
-	objects  int
-	closed   bool
+	host      *Host
+	fabric    *Fabric
+	pid       int
+	regions   map[uint32]*region
+	watchers  []chan verbs.Event
+	maxLocked int64
+	objects   int
+	closed    bool
 }
 
 // Open returns a stack, as a new process on the host would have.
 func (h *Host) Open() verbs.Stack {
 	defer h.fabric.lock()()
-	s := &stack{host: h, fabric: h.fabric, pid: 1000 + int(h.fabric.nextSerial()), regions: map[uint32]*region{}}
+	s := &stack{host: h, fabric: h.fabric, pid: 1000 + int(h.fabric.nextSerial()), regions: map[uint32]*region{}, maxLocked: int64(h.memlock)}
 	h.stacks = append(h.stacks, s)
 	h.stats.Objects++
 	return s
@@ -74,11 +75,20 @@ func (s *stack) Device(local netip.Addr) (verbs.Device, int, error) {
 	if err := s.holds(local); err != nil {
 		return nil, 0, err
 	}
-	return s, 1, nil
+	return device{s, s.host.adapter}, 1, nil
 }
 
-func (s *stack) Info() verbs.DeviceInfo {
-	return verbs.DeviceInfo{Name: "model0", Driver: "model", Node: Node, Vectors: Vectors, MaxSends: 4096, MaxRecvs: 4096, MaxInline: 256, MaxCQ: 32767}
+// A device is one of the adapters that a host's address has been on.
+type device struct {
+	*stack
+	adapter int
+}
+
+func (d device) Info() verbs.DeviceInfo {
+	return verbs.DeviceInfo{
+		Name: fmt.Sprint("model", d.adapter), Driver: "model", Node: Node, Vectors: Vectors,
+		MaxSends: 4096, MaxRecvs: 4096, MaxInline: 256, MaxCQ: 32767, MaxLocked: max(0, d.maxLocked),
+	}
 }
 
 func (s *stack) PortActive(int) (bool, error) {
@@ -155,14 +165,16 @@ func part(whole []byte, addr uint64, size int) []byte {
 func within(whole, b []byte) bool { return part(whole, address(b), len(b)) != nil }
 
 type region struct {
-	stack  *stack
-	bytes  []byte
-	key    uint32
-	access verbs.Access
-	users  int // requests and windows
+	stack   *stack
+	bytes   []byte
+	key     uint32
+	access  verbs.Access
+	adapter int
+	users   int // requests and windows
 }
 
-func (s *stack) Register(b []byte, access verbs.Access) (verbs.Region, error) {
+func (d device) Register(b []byte, access verbs.Access) (verbs.Region, error) {
+	s := d.stack
 	defer s.fabric.lock()()
 	if err := s.usable(); err != nil {
 		return nil, err
@@ -170,7 +182,7 @@ func (s *stack) Register(b []byte, access verbs.Access) (verbs.Region, error) {
 	if err := s.host.pin(len(b)); err != nil {
 		return nil, err
 	}
-	r := &region{stack: s, bytes: b, key: s.fabric.nextSerial(), access: access}
+	r := &region{stack: s, bytes: b, key: s.fabric.nextSerial(), access: access, adapter: d.adapter}
 	s.regions[r.key] = r
 	s.count(1)
 	return r, nil
@@ -185,9 +197,10 @@ func (h *Host) pin(size int) error {
 }
 
 // use returns the region that lets the adapter have b, or nil.
-func (s *stack) use(b []byte, key uint32) *region {
+func (q *qp) use(b []byte, key uint32) *region {
+	s := q.stack
 	r := s.regions[key]
-	if r == nil || !within(r.bytes, b) {
+	if r == nil || r.adapter != q.conn.adapter || !within(r.bytes, b) {
 		s.fabric.mistake(BadLocalAccess, "%s: key %d does not cover a buffer of %d bytes", s.host.addr, key, len(b))
 		return nil
 	}

@@ -48,7 +48,7 @@ func (w *window) enter(q *qp, op verbs.Op) {
 func (w *window) execute(op verbs.Op) verbs.Status {
 	s := w.qp.stack
 	if op == verbs.OpGrant {
-		if w.region = s.use(w.bytes, w.lkey); w.region == nil {
+		if w.region = w.qp.use(w.bytes, w.lkey); w.region == nil {
 			return verbs.WindowBind
 		}
 		w.open = true
