@@ -6,30 +6,22 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
-	"sync/atomic"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
-// staleHandshake is the age at which a handshake yields to a new one at the limit.
-const staleHandshake = time.Second
-
-// A handshake is an accepted connection that the peer has not confirmed.
-type handshake struct {
-	began  time.Time
-	cancel context.CancelFunc
-}
+// handshakeGrace is the age at which a handshake yields to a new one at the limit.
+const handshakeGrace = time.Second
 
 // A refusal is why we reject a request.
 type refusal struct {
-	why     o2ibwire.Reason
-	counter *atomic.Uint64 // nil for a refusal that is part of an ordinary handshake
-	err     error          // names the setting that would allow the request, if one would
+	why o2ibwire.Reason
+	err error // is logged unless it is nil, and names the setting that would allow the request
 	// anonymous leaves our incarnation and limits out of the reject, as a kernel
 	// does if it has no such NID.
 	anonymous bool
@@ -53,37 +45,46 @@ func (n *ni) handleRequest(id verbs.Conn, request *o2ibwire.Msg, decodeErr error
 // a race differently, and all of them work with two connections.
 func (n *ni) checkRequest(m *o2ibwire.Msg, decodeErr error, from netip.AddrPort) *refusal {
 	count := &n.counters
-	fatal := func(counter *atomic.Uint64, format string, args ...any) *refusal {
-		return &refusal{why: o2ibwire.RejectFatal, counter: counter, err: fmt.Errorf(format, args...), anonymous: true}
+	fatal := func(format string, args ...any) *refusal {
+		return &refusal{why: o2ibwire.RejectFatal, err: fmt.Errorf(format, args...), anonymous: true}
+	}
+	bad := func(format string, args ...any) *refusal {
+		count.refusedBadRequest.Add(1)
+		return fatal(format, args...)
 	}
 	src, asked := m.Src.NID, m.Params
 	switch {
 	case decodeErr != nil:
-		return fatal(&count.refusedBadRequest, "%w", decodeErr)
+		return bad("%w", decodeErr)
 	case m.Version != o2ibwire.Version:
-		return fatal(&count.refusedBadRequest, "it speaks version %#x, and only %#x is supported", m.Version, o2ibwire.Version)
+		return bad("it speaks version %#x, and only %#x is supported", m.Version, o2ibwire.Version)
 	case m.Type != o2ibwire.ConnReq:
-		return fatal(&count.refusedBadRequest, "it sent a %s", m.Type)
+		return bad("it sent a %s", m.Type)
 	case m.Dst.NID != n.local.NID || !n.listens:
-		return fatal(&count.refusedBadRequest, "%s asks for %s, which is not among the NIDs that listen here (--nid, --networks)", src, m.Dst.NID)
+		return bad("%s asks for %s, which is not among the NIDs that listen here (--nid, --networks)", src, m.Dst.NID)
 	case src.Net() != n.local.NID.Net() || checkNID(src) != nil:
-		return fatal(&count.refusedBadRequest, "its NID %s is not one of our network", src)
+		return bad("its NID %s is not one of our network", src)
 	case !n.driver.AllowNAT && src.Addr() != from.Addr():
-		return fatal(&count.refusedAddress, "it claims to be %s; set AllowNAT (--allow-nat) if that is right", src)
+		count.Add(backend.RefusedAddressMismatch, 1)
+		return fatal("it claims to be %s; set AllowNAT (--allow-nat) if that is right", src)
 	case !n.allow.IsEmpty() && !n.allow.Contains(src):
-		return fatal(&count.refusedNotAllowed, "%s is not on the list of allowed NIDs (--allow)", src)
+		count.Add(backend.RefusedNotAllowed, 1)
+		return fatal("%s is not on the list of allowed NIDs (--allow)", src)
 	case asked.QueueDepth < leastDepth || asked.MaxMsgSize > o2ibwire.MaxMsgSize:
-		return fatal(&count.refusedBadRequest, "%s asks for a queue depth of %d and messages of %d bytes", src, asked.QueueDepth, asked.MaxMsgSize)
+		return bad("%s asks for a queue depth of %d and messages of %d bytes", src, asked.QueueDepth, asked.MaxMsgSize)
 	case n.driver.RequirePrivilegedPort && from.Port() >= firstOpenPort:
+		count.Add(backend.RefusedUnprivileged, 1)
 		// This is the only FATAL that bears our incarnation, so that our own dials can name the cause.
-		return &refusal{why: o2ibwire.RejectFatal, counter: &count.refusedPort, err: errors.New(
+		return &refusal{why: o2ibwire.RejectFatal, err: errors.New(
 			"its source port is above 1023, and RequirePrivilegedPort (require_privileged_port) is set")}
 	case m.Dst.Stamp != 0 && m.Dst.Stamp != n.local.Stamp:
-		return &refusal{why: o2ibwire.RejectStale, err: fmt.Errorf("%s asks for an earlier incarnation", src)}
+		return &refusal{why: o2ibwire.RejectStale} // It asks again at once.
 	case asked.MaxFrags > o2ibwire.MaxFragments:
-		return &refusal{why: o2ibwire.RejectFragments, counter: &count.refusedBadRequest, err: fmt.Errorf("%s asks for %d fragments", src, asked.MaxFrags)}
+		count.refusedBadRequest.Add(1)
+		return &refusal{why: o2ibwire.RejectFragments, err: fmt.Errorf("%s asks for %d fragments", src, asked.MaxFrags)}
 	case int(asked.QueueDepth) > n.grantDepth:
-		return &refusal{why: o2ibwire.RejectQueueDepth, counter: &count.refusedDepth, err: fmt.Errorf(
+		count.refusedDepth.Add(1)
+		return &refusal{why: o2ibwire.RejectQueueDepth, err: fmt.Errorf(
 			"%s asks for a queue depth of %d, and QueueDepth (--peer-credits, at most %d) is %d", src, asked.QueueDepth, mostDepth, n.grantDepth)}
 	}
 	return nil
@@ -94,8 +95,7 @@ func (n *ni) reject(id verbs.Conn, r *refusal) {
 	if !r.anonymous {
 		reject.Incarnation, reject.Params = n.local.Stamp, connParams(cmp.Or(r.depth, n.grantDepth))
 	}
-	if r.counter != nil {
-		r.counter.Add(1)
+	if r.err != nil {
 		n.log.Warn("connection refused", "from", id.RemoteAddr(), "reason", r.why, "error", r.err)
 	}
 	_ = id.Reject(reject.Bytes()) // It fails only if the peer has given up.
@@ -103,52 +103,33 @@ func (n *ni) reject(id verbs.Conn, r *refusal) {
 
 // admit starts the handshake of a good request, if the limits leave room.
 func (n *ni) admit(id verbs.Conn, request *o2ibwire.Msg) *refusal {
-	from := id.RemoteAddr().Addr()
-	full := func(counter *atomic.Uint64, setting string, limit int) *refusal {
-		return &refusal{why: o2ibwire.RejectNoResources, counter: counter, err: fmt.Errorf("%w: %s is %d", lnd.ErrLimit, setting, limit)}
-	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	switch down := n.unusable(); {
-	case down != nil:
-		return &refusal{why: o2ibwire.RejectNoResources, err: down.err}
-	case n.conns >= n.maxConns:
-		return full(&n.counters.refusedConns, "MaxConns", n.maxConns)
-	case n.perAddress[from] >= n.maxConnsPerAddress:
-		return full(&n.counters.refusedPerAddress, "MaxConnsPerAddress", n.maxConnsPerAddress)
-	case len(n.handshakes) < n.maxHandshakes:
-	case time.Since(n.handshakes[0].began) < staleHandshake:
-		return full(&n.counters.refusedHandshakes, "MaxHandshakes", n.maxHandshakes)
-	default:
-		n.counters.refusedHandshakes.Add(1)
-		n.endHandshake(n.handshakes[0])
+	c, err := n.newConn(id, id.RemoteAddr().Addr())
+	if err != nil {
+		return &refusal{why: o2ibwire.RejectNoResources, err: err}
 	}
-	c := n.newConn(id)
+	admission := &n.endpoint.admission
 	ctx, cancel := context.WithTimeout(c.adapter.ctx, n.timeout)
-	h := &handshake{time.Now(), cancel}
-	n.handshakes = append(n.handshakes, h)
-	n.perAddress[from]++
-	c.from = from
+	handshake, full := admission.BeginHandshake(c.from, time.Now(), cancel)
+	if full != nil {
+		cancel()
+		n.releaseConn(c)
+		return &refusal{why: o2ibwire.RejectNoResources, err: full}
+	}
 	n.workers.Go(func() {
+		defer cancel()
 		err := n.accept(ctx, c, request)
-		n.mu.Lock()
-		n.endHandshake(h)
-		n.mu.Unlock()
+		admission.EndHandshake(handshake)
 		if err != nil {
-			n.counters.handshakeFailures.Add(1)
+			n.counters.Add(backend.HandshakeFailures, 1)
 			n.log.Debug("handshake failed", "peer", request.Src.NID, "error", err)
 			c.close()
 		} else if n.attach(c, nil) {
-			n.counters.accepts.Add(1)
+			n.counters.Add(backend.Accepts, 1)
 		}
 	})
 	return nil
-}
-
-// endHandshake is called with ni.mu held.
-func (n *ni) endHandshake(h *handshake) {
-	h.cancel()
-	n.handshakes = slices.DeleteFunc(n.handshakes, func(other *handshake) bool { return other == h })
 }
 
 // accept answers with a CONNACK, which must repeat the depth that was asked for.
@@ -165,9 +146,8 @@ func (n *ni) accept(ctx context.Context, c *conn, request *o2ibwire.Msg) error {
 	if err := c.prepare(ctx, depth); err != nil {
 		r := &refusal{why: o2ibwire.RejectNoResources, err: hostError(lnd.StageHandshake, err)}
 		if pinned.IsShortage(err) {
-			r.counter, r.depth = &n.counters.refusedMemory, c.depthThatFits(ctx, depth)
-		} else {
-			n.log.Warn("cannot prepare a connection", "peer", request.Src.NID, "error", r.err)
+			n.counters.refusedMemory.Add(1)
+			r.depth = c.depthThatFits(ctx, depth)
 		}
 		if r.depth > 0 {
 			r.why = o2ibwire.RejectQueueDepth
@@ -200,40 +180,4 @@ func (c *conn) depthThatFits(ctx context.Context, depth int) int {
 		}
 	}
 	return 0
-}
-
-// admitDial returns a connection for a dial, if there is room.
-func (n *ni) admitDial(id verbs.Conn) (*conn, error) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if down := n.unusable(); down != nil {
-		return nil, down.err
-	}
-	if n.conns >= n.maxConns {
-		n.counters.refusedConns.Add(1)
-		return nil, &lnd.Error{Stage: lnd.StageConnect, Err: fmt.Errorf("%w: %d connections are open", lnd.ErrLimit, n.maxConns), Cure: "raise MaxConns"}
-	}
-	return n.newConn(id), nil
-}
-
-// newConn counts a connection on the present adapter. The caller holds ni.mu.
-func (n *ni) newConn(id verbs.Conn) *conn {
-	c := &conn{ni: n, adapter: n.adapter.Load(), id: id}
-	c.adapter.conns.Add(1)
-	n.conns++
-	return c
-}
-
-// uncount undoes admit or admitDial.
-func (n *ni) uncount(c *conn) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.conns--
-	c.adapter.conns.Done()
-	delete(n.closing, c)
-	if c.from.IsValid() {
-		if n.perAddress[c.from]--; n.perAddress[c.from] == 0 {
-			delete(n.perAddress, c.from)
-		}
-	}
 }

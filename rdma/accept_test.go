@@ -195,11 +195,11 @@ func TestLimits(t *testing.T) {
 			for range 50 {
 				s.stall(nidA)
 			}
-			time.Sleep(staleHandshake / 10)
+			time.Sleep(handshakeGrace / 10)
 			most = max(most, a.counter("registered_bytes"))
 		}
 		equal(r, "the most that was registered", most, interfaceCost+128*connectionCost)
-		time.Sleep(staleHandshake)
+		time.Sleep(handshakeGrace)
 		c.reaches(a, 1)
 	})
 	subtest(t, "MaxHandshakes", func(r *rig) {
@@ -212,7 +212,7 @@ func TestLimits(t *testing.T) {
 		equal(r, "handshakes", a.counter("handshakes"), 2)
 		refused(b, a, "refused_max_handshakes_total")
 
-		time.Sleep(staleHandshake)
+		time.Sleep(handshakeGrace)
 		c.reaches(a, 1)
 		time.Sleep(lnd.DefaultTimeout)
 		equal(r, "handshakes", a.counter("handshakes"), 0)

@@ -65,6 +65,10 @@ func Check(ctx context.Context, device string) ([]CheckResult, error) {
 	}
 	for i := range results {
 		results[i].Kernel = kernelRelease()
+		if err := results[i].checkAddress(stack); err != nil {
+			results[i].Steps = []CheckStep{{Name: "find the device by its address", Err: hostError(lnd.StageOpen, err)}}
+			continue
+		}
 		for _, step := range selfcheck.Run(ctx, stack, results[i].Addr) {
 			if fault, ok := errors.AsType[*verbs.HostError](step.Err); ok {
 				step.Err = hostError(lnd.StageOpen, fault)
@@ -73,6 +77,17 @@ func Check(ctx context.Context, device string) ([]CheckResult, error) {
 		}
 	}
 	return results, stack.Close()
+}
+
+// checkAddress asks the connection manager where r.Addr leads, so that a result is
+// never that of another adapter. A device that cannot be opened fails the first step.
+func (r CheckResult) checkAddress(stack verbs.Stack) error {
+	device, port, err := stack.Device(r.Addr)
+	if err == nil && (device.Info().Name != r.Device.Name || port != r.Port) {
+		return &verbs.HostError{Kind: verbs.ErrNoDevice, Detail: fmt.Sprintf("%s leads to %s port %d", r.Addr, device.Info().Name, port),
+			Cure: "give this port an address of its own, or make it the bond's active one"}
+	}
+	return nil
 }
 
 func portsToCheck(devices []Device, name string) (ports []CheckResult, err error) {

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
@@ -28,17 +29,18 @@ const (
 // any goroutine may take mu and post work (post.go).
 type conn struct {
 	// These do not change once it is attached.
-	ni      *ni
-	adapter *adapter
-	peer    *peer
-	remote  o2ibwire.Endpoint
-	from    netip.Addr // of an accepted connection
-	id      verbs.Conn
-	qp      verbs.QP
-	cq      verbs.CQ
-	buffers *pinned.Block // to receive into, then to send from
-	depth   int
-	inline  int
+	ni         *ni
+	adapter    *adapter
+	peer       *peer
+	remote     o2ibwire.Endpoint
+	from       netip.Addr // of an accepted connection
+	id         verbs.Conn
+	qp         verbs.QP
+	cq         verbs.CQ
+	buffers    *pinned.Block // to receive into, then to send from
+	queueBytes int           // what the adapter pins for the two queues
+	depth      int
+	inline     int
 
 	// Its goroutine writes these, under ni.mu.
 	epoch          *epoch
@@ -71,6 +73,29 @@ type conn struct {
 	sinks     borrower
 }
 
+// newConn admits a connection on the present adapter. It was accepted from that
+// address or, with the zero Addr, is dialled. The caller holds ni.mu.
+func (n *ni) newConn(id verbs.Conn, from netip.Addr) (*conn, error) {
+	if down := n.unusable(); down != nil {
+		return nil, down.err
+	}
+	if full := n.endpoint.admission.Admit(from); full != nil {
+		return nil, &lnd.Error{Stage: lnd.StageConnect, Err: full}
+	}
+	c := &conn{ni: n, adapter: n.adapter.Load(), id: id, from: from}
+	c.adapter.conns.Add(1)
+	n.counters.Add(backend.Connections, 1)
+	return c, nil
+}
+
+// releaseConn undoes newConn. The caller holds ni.mu.
+func (n *ni) releaseConn(c *conn) {
+	delete(n.closing, c)
+	n.endpoint.admission.Release(c.from)
+	n.counters.Add(backend.Connections, -1)
+	c.adapter.conns.Done()
+}
+
 // bufferCounts returns how many message buffers a connection of that depth has.
 func bufferCounts(depth int) (recvs, sends int) { return 2*depth + noopBuffers, 2 * depth }
 
@@ -95,6 +120,13 @@ func (c *conn) prepare(ctx context.Context, depth int) error {
 			if c.buffers, err = a.account.Allocate(bufferBytes(depth)); err != nil {
 				return err
 			}
+		}
+		if pinner, ok := device.(verbs.QueuePinner); ok && c.queueBytes == 0 {
+			size := pinner.QueueBytes(config, config.Sends+config.Recvs)
+			if err = a.account.Charge(size); err != nil {
+				return err
+			}
+			c.queueBytes = size
 		}
 		if c.cq == nil {
 			if config.CQ, err = device.NewCQ(config.Sends+config.Recvs, vector); err != nil {
@@ -133,7 +165,9 @@ func (c *conn) establish(remote o2ibwire.Endpoint, agreed o2ibwire.ConnParams, s
 func (c *conn) close() {
 	_ = c.id.Close()
 	c.freeQueues()
-	c.ni.uncount(c)
+	c.ni.mu.Lock()
+	defer c.ni.mu.Unlock()
+	c.ni.releaseConn(c)
 }
 
 func (c *conn) freeQueues() {
@@ -143,6 +177,8 @@ func (c *conn) freeQueues() {
 	if c.buffers != nil {
 		c.buffers.Free()
 	}
+	c.adapter.account.Refund(c.queueBytes)
+	c.queueBytes = 0
 }
 
 // Wake makes the connection's goroutine look for work.
@@ -194,7 +230,7 @@ func (c *conn) watch() {
 
 // violated ends the connection to a peer that has broken the protocol.
 func (c *conn) violated(format string, args ...any) {
-	c.ni.counters.protocolErrors.Add(1)
+	c.ni.counters.Add(backend.ProtocolErrors, 1)
 	c.recvs.distrusted = true
 	c.fail(transferFailure(lnd.RemoteError, "%w from %s: %w", ErrProtocol, c.remote.NID, fmt.Errorf(format, args...)))
 }

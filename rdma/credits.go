@@ -48,6 +48,7 @@ func (c *conn) postCreditRequest() {
 	if !starved || cr.asking || !cr.askable || cr.reserved == 0 || !c.sends.hasRoom(1) {
 		return
 	}
+	c.ni.counters.creditRequests.Add(1)
 	cr.ours--
 	cr.asking, cr.askable = true, false
 	t := c.newTransfer(awaitingData, o2ibwire.GetReq)

@@ -84,6 +84,21 @@ func TestBlockedHandler(t *testing.T) {
 		}
 		a.reaches(b, bulk)
 	})
+	subtest(t, "InARefusal", func(r *rig) {
+		a, gate := r.open(nidA), make(chan struct{})
+		defer close(gate)
+		a.onSent.Store(new(func(tx *lnd.Tx) {
+			if tx.Peer.NID == nidB {
+				<-gate
+			}
+		}))
+		for _, to := range []wire.NID{nidB, nidC} {
+			r.host(to)
+			a.put(to, nil)
+			synctest.Wait()
+		}
+		r.fails(a.sent(), lnd.ConnectError)
+	})
 	subtest(t, "InSent", func(r *rig) {
 		a, b := r.open(nidA), r.open(nidB)
 		gate := make(chan struct{})

@@ -50,10 +50,11 @@ func (p Port) Errors() map[string]uint64 {
 }
 
 func countsFaults(counter string) bool {
-	if strings.HasSuffix(counter, "_flush_error") { // every disconnection flushes
+	// Every disconnection flushes requests, which mlx5 counts as failed completions too.
+	if strings.HasSuffix(counter, "_flush_error") || strings.HasSuffix(counter, "_cqe_error") {
 		return false
 	}
-	for _, word := range []string{"err", "discard", "dropped", "downed", "out_of_", "duplicate_request", "retrans", "icrc"} {
+	for _, word := range []string{"err", "discard", "dropped", "downed", "out_of_", "duplicate_request", "retrans", "retries_exceeded", "icrc"} {
 		if strings.Contains(counter, word) && !strings.Contains(counter, "deferred") {
 			return true
 		}

@@ -4,8 +4,8 @@ package rdma
 
 import (
 	"cmp"
-	"net"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -14,19 +14,24 @@ import (
 	"github.com/Mellanox/rdmamap"
 	"golang.org/x/sys/unix"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/rdma/internal/host"
 	"github.com/lnetgo/lnetgo/rdma/internal/kernel"
 )
 
 func listDevices() ([]Device, error) {
 	entries, err := kernel.Linux{}.Devices()
+	if err != nil || len(entries) == 0 {
+		return nil, err
+	}
+	nics, err := hostnet.Interfaces()
 	var devices []Device
 	for _, entry := range entries {
-		d := readDevice("/sys", entry, rdmamap.GetPorts(entry.Name))
+		d := readDevice(hostnet.Sysfs, entry, rdmamap.GetPorts(entry.Name), nics)
 		mtus := host.MTUs(kernel.Linux{}, entry)
 		for i := range d.Ports {
 			p := &d.Ports[i]
-			p.MTU, p.Addrs, p.Counters = mtus[p.Number], interfaceAddrs(p.Interfaces), portCounters(d.Name, p.Number)
+			p.MTU, p.Counters = mtus[p.Number], portCounters(d.Name, p.Number)
 		}
 		devices = append(devices, d)
 	}
@@ -34,19 +39,24 @@ func listDevices() ([]Device, error) {
 }
 
 // readDevice describes a device with what a sysfs tree says, and rdmamap does not.
-func readDevice(sysfs string, entry kernel.Device, ports []string) Device {
+func readDevice(sysfs string, entry kernel.Device, ports []string, nics hostnet.List) Device {
 	dir := filepath.Join(sysfs, "class/infiniband", entry.Name)
 	d := Device{
 		Name: entry.Name, Driver: entry.Driver, Node: entry.Node, Unsupported: host.Unsupported(entry),
-		Firmware: kernel.Attribute(dir, "fw_ver"), Board: kernel.Attribute(dir, "board_id"),
+		Firmware: hostnet.Attribute(dir, "fw_ver"), Board: hostnet.Attribute(dir, "board_id"),
 	}
 	for _, name := range ports {
 		dir := filepath.Join(dir, "ports", name)
-		p := Port{LinkLayer: kernel.Attribute(dir, "link_layer"), Interfaces: portInterfaces(sysfs, dir)}
+		p := Port{LinkLayer: hostnet.Attribute(dir, "link_layer")}
+		if p.LinkLayer == "InfiniBand" {
+			p.Interfaces, p.Addrs = ipoibInterfaces(sysfs, dir, nics)
+		} else {
+			p.Interfaces, p.Addrs = roceInterfaces(dir, nics)
+		}
 		p.Number, _ = strconv.Atoi(name)
-		_, state, _ := strings.Cut(kernel.Attribute(dir, "state"), ": ") // "4: ACTIVE"
+		_, state, _ := strings.Cut(hostnet.Attribute(dir, "state"), ": ") // "4: ACTIVE"
 		p.State = strings.ToLower(strings.TrimSuffix(state, "_DEFER"))
-		rate, _, _ := strings.Cut(kernel.Attribute(dir, "rate"), " ") // "100 Gb/sec (4X EDR)"
+		rate, _, _ := strings.Cut(hostnet.Attribute(dir, "rate"), " ") // "100 Gb/sec (4X EDR)"
 		if gigabits, err := strconv.ParseFloat(rate, 64); err == nil {
 			p.BitsPerSecond = uint64(gigabits * 1e9)
 		}
@@ -56,45 +66,49 @@ func readDevice(sysfs string, entry kernel.Device, ports []string) Device {
 	return d
 }
 
-// portInterfaces finds a port's network interfaces. With RoCE its GID table names
-// them. An IPoIB interface's hardware address ends in the port's GUID, which on
-// a second port is not the node's GUID that rdmamap goes by.
-func portInterfaces(sysfs, port string) (names []string) {
-	if kernel.Attribute(port, "link_layer") == "InfiniBand" {
-		digits := func(dir, name string) string { return strings.ReplaceAll(kernel.Attribute(dir, name), ":", "") }
-		gid := digits(port, "gids/0")
-		dirs, _ := filepath.Glob(filepath.Join(sysfs, "class/net/*"))
-		for _, dir := range dirs {
-			if address := digits(dir, "address"); len(gid) == 32 && len(address) == 40 && address[24:] == gid[16:] {
-				names = append(names, filepath.Base(dir))
-			}
-		}
-		return names
-	}
-	files, _ := filepath.Glob(filepath.Join(port, "gid_attrs/ndevs/*"))
-	for _, file := range files {
-		if name := kernel.Attribute(file, ""); name != "" {
-			names = append(names, name)
-		}
-	}
-	slices.Sort(names)
-	return slices.Compact(names)
-}
-
-func interfaceAddrs(names []string) (found []netip.Addr) {
-	for _, name := range names {
-		nic, err := net.InterfaceByName(name)
-		if err != nil { // it is in another network namespace
+// ipoibInterfaces finds the interfaces whose hardware address ends in the port's
+// GUID, which on a second port is not the node's GUID that rdmamap goes by.
+func ipoibInterfaces(sysfs, port string, nics hostnet.List) (names []string, addrs []netip.Addr) {
+	digits := func(path ...string) string { return strings.ReplaceAll(hostnet.Attribute(path...), ":", "") }
+	gid := digits(port, "gids/0")
+	for _, nic := range nics {
+		if address := digits(sysfs, "class/net", nic.Name, "address"); len(gid) != 32 || len(address) != 40 || address[24:] != gid[16:] {
 			continue
 		}
-		addrs, _ := nic.Addrs()
-		for _, a := range addrs {
-			if prefix, err := netip.ParsePrefix(a.String()); err == nil && prefix.Addr().Is4() {
-				found = append(found, prefix.Addr())
+		names = append(names, nic.Name)
+		for _, a := range nic.Addrs {
+			if a.Addr().Is4() {
+				addrs = append(addrs, a.Addr())
 			}
 		}
 	}
-	return found
+	return names, addrs
+}
+
+// roceInterfaces takes a port's addresses from its GID table. The table covers every
+// network namespace, so an entry counts only if an interface of ours has both its
+// name and its address. A port without such an entry gets the table's own names.
+func roceInterfaces(port string, nics hostnet.List) (names []string, addrs []netip.Addr) {
+	var listed []string
+	entries, _ := os.ReadDir(filepath.Join(port, "gid_attrs/ndevs"))
+	for _, entry := range entries {
+		name := hostnet.Attribute(port, "gid_attrs/ndevs", entry.Name())
+		if name == "" {
+			continue
+		}
+		listed = append(listed, name)
+		gid, _ := netip.ParseAddr(hostnet.Attribute(port, "gids", entry.Name()))
+		nic, _ := nics.Named(name)
+		if gid.Is4In6() && slices.ContainsFunc(nic.Addrs, func(a hostnet.Addr) bool { return a.Addr() == gid.Unmap() }) {
+			names, addrs = append(names, name), append(addrs, gid.Unmap())
+		}
+	}
+	if len(names) == 0 {
+		names = listed
+	}
+	slices.Sort(names)
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	return slices.Compact(names), slices.Compact(addrs)
 }
 
 // portCounters reads the two sets apart, as a device may have only one.

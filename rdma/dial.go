@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
@@ -26,13 +27,14 @@ const (
 
 // A dial opens a peer's connections, on a goroutine of its own.
 type dial struct {
-	ni      *ni
-	peer    *peer
-	cancel  context.CancelFunc
-	stage   atomic.Value // lnd.Stage
-	silent  bool         // guarded by ni.mu
-	request o2ibwire.Msg // as the peer's rejects have amended it
-	limits  peerLimits   // zero until the peer has stated them
+	ni          *ni
+	peer        *peer
+	cancel      context.CancelFunc
+	skipBackoff context.CancelFunc // A probe does not wait.
+	stage       atomic.Value       // lnd.Stage
+	silent      bool               // guarded by ni.mu
+	request     o2ibwire.Msg       // as the peer's rejects have amended it
+	limits      peerLimits         // zero until the peer has stated them
 }
 
 func (d *dial) currentStage() lnd.Stage { return d.stage.Load().(lnd.Stage) }
@@ -48,6 +50,8 @@ func (n *ni) startDial(p *peer) {
 	}
 	d.stage.Store(lnd.StageRoute)
 	p.dial = d
+	backoff, skip := context.WithDeadline(ctx, n.backoffs.Get(p.id()).NextDial())
+	d.skipBackoff = skip
 	var old []verbs.Conn
 	for c := range n.closing {
 		if c.remote.NID == p.nid {
@@ -59,6 +63,7 @@ func (n *ni) startDial(p *peer) {
 		for _, id := range old {
 			_ = id.Disconnect() // first, or the peer might answer on it
 		}
+		<-backoff.Done()
 		d.run(ctx)
 	})
 }
@@ -75,7 +80,7 @@ func connParams(depth int) o2ibwire.ConnParams {
 func (d *dial) run(ctx context.Context) {
 	n, p := d.ni, d.peer
 	for range n.connsPerPeer {
-		n.counters.dials.Add(1)
+		n.counters.Add(backend.Dials, 1)
 		c, f := d.connect(ctx)
 		if f != nil {
 			d.giveUp(f)
@@ -91,7 +96,7 @@ func (d *dial) run(ctx context.Context) {
 
 func (d *dial) giveUp(f *failure) {
 	if d.endIfUnconnected(f) {
-		d.ni.counters.dialFailures.Add(1)
+		d.ni.counters.Add(backend.DialFailures, 1)
 	}
 	d.ni.log.Debug("dial failed", "peer", d.peer.nid, "error", f.err)
 }
@@ -168,7 +173,9 @@ func (d *dial) attempt(ctx context.Context) (*conn, error) {
 	}
 	d.stage.Store(lnd.StageConnect)
 	n.trace.Report(lnd.Progress{Peer: d.peer.nid, Passed: lnd.Resolved})
-	c, err := n.admitDial(id)
+	n.mu.Lock()
+	c, err := n.newConn(id, netip.Addr{})
+	n.mu.Unlock()
 	if err != nil {
 		_ = id.Close()
 		return nil, err
@@ -216,7 +223,7 @@ func (d *dial) handshake(ctx context.Context, c *conn) error {
 		err = checkConnAck(&ack, &d.request)
 	}
 	if err != nil {
-		d.ni.counters.protocolErrors.Add(1)
+		d.ni.counters.Add(backend.ProtocolErrors, 1)
 		return &lnd.Error{Stage: lnd.StageHandshake, Err: fmt.Errorf("%w: bad CONNACK from %s: %w", ErrProtocol, d.peer.nid, err)}
 	}
 	d.request.Params.QueueDepth = ack.Params.QueueDepth

@@ -271,3 +271,24 @@ func TestConnsPerPeer(t *testing.T) {
 		none(r, "report", a.paths)
 	})
 }
+
+func TestBackoff(t *testing.T) {
+	onModel(t, func(r *rig) {
+		a := r.open(nidA)
+		r.host(nidB)
+		for began := time.Now(); time.Since(began) < time.Minute; {
+			a.put(nidB, nil)
+			r.fails(a.sent(), lnd.ConnectError, ErrNoListener)
+		}
+		if requests := r.host(nidA).Stats().Requests; requests > 70 {
+			r.Errorf("%d requests in a minute", requests)
+		}
+
+		b, began := r.open(nidB), time.Now()
+		probe := a.tx(wire.Put, nidB, nil)
+		probe.Probe = true
+		a.send(probe)
+		b.arrived().Drop()
+		equal(r, "the probe's delay", time.Since(began), 0)
+	})
+}

@@ -5,11 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
-	"net/netip"
 	"slices"
 	"syscall"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
@@ -88,10 +87,7 @@ func (d *dial) lacksRoute() bool {
 	if n.driver.openStack != nil {
 		return false
 	}
-	socket, err := net.DialUDP("udp4", net.UDPAddrFromAddrPort(n.address(0)), net.UDPAddrFromAddrPort(netip.AddrPortFrom(d.peer.nid.Addr(), n.port)))
-	if err == nil {
-		_ = socket.Close()
-	}
+	_, err := hostnet.SourceFor(n.local.NID.Addr(), d.peer.nid.Addr())
 	return errors.Is(err, syscall.ENETUNREACH) || errors.Is(err, syscall.EHOSTUNREACH)
 }
 

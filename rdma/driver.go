@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/linkwatch"
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
@@ -67,7 +68,7 @@ type Driver struct {
 	// AllowNAT accepts a peer whose NID is not the address it connects from.
 	AllowNAT bool
 
-	// MaxConns limits the connections of one interface. Zero means 16,384.
+	// MaxConns limits the connections of one local address. Zero means 16,384.
 	MaxConns int
 	// MaxConnsPerAddress limits those accepted from one address. Zero means 64.
 	MaxConnsPerAddress int
@@ -100,9 +101,7 @@ type settings struct {
 	connsPerPeer         int
 	maxSpinners          int
 	timeout, keepalive   time.Duration
-	maxConns             int
-	maxConnsPerAddress   int
-	maxHandshakes        int
+	limits               backend.Limits
 	maxRegisteredBytes   int64
 }
 
@@ -125,16 +124,19 @@ func (d *Driver) settings(c lnd.Config) (settings, error) {
 		}
 	}
 	return settings{
-		port:               uint16(cmp.Or(d.Port, DefaultPort)),
-		askDepth:           cmp.Or(d.QueueDepth, kernelDepth),
-		grantDepth:         cmp.Or(d.QueueDepth, mostDepth),
-		connsPerPeer:       cmp.Or(d.ConnsPerPeer, 1),
-		maxSpinners:        max(1, runtime.GOMAXPROCS(0)/2),
-		timeout:            cmp.Or(max(c.Timeout, 0), lnd.DefaultTimeout),
-		keepalive:          cmp.Or(d.Keepalive, 100*time.Second),
-		maxConns:           cmp.Or(d.MaxConns, 16384),
-		maxConnsPerAddress: cmp.Or(d.MaxConnsPerAddress, 64),
-		maxHandshakes:      cmp.Or(d.MaxHandshakes, 128),
+		port:         uint16(cmp.Or(d.Port, DefaultPort)),
+		askDepth:     cmp.Or(d.QueueDepth, kernelDepth),
+		grantDepth:   cmp.Or(d.QueueDepth, mostDepth),
+		connsPerPeer: cmp.Or(d.ConnsPerPeer, 1),
+		maxSpinners:  max(1, runtime.GOMAXPROCS(0)/2),
+		timeout:      cmp.Or(max(c.Timeout, 0), lnd.DefaultTimeout),
+		keepalive:    cmp.Or(d.Keepalive, 100*time.Second),
+		limits: backend.Limits{
+			MaxConns:           cmp.Or(d.MaxConns, 16384),
+			MaxConnsPerAddress: cmp.Or(d.MaxConnsPerAddress, 64),
+			MaxHandshakes:      cmp.Or(d.MaxHandshakes, 128),
+			HandshakeGrace:     handshakeGrace,
+		},
 		maxRegisteredBytes: cmp.Or(d.MaxRegisteredBytes, 16<<30),
 	}, nil
 }
@@ -170,8 +172,6 @@ func (d *Driver) Open(ctx context.Context, c lnd.Config, h lnd.Handler) (lnd.NI,
 		moveSuspected: make(chan struct{}, 1),
 		knownLimits:   make(map[wire.NID]peerLimits),
 		closing:       make(map[*conn]struct{}),
-		stillSilent:   make(map[wire.NID]bool),
-		perAddress:    make(map[netip.Addr]int),
 	}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	if err := n.open(ctx); err != nil {

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
@@ -15,8 +16,9 @@ import (
 // ports and the listener. The interfaces of several networks share it, as in
 // o2ib0(ib0),o2ib1(ib0), and a request goes to the one whose NID it names.
 type endpoint struct {
-	addr netip.AddrPort // with the service port
-	refs int            // guarded by Driver.mu
+	addr      netip.AddrPort // with the service port
+	refs      int            // guarded by Driver.mu
+	admission backend.Admission
 
 	serving    atomic.Pointer[[]*ni] // the members that have finished opening
 	unreserved atomic.Bool           // the service port could not be held
@@ -39,7 +41,7 @@ type devicePort struct {
 }
 
 // endpointAt returns the endpoint of an address. Each call is paired with dropEndpoint.
-func (d *Driver) endpointAt(addr netip.AddrPort) *endpoint {
+func (d *Driver) endpointAt(addr netip.AddrPort, limits backend.Limits) *endpoint {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.endpoints == nil {
@@ -47,7 +49,7 @@ func (d *Driver) endpointAt(addr netip.AddrPort) *endpoint {
 	}
 	e := d.endpoints[addr]
 	if e == nil {
-		e = &endpoint{addr: addr}
+		e = &endpoint{addr: addr, admission: backend.Admission{Limits: limits}}
 		e.serving.Store(new([]*ni))
 		d.endpoints[addr] = e
 	}

@@ -67,9 +67,9 @@ var hostFaults = []struct {
 }{
 	{verbs.ErrNoDevice, lnd.ErrNoInterface, "`lnet devices` lists the o2ib NIDs of this host"},
 	{verbs.ErrUnsupportedDriver, lnd.ErrNoInterface, "use an mlx5 or rxe device, or a tcp NID"},
-	{verbs.ErrMemlock, lnd.ErrMemoryLock, "raise it with `ulimit -l` or LimitMEMLOCK=, or grant CAP_IPC_LOCK"},
-	{verbs.ErrPrivilege, lnd.ErrPrivilege, "grant CAP_NET_BIND_SERVICE, or use a port above 1023 on both ends"},
-	{lnd.ErrLimit, lnd.ErrLimit, "raise MaxRegisteredBytes"},
+	{verbs.ErrMemlock, lnd.ErrMemoryLock, verbs.MemlockCure},
+	{verbs.ErrPrivilege, lnd.ErrPrivilege, verbs.LowPortCure},
+	{lnd.ErrLimit, lnd.ErrLimit, "raise MaxRegisteredBytes (--limit registered-bytes)"},
 }
 
 // hostError puts a fault of this host in the terms of package lnd.

@@ -110,10 +110,11 @@ func (n *ni) changeLink(change func(*link)) {
 	n.linkDown.Store(f != nil)
 	switch {
 	case f == nil && !wasUp:
-		n.notifier.post(func() { n.handler.LinkChanged(true) })
+		n.backoffs.Clear()
+		n.notifier.Post(func() { n.handler.LinkChanged(true) })
 	case f != nil && wasUp:
 		cutOff := maps.Clone(n.peers)
-		n.notifier.post(func() {
+		n.notifier.Post(func() {
 			n.handler.LinkChanged(false)
 			n.mu.Lock()
 			defer n.mu.Unlock()

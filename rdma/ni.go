@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -8,9 +9,11 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/cpu"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
@@ -47,7 +50,9 @@ type ni struct {
 
 	workers      sync.WaitGroup
 	closeOnce    sync.Once
-	notifier     notifier
+	notifier     backend.Notifier
+	refusals     sync.WaitGroup // the calls of Sent that refuse has under way
+	flushed      bool           // Close waits for no more of those; only the notifier touches it
 	counters     counters
 	vectors      atomic.Uint32 // completion queues made so far
 	unprivileged atomic.Bool   // a low source port was denied
@@ -59,13 +64,10 @@ type ni struct {
 	peers       map[wire.NID]*peer
 	knownLimits map[wire.NID]peerLimits
 	closing     map[*conn]struct{} // taken from their peers, and not yet closed
-	stillSilent map[wire.NID]bool  // forgotten peers that were last reported Silent
+	backoffs    backend.Backoffs
 	epochs      uint64
 	link        link
 	closed      bool
-	conns       int
-	perAddress  map[netip.Addr]int
-	handshakes  []*handshake // oldest first
 }
 
 var (
@@ -77,7 +79,7 @@ func (n *ni) open(ctx context.Context) error {
 	if err := n.watchNetdev(); err != nil {
 		return err
 	}
-	n.endpoint = n.driver.endpointAt(n.address(n.port))
+	n.endpoint = n.driver.endpointAt(n.address(n.port), n.limits)
 	n.onClose = append(n.onClose, func() {
 		n.closeAdapter()
 		n.endpoint.leave(n)
@@ -111,9 +113,8 @@ func (n *ni) address(port uint16) netip.AddrPort {
 func (n *ni) Info() lnd.Info { return n.info }
 
 func (n *ni) Send(tx *lnd.Tx) {
-	if err := checkTx(tx); err != nil {
-		// The fault is the message's, so neither the interface nor the peer is charged.
-		n.refuse(tx, failed(lnd.Unexpected, lnd.StageTransfer, err, "").outcome(0))
+	if err := cmp.Or(backend.CheckSmallNIDs(tx), backend.CheckTx(tx)); err != nil {
+		n.refuse(tx, backend.Unsendable(err))
 		return
 	}
 	if r, ok := n.ready.Load(tx.Peer.NID); ok && !n.linkDown.Load() && r.(*rotation).next().send(tx) {
@@ -122,18 +123,6 @@ func (n *ni) Send(tx *lnd.Tx) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.sendOrDial(tx)
-}
-
-// checkTx refuses what would make a peer close the connection.
-func checkTx(tx *lnd.Tx) error {
-	h := &tx.Header
-	switch {
-	case h.Src.IsLarge() || h.Dst.IsLarge():
-		return wire.ErrLargeNID
-	case int(h.PayloadLength) != tx.Payload.Len():
-		return fmt.Errorf("%w: it announces %d bytes, and the payload has %d", wire.ErrBadHeader, h.PayloadLength, tx.Payload.Len())
-	}
-	return h.Validate()
 }
 
 // sendOrDial is the slow path of Send. ni.mu is held.
@@ -162,6 +151,9 @@ func (n *ni) sendOrDial(tx *lnd.Tx) {
 		return
 	}
 	p.waiting.Push(tx)
+	if tx.Probe {
+		p.dial.skipBackoff()
+	}
 }
 
 // unusable says why the interface can have no connection now. ni.mu is held.
@@ -177,9 +169,25 @@ func (f *failure) outcome(epoch uint64) lnd.Result {
 	return lnd.Result{Status: f.status, Epoch: epoch, Err: f.err}
 }
 
-// refuse ends a send that no connection holds.
+// refuse ends a send that no connection holds. The notifier keeps these callbacks in
+// order, but does not wait long for one, so that a blocked handler holds up no others.
 func (n *ni) refuse(tx *lnd.Tx, r lnd.Result) {
-	n.notifier.post(func() { n.handler.Sent(tx, r) })
+	n.notifier.Post(func() {
+		done := make(chan struct{})
+		call := func() {
+			defer close(done)
+			n.handler.Sent(tx, r)
+		}
+		if n.flushed {
+			go call()
+		} else {
+			n.refusals.Go(call)
+		}
+		select {
+		case <-done:
+		case <-time.After(tickTime):
+		}
+	})
 }
 
 func (n *ni) Abort(to wire.ProcessID, id uint64) {
@@ -236,7 +244,9 @@ func (n *ni) Close() error {
 
 		n.cancel()
 		n.workers.Wait()
-		n.notifier.flush()
+		n.notifier.Post(func() { n.flushed = true })
+		n.notifier.Flush()
+		n.refusals.Wait()
 		for _, release := range slices.Backward(n.onClose) {
 			release()
 		}

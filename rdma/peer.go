@@ -3,7 +3,9 @@ package rdma
 import (
 	"slices"
 	"sync/atomic"
+	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -35,9 +37,12 @@ func (n *ni) newEpoch() *epoch {
 	return &epoch{id: n.epochs}
 }
 
+// id names every process at the NID, since o2iblnd does not tell them apart.
+func (p *peer) id() wire.ProcessID { return wire.ProcessID{NID: p.nid, PID: wire.AnyPID} }
+
 func (n *ni) addPeer(nid wire.NID) *peer {
 	p := &peer{nid: nid, epoch: n.newEpoch()}
-	p.serial = p.epoch.id
+	p.serial, p.silent = p.epoch.id, n.backoffs.Get(p.id()).Silent
 	n.peers[nid] = p
 	return p
 }
@@ -96,8 +101,6 @@ func (n *ni) attach(c *conn, dialled *peer) bool {
 	c.startClock()
 	p.conns = append(p.conns, c)
 	n.publish(p)
-	p.silent = p.silent || n.stillSilent[p.nid]
-	delete(n.stillSilent, p.nid)
 	n.reportSilence(p)
 	n.counters.queueDepth.Store(uint64(c.depth))
 	n.workers.Go(c.run)
@@ -133,7 +136,7 @@ func (n *ni) detach(c *conn) {
 		return
 	}
 	if len(c.peer.conns) == 0 {
-		n.forget(c.peer)
+		n.forget(c.peer, false)
 	} else {
 		n.reportSilence(c.peer)
 	}
@@ -148,13 +151,10 @@ func (n *ni) detach(c *conn) {
 	}
 }
 
-func (n *ni) forget(p *peer) {
+// forget removes a peer, and keeps what its next dial must know.
+func (n *ni) forget(p *peer, dialFailed bool) {
 	delete(n.peers, p.nid)
-	if p.silent && len(n.stillSilent) < n.maxConns {
-		n.stillSilent[p.nid] = true // until its next connection
-	} else if p.silent {
-		n.reportPath(p, lnd.Responsive, lnd.Result{})
-	}
+	n.backoffs.Record(p.id(), backend.Outcome{At: time.Now(), DialFailed: dialFailed, Silent: p.silent})
 	if p.dial != nil {
 		p.dial.cancel()
 	}
@@ -162,6 +162,7 @@ func (n *ni) forget(p *peer) {
 
 // endPeer fails a peer's dial, its connections and every message for it.
 func (n *ni) endPeer(p *peer, f *failure) {
+	dialFailed := len(p.conns) == 0 && n.unusable() == nil
 	for p.waiting.Len() > 0 {
 		n.refuse(p.waiting.Pop(), f.outcome(p.epoch.id))
 	}
@@ -171,7 +172,7 @@ func (n *ni) endPeer(p *peer, f *failure) {
 	for len(p.conns) > 0 {
 		n.unlink(p.conns[0])
 	}
-	n.forget(p)
+	n.forget(p, dialFailed)
 }
 
 func (n *ni) endPeers(f *failure) {
@@ -228,6 +229,5 @@ func (n *ni) reportSilence(p *peer) {
 }
 
 func (n *ni) reportPath(p *peer, state lnd.PathState, r lnd.Result) {
-	id := wire.ProcessID{NID: p.nid, PID: wire.AnyPID}
-	n.notifier.post(func() { n.handler.PathChanged(id, state, r) })
+	n.notifier.Post(func() { n.handler.PathChanged(p.id(), state, r) })
 }

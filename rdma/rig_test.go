@@ -25,6 +25,7 @@ type rig struct {
 	testing.TB
 	fabric    *verbstest.Fabric // nil on real devices
 	openStack func(netip.Addr) (verbs.Stack, error)
+	modelled  bool // on model mlx5 adapters
 	lastID    atomic.Uint64
 }
 
@@ -165,7 +166,7 @@ func (r *rig) tryOpen(d *Driver, c lnd.Config) (*node, error) {
 		rig: r, nid: c.NID, arrivals: make(chan lnd.Rx, room), sends: make(chan outcome, room),
 		receives: make(chan outcome, room), paths: make(chan pathReport, room), links: make(chan bool, room),
 	}
-	if r.fabric != nil && d.openStack == nil {
+	if (r.fabric != nil || r.modelled) && d.openStack == nil {
 		d.openStack = r.openStack
 	}
 	opened, err := d.Open(r.Context(), c, n)

@@ -33,6 +33,7 @@ func TestSoftRoCE(t *testing.T) {
 		guest, user := vmtest.Single(t), testproc.TestCommand(t, testproc.OnlyThis(t))
 		guest.Run(t, "install", user.Args[0], "/tmp/rdma.test") // where anybody may run it
 		user.UID, user.Args = 65534, append([]string{"prlimit", "--memlock=8388608", "/tmp/rdma.test"}, user.Args[1:]...)
+		guest.Run(t, "rmmod", "rdma_ucm") // A user must get it loaded.
 		guest.RunTests(t, user)
 		guest.Test(t, testproc.OnlyThis(t))
 		return

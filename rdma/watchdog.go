@@ -5,6 +5,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/lnd"
 )
 
@@ -147,7 +148,7 @@ func (c *conn) timeOut(status lnd.Status, awaited string) {
 	if c.clock.silent {
 		status = lnd.NetworkTimeout
 	}
-	c.ni.counters.timeouts.Add(1)
+	c.ni.counters.Add(backend.Timeouts, 1)
 	err := fmt.Errorf("the connection to %s has waited %s for %s", c.remote.NID, c.ni.timeout, awaited)
 	c.fail(failed(status, lnd.StageTransfer, tagged{err, os.ErrDeadlineExceeded}, ""))
 }

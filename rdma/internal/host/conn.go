@@ -175,7 +175,6 @@ func (c *conn) resolve(ctx context.Context, r verbs.Route) error {
 
 // bindSource binds the id to the route's source, if it has one, and returns that.
 func (c *conn) bindSource(r verbs.Route) (netip.AddrPort, error) {
-	const highest, lowest = 1023, 512
 	local := r.Local
 	if !r.Privileged {
 		if !local.IsValid() {
@@ -190,8 +189,12 @@ func (c *conn) bindSource(r verbs.Route) (netip.AddrPort, error) {
 	if err != nil {
 		return local, wrap("share a source port", err)
 	}
-	for port := uint16(highest); port >= lowest; port-- {
-		if port == r.Remote.Port() { // leave the service's own port to a listener
+	// RoCE derives the UDP source port from this one, so each dial takes another:
+	// otherwise ECMP and LAG would put all queue pairs to a peer on one path.
+	const lowest, count = 512, 512
+	for range count {
+		port := uint16(lowest + c.stack.dials.Add(1)%count)
+		if port == r.Remote.Port() { // The service's own port is left to a listener.
 			continue
 		}
 		local = netip.AddrPortFrom(cmp.Or(r.Local.Addr(), netip.IPv4Unspecified()), port)

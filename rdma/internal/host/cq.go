@@ -55,13 +55,15 @@ func (d *device) NewCQ(entries, vector int) (verbs.CQ, error) {
 	c := &cq{device: d, tag: d.stack.tags.Add(1), channel: channel}
 	c.read = c.readEvent
 	if c.raw, err = channel.SyscallConn(); err == nil {
-		c.ring, err = d.provider.NewCQ(uverbs.CQSpec{
-			Entries: uint32(entries), Vector: uint32(uint(vector) % uint(d.x.Vectors)), Channel: channel, Tag: c.tag,
+		spec := uverbs.CQSpec{Entries: uint32(entries), Vector: uint32(uint(vector) % uint(d.x.Vectors)), Channel: channel, Tag: c.tag}
+		err = d.pin(d.provider.CQBytes(entries), func() (err error) {
+			c.ring, err = d.provider.NewCQ(spec)
+			return err
 		})
 	}
 	if err != nil {
 		_ = channel.Close()
-		return nil, d.pinError(err)
+		return nil, err
 	}
 	d.cqs[c.tag] = c
 	return c, nil

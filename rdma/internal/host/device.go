@@ -69,7 +69,7 @@ func (s *stack) openDevice(entry kernel.Device) (*device, error) {
 
 func (d *device) Info() verbs.DeviceInfo {
 	info := verbs.DeviceInfo{
-		Name: d.entry.Name, Driver: d.entry.Driver, Node: d.entry.Node, Vectors: d.x.Vectors,
+		Name: d.entry.Name, Driver: d.entry.Driver, Node: d.entry.Node, Vectors: d.x.Vectors, PageSize: os.Getpagesize(),
 		MaxSends: d.limits.MaxSends, MaxRecvs: d.limits.MaxRecvs, MaxInline: d.limits.MaxInline, MaxCQ: d.limits.MaxCQ,
 	}
 	if d.memlock != kernel.Unlimited {
@@ -236,11 +236,19 @@ func (d *device) Register(b []byte, a verbs.Access) (verbs.Region, error) {
 	if a == verbs.RemoteWrite {
 		access |= abi.AccessRemoteWrite
 	}
-	mr, err := d.x.Register(b, abi.Addr(b), access)
+	mr, err := d.register(b, abi.Addr(b), access)
 	if err != nil {
-		return nil, d.pinError(err)
+		return nil, err
 	}
 	return &region{device: d, mr: mr}, nil
+}
+
+func (d *device) register(b []byte, iova uint64, access uint32) (mr abi.RegMRResp, err error) {
+	err = d.pin(len(b), func() error {
+		mr, err = d.x.Register(b, iova, access)
+		return err
+	})
+	return mr, err
 }
 
 func (r *region) Key() uint32 { return r.mr.Lkey }

@@ -3,7 +3,6 @@
 package host
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"syscall"
@@ -37,7 +36,7 @@ func Unsupported(d kernel.Device) error {
 
 func needsPrivilege(port uint16) error {
 	return &verbs.HostError{Kind: verbs.ErrPrivilege, Detail: fmt.Sprintf("RDMA port %d is below 1024", port),
-		Cure: "run as root, or give the program CAP_NET_BIND_SERVICE"}
+		Cure: verbs.LowPortCure}
 }
 
 // bindError explains why an id could not take a local address.
@@ -60,20 +59,6 @@ func (s *stack) bindError(local netip.AddrPort, err error) error {
 			Cure: "'rdma resource show cm_id' names its owner"}
 	}
 	return fmt.Errorf("bind to %v: %w", local, err)
-}
-
-// pinError explains the failure of something that pins memory.
-func (d *device) pinError(err error) error {
-	if !errors.Is(err, syscall.ENOMEM) && !errors.Is(err, syscall.EPERM) {
-		return err
-	}
-	limit := d.stack.kernel.MemlockLimit()
-	if limit == kernel.Unlimited {
-		return err
-	}
-	return &verbs.HostError{Kind: verbs.ErrMemlock,
-		Detail: fmt.Sprintf("%s cannot pin more memory under a limit of %d KiB", d.entry.Name, limit>>10),
-		Cure:   "raise it with 'ulimit -l unlimited', memlock in /etc/security/limits.conf, or LimitMEMLOCK=infinity in a systemd unit"}
 }
 
 var failures = map[uint32]error{

@@ -47,12 +47,20 @@ func (d *device) newQP(config verbs.QPConfig, tag uint64) (*qp, error) {
 	if err := c.use(+1); err != nil {
 		return nil, err
 	}
-	rings, err := c.ring.NewQP(uverbs.QPSpec{Sends: uint32(config.Sends), Recvs: uint32(config.Recvs), Inline: uint32(config.Inline), Tag: tag})
+	q, spec := &qp{device: d, cq: c}, qpSpec(config, tag)
+	err = d.pin(d.provider.QPBytes(spec), func() (err error) {
+		q.QP, err = c.ring.NewQP(spec)
+		return err
+	})
 	if err != nil {
 		_ = c.use(-1)
-		return nil, d.pinError(err)
+		return nil, err
 	}
-	return &qp{QP: rings, device: d, cq: c}, nil
+	return q, nil
+}
+
+func qpSpec(config verbs.QPConfig, tag uint64) uverbs.QPSpec {
+	return uverbs.QPSpec{Sends: uint32(config.Sends), Recvs: uint32(config.Recvs), Inline: uint32(config.Inline), Tag: tag}
 }
 
 // face returns the verbs.QP that suits the device.
@@ -170,9 +178,9 @@ func (w *registeredWindow) Aim(b []byte, _ uint32) (verbs.Remote, error) {
 	}
 	// The peer learns no more of the address than its offset in a page.
 	d, addr := w.qp.device, abi.Addr(b)%uint64(os.Getpagesize())
-	mr, err := d.x.Register(b, addr, abi.AccessLocalWrite|abi.AccessRemoteWrite)
+	mr, err := d.register(b, addr, abi.AccessLocalWrite|abi.AccessRemoteWrite)
 	if err != nil {
-		return verbs.Remote{}, d.pinError(err)
+		return verbs.Remote{}, err
 	}
 	w.handle, w.open = mr.Handle, true
 	return verbs.Remote{Addr: addr, Key: mr.Rkey}, nil

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
@@ -129,7 +130,7 @@ func testHugePages(r suite.Rig) {
 	const dir = "/sys/kernel/mm/hugepages/hugepages-2048kB"
 	r.OK(os.WriteFile(dir+"/nr_hugepages", []byte("1"), 0))
 	client, server := r.Pair() // one gets the page, and the other does without
-	if free := kernel.Attribute(dir, "free_hugepages"); free != "0" || kernel.Attribute(dir, "nr_hugepages") != "1" {
+	if free := hostnet.Attribute(dir, "free_hugepages"); free != "0" || hostnet.Attribute(dir, "nr_hugepages") != "1" {
 		r.Errorf("%s huge pages are free", free)
 	}
 	if status := r.Write(server, r.Grant(client, client.Memory[12345:20000]), 5000); status != verbs.Success || client.Memory[17344] != 0xee {
@@ -143,7 +144,7 @@ func testNUMA(r suite.Rig) {
 		r.OK(err)
 		// The mapping may have merged with a neighbour that starts lower.
 		var found string
-		for line := range strings.Lines(kernel.Attribute("/proc/self", "numa_maps")) {
+		for line := range strings.Lines(hostnet.Attribute("/proc/self", "numa_maps")) {
 			fields := strings.Fields(line)
 			if start, _ := strconv.ParseUint(fields[0], 16, 64); start <= abi.Addr(memory.Bytes()) {
 				found = fields[1]

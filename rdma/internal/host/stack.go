@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"sync"
@@ -32,6 +33,7 @@ type stack struct {
 	kernel  kernel.Kernel
 	cm      rdmacm.Channel
 	tags    atomic.Uint64 // the last one given to an id or a queue
+	dials   atomic.Uint32 // counts from a random start, and picks source ports
 	stopped chan struct{} // dispatch has returned
 
 	mu        sync.Mutex
@@ -53,6 +55,7 @@ func OpenOn(k kernel.Kernel) (verbs.Stack, error) {
 		return nil, err
 	}
 	s := &stack{kernel: k, cm: rdmacm.Channel{CM: cm}, stopped: make(chan struct{}), endpoints: map[uint64]endpoint{}}
+	s.dials.Store(rand.Uint32())
 	go s.dispatch()
 	return s, nil
 }
@@ -183,6 +186,9 @@ func (s *stack) deviceOf(route abi.CMRouteResp) (*device, error) {
 	d, err := s.openDevice(entry)
 	if err != nil {
 		return nil, err
+	}
+	if d.limits.Windows && d.refusesWindows() {
+		d.limits.Windows = false
 	}
 	s.devices = append(s.devices, d)
 	return d, nil

@@ -16,6 +16,8 @@ type Kernel interface {
 	Endpoints(Device) ([]verbs.Endpoint, error)
 	// MemlockLimit returns how many bytes may be pinned, or Unlimited.
 	MemlockLimit() uint64
+	// PinnedBytes returns how much of that limit the process has used, if it can tell.
+	PinnedBytes() (bytes uint64, known bool)
 }
 
 // Unlimited is the MemlockLimit of a process that has none.
@@ -29,6 +31,7 @@ type Device struct {
 	Name     string
 	Index    uint32
 	GUID     [8]byte
+	GID      [16]byte // the first of port 1
 	DriverID uint32
 	Driver   string // the kernel driver's name, for messages
 	Uverbs   string // its node in /dev/infiniband, or "" if ib_uverbs is not loaded

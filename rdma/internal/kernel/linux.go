@@ -7,11 +7,13 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/rdma/internal/abi"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
@@ -23,7 +25,7 @@ type Linux struct{}
 
 // Devices implements Kernel.
 func (Linux) Devices() ([]Device, error) {
-	devices, err := ReadSysfs("/sys")
+	devices, err := ReadSysfs(hostnet.Sysfs)
 	if len(devices) > 0 {
 		refine(devices)
 	}
@@ -47,9 +49,11 @@ func (Linux) Open(d Device) (File, error) {
 func (Linux) OpenCM() (CM, error) {
 	fd, err := openNode("rdma_cm", unix.O_NONBLOCK, "rdma_ucm")
 	if errors.Is(err, verbs.ErrNoDevice) {
-		if devices, _ := ReadSysfs("/sys"); len(devices) == 0 {
+		if devices, _ := ReadSysfs(hostnet.Sysfs); len(devices) == 0 {
 			return nil, verbs.NoDevices()
 		}
+		loadCM()
+		fd, err = openNode("rdma_cm", unix.O_NONBLOCK, "rdma_ucm")
 	}
 	if err != nil {
 		return nil, err
@@ -85,6 +89,14 @@ func (Linux) MemlockLimit() uint64 {
 		return Unlimited
 	}
 	return limit.Cur
+}
+
+// PinnedBytes implements Kernel.
+func (Linux) PinnedBytes() (uint64, bool) {
+	var kib uint64
+	_, rest, _ := strings.Cut(hostnet.Attribute("/proc/self/status"), "\nVmPin:")
+	_, err := fmt.Sscan(rest, &kib)
+	return kib << 10, err == nil
 }
 
 // mayLockAnything reports CAP_IPC_LOCK in the first user namespace, the only

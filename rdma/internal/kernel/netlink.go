@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/rdma/internal/abi"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
@@ -49,6 +50,12 @@ func refine(devices []Device) {
 	}
 }
 
+// loadCM asks for the connection manager's character device, which makes the kernel
+// load rdma_ucm on behalf of any user.
+func loadCM() {
+	_, _ = ask(abi.NetlinkGetChardev, 0, nl.NewRtAttr(abi.NetlinkChardevType, nl.ZeroTerminated("rdma_cm")))
+}
+
 // Endpoints implements Kernel.
 func (Linux) Endpoints(d Device) ([]verbs.Endpoint, error) {
 	if d.Index == NoIndex {
@@ -70,7 +77,7 @@ func (Linux) Endpoints(d Device) ([]verbs.Endpoint, error) {
 
 // processOf returns a thread's process. The kernel names the thread that made an id.
 func processOf(thread int) int {
-	_, rest, _ := strings.Cut(Attribute("/proc", strconv.Itoa(thread)+"/status"), "\nTgid:")
+	_, rest, _ := strings.Cut(hostnet.Attribute("/proc", strconv.Itoa(thread)+"/status"), "\nTgid:")
 	process := thread
 	_, _ = fmt.Sscan(rest, &process)
 	return process

@@ -6,11 +6,12 @@ import (
 	"encoding/hex"
 	"errors"
 	"io/fs"
+	"net/netip"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/rdma/internal/abi"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
@@ -25,17 +26,16 @@ func ReadSysfs(root string) ([]Device, error) {
 	nodes := map[string]string{}
 	dirs, _ := filepath.Glob(filepath.Join(root, "class/infiniband_verbs/uverbs*"))
 	for _, dir := range dirs {
-		nodes[Attribute(dir, "ibdev")] = filepath.Base(dir)
+		nodes[hostnet.Attribute(dir, "ibdev")] = filepath.Base(dir)
 	}
 	var devices []Device
 	for _, entry := range entries {
 		dir := filepath.Join(class, entry.Name())
-		d := Device{Name: entry.Name(), Index: NoIndex, Uverbs: nodes[entry.Name()], Node: verbs.AnyNode}
-		guid, _ := hex.DecodeString(strings.ReplaceAll(Attribute(dir, "node_guid"), ":", ""))
+		d := Device{Name: entry.Name(), Index: NoIndex, Uverbs: nodes[entry.Name()], Node: max(verbs.AnyNode, hostnet.Number(dir, "device/numa_node"))}
+		guid, _ := hex.DecodeString(strings.ReplaceAll(hostnet.Attribute(dir, "node_guid"), ":", ""))
 		copy(d.GUID[:], guid)
-		if node, err := strconv.Atoi(Attribute(dir, "device/numa_node")); err == nil && node >= 0 {
-			d.Node = node
-		}
+		gid, _ := netip.ParseAddr(hostnet.Attribute(dir, "ports/1/gids/0"))
+		d.GID = gid.As16()
 		d.DriverID, d.Driver = driver(dir)
 		devices = append(devices, d)
 	}
@@ -44,8 +44,8 @@ func ReadSysfs(root string) ([]Device, error) {
 
 // driver tells a device's driver. The device's name proves nothing: udev renames it.
 func driver(dir string) (id uint32, name string) {
-	if Attribute(dir, "parent") != "" { // a software device on top of a network interface
-		if strings.HasSuffix(Attribute(dir, "node_type"), "RNIC") {
+	if hostnet.Attribute(dir, "parent") != "" { // a software device on top of a network interface
+		if strings.HasSuffix(hostnet.Attribute(dir, "node_type"), "RNIC") {
 			return abi.DriverSIW, "siw"
 		}
 		return abi.DriverRXE, "rxe"
@@ -61,10 +61,4 @@ func driver(dir string) (id uint32, name string) {
 		return abi.DriverMLX4, "mlx4"
 	}
 	return abi.DriverUnknown, name
-}
-
-// Attribute returns the text of a sysfs file, or "" if it cannot be read.
-func Attribute(dir, name string) string {
-	b, _ := os.ReadFile(filepath.Join(dir, name))
-	return strings.TrimSpace(string(b))
 }

@@ -65,6 +65,10 @@ type cq struct {
 	byNumber map[uint32]*qp
 }
 
+func (d *device) CQBytes(entries int) int {
+	return pinnedByRing(int(powerOfTwo(uint32(entries)+1)) * blockSize)
+}
+
 func (d *device) NewCQ(s uverbs.CQSpec) (provider.CQ, error) {
 	size := powerOfTwo(s.Entries + 1)
 	pages, rec, err := d.allocRing(int(size) * blockSize)

@@ -164,6 +164,13 @@ func (d *device) allocRing(size int) (*mem.Pages, *record, error) {
 	return pages, abi.At[record](pages.Bytes()[at:]), nil
 }
 
+// pinnedByRing counts the pages of a ring, and the page of its record, which the
+// kernel pins apart.
+func pinnedByRing(size int) int {
+	page := os.Getpagesize()
+	return (size+page-1)/page*page + page
+}
+
 // A register takes doorbells. One of a static UAR has two halves that take turns.
 type register struct {
 	page   kernel.Mapping

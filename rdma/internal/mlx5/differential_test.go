@@ -4,6 +4,7 @@ package mlx5_test
 
 import (
 	"bytes"
+	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -136,7 +137,7 @@ func (s *script) both(what string, f func(side) any) {
 		s.Fatalf("%s:\nours    %s\nlibmlx5 %s", what, results[0], results[1])
 	}
 	for i, ours := range views[0] {
-		if theirs := views[1][i].Memory; !bytes.Equal(ours.Memory, theirs) {
+		if theirs := withoutAtomicMask(ours.Memory, views[1][i].Memory); !bytes.Equal(ours.Memory, theirs) {
 			at := 0
 			for at < min(len(ours.Memory), len(theirs)) && ours.Memory[at] == theirs[at] {
 				at++
@@ -148,6 +149,23 @@ func (s *script) both(what string, f func(side) any) {
 	if s.Failed() {
 		s.FailNow()
 	}
+}
+
+// withoutAtomicMask returns libmlx5's ring with the one intended difference taken
+// out: its binds name the atomic bit in their mask, and ours do not. The mask of a
+// bind can outlast the start of its entry, which a later entry overwrites.
+func withoutAtomicMask(ours, theirs []byte) []byte {
+	const maskAt, theirMask, atomic = 24, 0x203c6041, 1 << 21
+	if len(ours) != len(theirs) || bytes.Equal(ours, theirs) {
+		return theirs
+	}
+	theirs = bytes.Clone(theirs)
+	for at := maskAt; at+8 <= len(theirs); at += 64 {
+		if tail := binary.BigEndian.Uint32(theirs[at+4:]); tail&0xffffff == theirMask&0xffffff && binary.BigEndian.Uint32(ours[at+4:]) == tail&^atomic {
+			copy(theirs[at+4:], ours[at+4:at+8])
+		}
+	}
+	return theirs
 }
 
 func (s *script) do(what string, f func(side)) {

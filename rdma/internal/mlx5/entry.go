@@ -59,7 +59,7 @@ const (
 	maskStart  = 1 << 6
 	maskKey    = 1 << 13
 	maskQP     = 1 << 14
-	maskAccess = 0xf << 18 // local write, remote read, remote write, atomic
+	maskAccess = 0x7 << 18 // local write, remote read, remote write; some firmware refuses to touch the atomic bit
 	maskFree   = 1 << 29
 
 	keyFree        = 1 << 6

@@ -64,11 +64,20 @@ type sent struct {
 	block uint16 // the count of blocks before it
 }
 
+// ringLengths returns the number of blocks in the send ring, and of entries in the receive ring.
+func ringLengths(s uverbs.QPSpec) (blocks, recvs uint32) {
+	entryBlocks := max(grantBlocks, (inlineOverhead+s.Inline+blockSize-1)/blockSize)
+	return powerOfTwo(s.Sends * entryBlocks), max(powerOfTwo(s.Recvs), segmentsPerBlock)
+}
+
+func (d *device) QPBytes(s uverbs.QPSpec) int {
+	blocks, recvs := ringLengths(s)
+	return pinnedByRing(int(recvs)*segmentSize + int(blocks)*blockSize)
+}
+
 func (c *cq) NewQP(s uverbs.QPSpec) (provider.QP, error) {
 	d := c.dev
-	entryBlocks := max(grantBlocks, (inlineOverhead+s.Inline+blockSize-1)/blockSize)
-	blocks := powerOfTwo(s.Sends * entryBlocks)
-	recvs := max(powerOfTwo(s.Recvs), segmentsPerBlock)
+	blocks, recvs := ringLengths(s)
 	recvSize, size := int(recvs)*segmentSize, int(recvs)*segmentSize+int(blocks)*blockSize
 	pages, rec, err := d.allocRing(size)
 	if err != nil {

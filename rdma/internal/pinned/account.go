@@ -18,10 +18,11 @@ import (
 
 // An Account registers memory on one device, up to a limit.
 type Account struct {
-	stack  verbs.Stack
-	device verbs.Device
-	limit  int64
-	used   atomic.Int64
+	stack    verbs.Stack
+	device   verbs.Device
+	pageSize int
+	limit    int64
+	used     atomic.Int64
 
 	mu      sync.Mutex               // one writer of regions at a time
 	regions atomic.Pointer[[]Region] // by address; replaced whole, so that Find takes no lock
@@ -30,7 +31,7 @@ type Account struct {
 
 // NewAccount returns an account that may hold limit bytes.
 func NewAccount(stack verbs.Stack, device verbs.Device, limit int64) *Account {
-	a := &Account{stack: stack, device: device, limit: limit}
+	a := &Account{stack: stack, device: device, pageSize: max(1, device.Info().PageSize), limit: limit}
 	a.regions.Store(new([]Region))
 	return a
 }
@@ -46,21 +47,35 @@ func IsShortage(err error) bool {
 	return errors.Is(err, verbs.ErrMemlock) || errors.Is(err, lnd.ErrLimit)
 }
 
+// Charge counts memory that is pinned, or fails if that would pass the limit.
+func (a *Account) Charge(size int) error {
+	if used := a.used.Add(int64(size)); used > a.limit {
+		a.Refund(size)
+		return fmt.Errorf("%w: %d bytes are registered, and %d more would pass the limit of %d", lnd.ErrLimit, used-int64(size), size, a.limit)
+	}
+	return nil
+}
+
+// Refund undoes Charge.
+func (a *Account) Refund(size int) { a.used.Add(-int64(size)) }
+
+// wholePages rounds a size up as the device does when it pins memory.
+func (a *Account) wholePages(size int) int { return (size + a.pageSize - 1) / a.pageSize * a.pageSize }
+
 func (a *Account) pin(b []byte, access verbs.Access) (verbs.Region, error) {
-	size := int64(len(b))
-	if used := a.used.Add(size); used > a.limit {
-		a.used.Add(-size)
-		return nil, fmt.Errorf("%w: %d bytes are registered, and %d more would pass the limit of %d", lnd.ErrLimit, used-size, size, a.limit)
+	size := a.wholePages(len(b))
+	if err := a.Charge(size); err != nil {
+		return nil, err
 	}
 	region, err := a.device.Register(b, access)
 	if err != nil {
-		a.used.Add(-size)
+		a.Refund(size)
 	}
 	return region, err
 }
 
 func (a *Account) unpin(region verbs.Region, size int) error {
-	defer a.used.Add(-int64(size))
+	defer a.Refund(a.wholePages(size))
 	return region.Close()
 }
 

@@ -19,6 +19,9 @@ type Open func(x *uverbs.Context, node int) (Device, error)
 type Device interface {
 	Limits() Limits
 	NewCQ(uverbs.CQSpec) (CQ, error)
+	// CQBytes and QPBytes return how much of the memlock limit a queue takes.
+	CQBytes(entries int) int
+	QPBytes(uverbs.QPSpec) int
 	Close() error
 }
 

@@ -41,6 +41,10 @@ type cq struct {
 	ring ring
 }
 
+// The kernel allocates Soft-RoCE's queues, and does not count them as pinned.
+func (device) CQBytes(int) int           { return 0 }
+func (device) QPBytes(uverbs.QPSpec) int { return 0 }
+
 func (d device) NewCQ(s uverbs.CQSpec) (provider.CQ, error) {
 	var where abi.RXEMapping
 	handle, err := d.x.CreateCQ(s, uverbs.Driver{Out: abi.Bytes(&where)})

@@ -3,6 +3,7 @@
 package uverbs
 
 import (
+	"fmt"
 	"syscall"
 
 	"github.com/lnetgo/lnetgo/rdma/internal/abi"
@@ -14,11 +15,12 @@ import (
 // inside it, and it lives on the heap, so that the addresses, which the
 // collector cannot see, stay good for as long as the Call itself is in use.
 type Call struct {
-	header abi.IoctlHeader
-	attrs  [12]abi.Attr
-	space  [64]uint64
-	used   int  // words of space
-	brief  bool // the kernel will not sleep
+	header        abi.IoctlHeader
+	attrs         [12]abi.Attr
+	space         [64]uint64
+	used          int  // words of space
+	brief         bool // the kernel will not sleep
+	queriesDevice bool
 }
 
 // reserve returns n zeroed bytes of the call's own memory, 8-byte aligned.
@@ -71,7 +73,7 @@ func (x *Context) Begin(object, method uint16) (c *Call) {
 		c = new(Call)
 	}
 	c.header = abi.IoctlHeader{ObjectID: object, MethodID: method, DriverID: x.driver}
-	c.used, c.brief = 0, false
+	c.used, c.brief, c.queriesDevice = 0, false, false
 	return c
 }
 
@@ -93,15 +95,35 @@ func (x *Context) Do(c *Call) error {
 	}
 	size := abi.Size[abi.IoctlHeader]() + int(c.header.NumAttrs)*abi.Size[abi.Attr]()
 	c.header.Length = uint16(size)
+	return x.enter(c, func() error {
+		if file, ok := x.file.(kernel.BriefFile); ok && c.brief {
+			return file.BriefIoctl(abi.Bytes(c)[:size])
+		}
+		return x.file.Ioctl(abi.Bytes(c)[:size])
+	})
+}
+
+// enter makes the system call of c, unless the context is closed.
+func (x *Context) enter(c *Call, call func() error) error {
+	err := verbs.ErrClosed
 	x.mu.RLock()
-	defer x.mu.RUnlock()
-	if x.closed {
-		return verbs.ErrClosed
+	if !x.closed {
+		err = call()
 	}
-	if file, ok := x.file.(kernel.BriefFile); ok && c.brief {
-		return translate(file.BriefIoctl(abi.Bytes(c)[:size]))
+	x.mu.RUnlock()
+	if err == syscall.EIO {
+		return x.explainEIO(c.queriesDevice)
 	}
-	return translate(x.file.Ioctl(abi.Bytes(c)[:size]))
+	return err
+}
+
+// explainEIO tells a removed device, which answers everything with EIO, from a
+// command that the firmware has failed. The kernel answers QUERY_DEVICE by itself.
+func (x *Context) explainEIO(fromQuery bool) error {
+	if fromQuery || x.command(abi.CmdQueryDevice, abi.Bytes(&abi.Query{}), abi.Bytes(&abi.QueryDeviceResp{}), Driver{}) == verbs.ErrDeviceGone {
+		return verbs.ErrDeviceGone
+	}
+	return fmt.Errorf("%w: the firmware failed the command, and only the kernel's log (dmesg) has its syndrome", syscall.EIO)
 }
 
 // Driver is the data that a command passes to and from the device's driver.
@@ -121,6 +143,7 @@ func (x *Context) doWith(c *Call, d Driver) error {
 func (x *Context) command(number uint32, request, response []byte, d Driver) error {
 	c := x.Begin(abi.ObjectDevice, abi.MethodInvokeWrite)
 	defer x.End(c)
+	c.queriesDevice = number == abi.CmdQueryDevice
 	if x.writeOnly {
 		return x.write(c, number, request, response, d)
 	}
@@ -146,21 +169,8 @@ func (x *Context) write(c *Call, number uint32, request, response []byte, d Driv
 	if len(response) > 0 {
 		abi.At[abi.Query](in[start:]).Response = abi.Addr(out)
 	}
-	x.mu.RLock()
-	defer x.mu.RUnlock()
-	if x.closed {
-		return verbs.ErrClosed
-	}
-	err := x.file.Write(in)
+	err := x.enter(c, func() error { return x.file.Write(in) })
 	copy(response, out)
 	copy(d.Out, out[len(response):])
-	return translate(err)
-}
-
-// translate names the errno with which a removed device answers everything.
-func translate(err error) error {
-	if err == syscall.EIO {
-		return verbs.ErrDeviceGone
-	}
 	return err
 }

@@ -92,14 +92,12 @@ func pollable(fd uint32, name string) (*os.File, error) {
 }
 
 // Map maps a ring or a page of registers.
-func (x *Context) Map(offset int64, size int, writeOnly bool) (kernel.Mapping, error) {
-	x.mu.RLock()
-	defer x.mu.RUnlock()
-	if x.closed {
-		return kernel.Mapping{}, verbs.ErrClosed
-	}
-	m, err := x.file.Map(offset, size, writeOnly)
-	return m, failed("map device memory", translate(err))
+func (x *Context) Map(offset int64, size int, writeOnly bool) (m kernel.Mapping, err error) {
+	err = x.enter(&Call{}, func() error {
+		m, err = x.file.Map(offset, size, writeOnly)
+		return err
+	})
+	return m, failed("map device memory", err)
 }
 
 // QueryPort describes a port.

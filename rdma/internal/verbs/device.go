@@ -22,6 +22,12 @@ type Device interface {
 	NewCQ(entries, vector int) (CQ, error)
 }
 
+// A QueuePinner is a Device whose queues count against the limit on locked memory.
+type QueuePinner interface {
+	// QueueBytes returns how much a queue pair and its completion queue pin.
+	QueueBytes(config QPConfig, cqEntries int) int
+}
+
 // DeviceInfo describes a device and its limits.
 type DeviceInfo struct {
 	Name      string // such as "mlx5_0"
@@ -32,6 +38,7 @@ type DeviceInfo struct {
 	MaxRecvs  int    // for QPConfig.Recvs
 	MaxInline int    // for QPConfig.Inline
 	MaxCQ     int    // entries of one completion queue
+	PageSize  int    // the unit in which it pins memory, or 0 if it pins none
 	MaxLocked int64  // bytes that this process may register in all, or 0 without a limit
 }
 

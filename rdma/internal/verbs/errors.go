@@ -14,6 +14,14 @@ var (
 	ErrAddrInUse         = errors.New("address already in use")
 )
 
+// The advice for ErrMemlock, and for ErrPrivilege on a port below 1024. The kernel
+// honours the capability only in the host's user namespace.
+const (
+	MemlockCure = "raise it with 'ulimit -l unlimited', memlock in /etc/security/limits.conf, LimitMEMLOCK=infinity in a systemd unit, " +
+		"or 'srun --propagate=NONE' if Slurm has copied it from the login node"
+	LowPortCure = "grant CAP_NET_BIND_SERVICE on the host, which root in a rootless container lacks, or use a port above 1023 on both ends"
+)
+
 // A HostError is a fault that the user of this host can mend.
 type HostError struct {
 	Kind   error  // one of the errors above

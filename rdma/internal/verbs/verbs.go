@@ -77,8 +77,9 @@ type Route struct {
 	// Local is the source. With port 0 one is picked.
 	Local  netip.AddrPort
 	Remote netip.AddrPort
-	// Privileged picks the source port from 1023 downwards, shared with other
-	// outgoing connections. It fails with ErrPrivilege if that is not allowed.
+	// Privileged picks a source port from 512 to 1023, another for each
+	// dial, and shares it with other outgoing connections.
+	// It fails with ErrPrivilege if that is not allowed.
 	Privileged bool
 	// TOS is the type of service (traffic class); 0 leaves the default.
 	TOS uint8

@@ -114,6 +114,7 @@ type Host struct {
 	bindings []*binding
 	conns    []*conn
 	nextPort uint16
+	pageSize int
 	adapter  int // counts the failovers
 	stats    Stats
 
@@ -151,6 +152,9 @@ func (h *Host) Stats() Stats {
 
 // SetMemlock limits the bytes that the host's stacks register between them.
 func (h *Host) SetMemlock(limit int) { h.change(func() { h.memlock = limit }) }
+
+// SetPageSize sets the page size that the adapter states. Call it before Open.
+func (h *Host) SetPageSize(size int) { h.change(func() { h.pageSize = size }) }
 
 // PinWindows makes the host's windows PinningWindows, as Soft-RoCE's are.
 func (h *Host) PinWindows() { h.change(func() { h.pinning = true }) }

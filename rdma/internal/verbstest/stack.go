@@ -87,7 +87,7 @@ type device struct {
 func (d device) Info() verbs.DeviceInfo {
 	return verbs.DeviceInfo{
 		Name: fmt.Sprint("model", d.adapter), Driver: "model", Node: Node, Vectors: Vectors,
-		MaxSends: 4096, MaxRecvs: 4096, MaxInline: 256, MaxCQ: 32767, MaxLocked: max(0, d.maxLocked),
+		MaxSends: 4096, MaxRecvs: 4096, MaxInline: 256, MaxCQ: 32767, MaxLocked: max(0, d.maxLocked), PageSize: d.host.pageSize,
 	}
 }
 

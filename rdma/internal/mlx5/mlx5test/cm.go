@@ -179,6 +179,10 @@ func (id *cmID) command(command uint32, body []byte) error {
 		req := read[abi.CMResolveReq](body)
 		return id.resolve(req.DstAddr.AddrPort())
 	case abi.CMResolveRoute:
+		if errno := id.file.host.routeError; errno != 0 {
+			id.post(abi.CMEventRouteError, -int32(errno), nil)
+			return nil
+		}
 		if err := id.move(addrResolved, routeResolved); err != nil {
 			return err
 		}

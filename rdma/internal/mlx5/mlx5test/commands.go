@@ -48,6 +48,9 @@ func (c *Context) run(command uint32, r request) error {
 	if c.created == (command == abi.CmdGetContext) {
 		return syscall.EINVAL
 	}
+	if err := c.host.failing[command]; err != nil {
+		return err
+	}
 	switch command {
 	case abi.CmdGetContext:
 		if err := c.create(r); err != nil {

@@ -280,6 +280,9 @@ func (q *qp) changeWindow(e []byte) (syndrome uint8) {
 	if k == nil || !k.window || k.context != q.context || flags&0x20 != 0 && k.bound || flags&0x08 != 0 && k.qp != q.number {
 		return bindError
 	}
+	if h := q.context.host; h.RefusesBinds || h.RefusesAtomicMask && mask&(1<<21) != 0 {
+		return bindError
+	}
 	if list := int(be.Uint16(e[20:])) * 16; list > 0 {
 		if flags&0x80 == 0 || list%64 != 0 || len(e) != 128+list || uint64(be.Uint32(e[128:])) != be.Uint64(fields[24:]) {
 			return localOperation

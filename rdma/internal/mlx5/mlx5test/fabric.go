@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"syscall"
 	"testing"
 
 	"github.com/lnetgo/lnetgo/rdma/internal/abi"
@@ -49,11 +50,13 @@ const (
 type Options struct {
 	Generation  Generation
 	InfiniBand  bool
-	CQEVersion0 bool   // completions have no user index
-	NoWindows   bool   // the adapter has no memory windows
-	Memlock     uint64 // a limit on pinned bytes
-	Driver      uint32 // the id of some other driver
-	UARsTaken   uint32 // by other programs
+	CQEVersion0 bool // completions have no user index
+	NoWindows   bool // the adapter has no memory windows
+	// RefusesBinds fails every bind of a window, and RefusesAtomicMask those that name the atomic bit.
+	RefusesBinds, RefusesAtomicMask bool
+	Memlock                         uint64 // a limit on pinned bytes
+	Driver                          uint32 // the id of some other driver
+	UARsTaken                       uint32 // by other programs
 	// Unprivileged refuses ports below 1024.
 	Unprivileged bool
 	// LoseConfirmations drops the last message of each handshake towards this host.
@@ -76,6 +79,9 @@ type Host struct {
 	lastUAR  uint32
 	ids      []*cmID
 	lastPort uint16
+
+	failing    map[uint32]error // by command
+	routeError syscall.Errno
 }
 
 // Host adds a host with some addresses.
@@ -84,7 +90,7 @@ func (f *Fabric) Host(o Options, addrs ...netip.Addr) *Host {
 	defer f.mu.Unlock()
 	h := &Host{
 		Fabric: f, Options: o, addrs: addrs, lid: uint16(0x101 + len(f.hosts)), keys: map[uint32]*key{},
-		lastKey: 0x11, lastCQ: 0x76, lastUAR: 0x40 + o.UARsTaken, lastPort: 40000,
+		lastKey: 0x11, lastCQ: 0x76, lastUAR: 0x40 + o.UARsTaken, lastPort: 40000, failing: map[uint32]error{},
 	}
 	f.hosts = append(f.hosts, h)
 	return h
@@ -137,6 +143,23 @@ func (h *Host) Devices() ([]kernel.Device, error) {
 
 // MemlockLimit implements kernel.Kernel.
 func (h *Host) MemlockLimit() uint64 { return cmp.Or(h.Memlock, kernel.Unlimited) }
+
+// PinnedBytes implements kernel.Kernel.
+func (h *Host) PinnedBytes() (uint64, bool) { return h.Live().Pinned, true }
+
+// FailCommand makes the firmware fail a uverbs command with an errno, or with nil no longer.
+func (h *Host) FailCommand(command uint32, errno error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.failing[command] = errno
+}
+
+// FailRoutes makes the resolution of routes fail as a subnet manager's query does.
+func (h *Host) FailRoutes(errno syscall.Errno) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.routeError = errno
+}
 
 // SetLink takes the port down or up.
 func (h *Host) SetLink(up bool) {
