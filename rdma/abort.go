@@ -38,7 +38,7 @@ func (c *conn) abortTransfer(t *transfer) {
 	if t.aborted {
 		return
 	}
-	t.aborted, t.abortedAt = true, c.clock.ticks
+	t.aborted, t.abortedAt = true, c.watchdog.ticks
 	if t.state == writing {
 		t.data, t.status = lnd.Buffer{}, statusCanceled
 	}

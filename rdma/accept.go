@@ -70,7 +70,7 @@ func (n *ni) checkRequest(m *o2ibwire.Msg, decodeErr error, from netip.AddrPort)
 	case !n.allow.IsEmpty() && !n.allow.Contains(src):
 		count.Add(backend.RefusedNotAllowed, 1)
 		return fatal("%s is not on the list of allowed NIDs (--allow)", src)
-	case asked.QueueDepth < leastDepth || asked.MaxMsgSize > o2ibwire.MaxMsgSize:
+	case asked.QueueDepth < minDepth || asked.MaxMsgSize > o2ibwire.MaxMsgSize:
 		return bad("%s asks for a queue depth of %d and messages of %d bytes", src, asked.QueueDepth, asked.MaxMsgSize)
 	case n.driver.RequirePrivilegedPort && from.Port() >= firstOpenPort:
 		count.Add(backend.RefusedUnprivileged, 1)
@@ -85,7 +85,7 @@ func (n *ni) checkRequest(m *o2ibwire.Msg, decodeErr error, from netip.AddrPort)
 	case int(asked.QueueDepth) > n.grantDepth:
 		count.refusedDepth.Add(1)
 		return &refusal{why: o2ibwire.RejectQueueDepth, err: fmt.Errorf(
-			"%s asks for a queue depth of %d, and QueueDepth (--peer-credits, at most %d) is %d", src, asked.QueueDepth, mostDepth, n.grantDepth)}
+			"%s asks for a queue depth of %d, and QueueDepth (--peer-credits, at most %d) is %d", src, asked.QueueDepth, maxDepth, n.grantDepth)}
 	}
 	return nil
 }
@@ -163,7 +163,7 @@ func (n *ni) accept(ctx context.Context, c *conn, request *o2ibwire.Msg) error {
 		n.rememberLimits(request.Src.NID, peerLimits{request.Src.Stamp, request.Params.QueueDepth, request.Params.MaxFrags})
 	}
 	c.establish(request.Src, request.Params, !first)
-	return c.id.Accept(ctx, verbs.Params{Data: data, RNRRetries: endlessRNR})
+	return c.id.Accept(ctx, verbs.Params{Data: data, RNRRetries: infiniteRNR})
 }
 
 // depthThatFits halves a depth for which memory is short until it can be prepared.

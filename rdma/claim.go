@@ -42,7 +42,7 @@ func (e *endpoint) claim(n *ni, at devicePort) error {
 	if err == nil && e.unreserved.Load() && listErr != nil {
 		return &lnd.Error{
 			Stage: lnd.StageOpen,
-			Err:   tagged{fmt.Errorf("cannot tell whether another LNet uses %s: %w", n.local.NID, listErr), lnd.ErrPrivilege},
+			Err:   withSentinel{fmt.Errorf("cannot tell whether another LNet uses %s: %w", n.local.NID, listErr), lnd.ErrPrivilege},
 			Cure:  "grant CAP_NET_BIND_SERVICE, so that binding the port can show it",
 		}
 	}

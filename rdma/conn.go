@@ -16,8 +16,9 @@ import (
 
 const (
 	bufferSize = o2ibwire.MaxMsgSize
-	// noopBuffers take NOOPs, which cost no credit. The protocol counts on two,
-	// but a peer limits those it has not seen complete, not those we have not read.
+	// noopBuffers receive NOOPs, which cost no credit. The protocol allows for two, but
+	// a peer counts only those that its adapter has not completed, and we may not have
+	// read the earlier ones yet.
 	noopBuffers = 6
 	// inlineSize covers every control message and a small payload, in four mlx5 blocks.
 	inlineSize = 220
@@ -25,8 +26,8 @@ const (
 
 // A conn is one queue pair to a peer, with a completion queue of its own. It is
 // prepared, established and attached by whoever dials or accepts it. From then
-// on its goroutine (poll.go) makes every callback and in the end closes it, while
-// any goroutine may take mu and post work (post.go).
+// on its poller (poll.go) makes the callbacks and in the end closes it, while any
+// goroutine may take mu and post work (post.go).
 type conn struct {
 	// These do not change once it is attached.
 	ni         *ni
@@ -42,21 +43,21 @@ type conn struct {
 	depth      int
 	inline     int
 
-	// Its goroutine writes these, under ni.mu.
+	// Its poller writes these, under ni.mu.
 	epoch          *epoch
 	reportedSilent bool
 
-	failure  atomic.Pointer[failure] // nil while it works
-	woken    atomic.Bool             // its goroutine has more to do than poll
-	outdated atomic.Bool             // its epoch has ended
+	failure    atomic.Pointer[failure] // nil while it works
+	woken      atomic.Bool             // its poller has other work than completions
+	epochEnded atomic.Bool             // its epoch has ended
 
-	mu      sync.Mutex
-	closed  bool // nothing but unanswered headers is left
-	credits credits
-	sends   sendQueue
-	recvs   recvQueue
-	clock   watchdog
-	in, out o2ibwire.Msg
+	mu       sync.Mutex
+	closed   bool // nothing but unanswered headers is left
+	credits  credits
+	sends    sendQueue
+	recvs    recvQueue
+	watchdog watchdog
+	in, out  o2ibwire.Msg
 
 	events     []event     // callbacks to make
 	delivering *delivery   // not nil while the poller makes callbacks; it posts afterwards
@@ -69,8 +70,8 @@ type conn struct {
 	writes    transferQueue // data to write
 	transfers transferTable
 	windows   []verbs.Window // closed ones
-	sources   borrower
-	sinks     borrower
+	sources   poolClient
+	sinks     poolClient
 }
 
 // newConn admits a connection on the present adapter. It was accepted from that
@@ -181,17 +182,17 @@ func (c *conn) freeQueues() {
 	c.queueBytes = 0
 }
 
-// Wake makes the connection's goroutine look for work.
+// Wake makes the poller look for work.
 func (c *conn) Wake() {
 	if !c.woken.Swap(true) {
 		c.cq.Wake()
 	}
 }
 
-// fail ends the connection. The first cause stands, unless it is vague. It may
+// fail ends the connection. The first cause stands, unless it is provisional. It may
 // be called with or without any lock.
 func (c *conn) fail(f *failure) {
-	if old := c.failure.Load(); old == nil || old.vague && !f.vague && f.status != lnd.Canceled {
+	if old := c.failure.Load(); old == nil || old.provisional && !f.provisional && f.status != lnd.Canceled {
 		c.failure.CompareAndSwap(old, f)
 	}
 	c.Wake()
@@ -199,8 +200,9 @@ func (c *conn) fail(f *failure) {
 
 func (c *conn) hasFailed() bool { return c.failure.Load() != nil }
 
-// hasEnded is hasFailed, without waiting for watch to be scheduled.
-func (c *conn) hasEnded() bool {
+// checkEnded fails the connection if the connection manager has reported its end,
+// which watch may not have seen yet. It reports whether the connection has failed.
+func (c *conn) checkEnded() bool {
 	select {
 	case <-c.id.Done():
 		if !c.hasFailed() {
@@ -216,7 +218,7 @@ func (c *conn) watchPoller() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.delivering != nil {
-		c.runClock()
+		c.runWatchdog()
 	}
 }
 
@@ -224,14 +226,14 @@ func (c *conn) watchPoller() {
 // latest when the connection is closed.
 func (c *conn) watch() {
 	<-c.id.Done()
-	c.hasEnded()
+	c.checkEnded()
 	c.watchPoller()
 }
 
-// violated ends the connection to a peer that has broken the protocol.
-func (c *conn) violated(format string, args ...any) {
+// protocolError ends the connection to a peer that has broken the protocol.
+func (c *conn) protocolError(format string, args ...any) {
 	c.ni.counters.Add(backend.ProtocolErrors, 1)
-	c.recvs.distrusted = true
+	c.recvs.ignoreRest = true
 	c.fail(transferFailure(lnd.RemoteError, "%w from %s: %w", ErrProtocol, c.remote.NID, fmt.Errorf(format, args...)))
 }
 
@@ -239,8 +241,8 @@ func (c *conn) violated(format string, args ...any) {
 func (c *conn) unlock() {
 	if c.delivering == nil {
 		c.post()
-	} else if !c.clock.running {
-		c.runClock() // The timer notices if the callback blocks.
+	} else if !c.watchdog.running {
+		c.runWatchdog() // The timer notices if the callback blocks.
 	}
 	wake := len(c.events) > 0
 	c.mu.Unlock()
@@ -257,7 +259,7 @@ func (c *conn) send(tx *lnd.Tx) bool {
 		return false
 	}
 	if c.queue.Len() == 0 {
-		c.clock.dequeued = c.clock.ticks
+		c.watchdog.lastDequeue = c.watchdog.ticks
 	}
 	c.queue.Push(tx)
 	if !tx.Lone && c.sends.signalled >= 2 {
@@ -273,5 +275,5 @@ func (c *conn) send(tx *lnd.Tx) bool {
 func (c *conn) nudge() {
 	c.mu.Lock()
 	defer c.unlock()
-	c.clock.probe = true
+	c.watchdog.probe = true
 }

@@ -16,9 +16,9 @@ type credits struct {
 
 	// kept is how many of ours only a credit request may use. It is zero unless the
 	// peer may never return credits unasked; see isOldRelease.
-	kept    int
-	asking  bool // a credit request is unanswered
-	askable bool // a message has left, or a tick has passed, since the last one
+	kept   int
+	asking bool // a credit request is unanswered
+	mayAsk bool // a message has left, or a tick has passed, since the last one
 }
 
 // keptCredits is two, because the answer to a credit request returns the credit of
@@ -32,7 +32,7 @@ const maxNoops = 2
 // high-water mark, or sooner if unanswered headers have left the peer with none.
 func (c *conn) postNoop() {
 	owed := c.credits.owed
-	due := c.clock.keepalive || owed >= c.depth/2 || owed > 0 && c.credits.theirs == 0
+	due := c.watchdog.keepalive || owed >= c.depth/2 || owed > 0 && c.credits.theirs == 0
 	if due && c.sends.noops < maxNoops && c.sends.hasRoom(1) {
 		c.addMessage(o2ibwire.Noop, lnd.Buffer{}).noop = true
 		c.sends.noops++
@@ -45,12 +45,12 @@ func (c *conn) postNoop() {
 func (c *conn) postCreditRequest() {
 	cr := &c.credits
 	starved := c.queue.Len() > 0 && cr.ours > 0 && cr.ours <= cr.kept
-	if !starved || cr.asking || !cr.askable || cr.reserved == 0 || !c.sends.hasRoom(1) {
+	if !starved || cr.asking || !cr.mayAsk || cr.reserved == 0 || !c.sends.hasRoom(1) {
 		return
 	}
 	c.ni.counters.creditRequests.Add(1)
 	cr.ours--
-	cr.asking, cr.askable = true, false
+	cr.asking, cr.mayAsk = true, false
 	t := c.newTransfer(awaitingData, o2ibwire.GetReq)
 	t.asksCredits = true
 	c.out.Header = wire.Header{

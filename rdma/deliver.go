@@ -53,8 +53,8 @@ func (p *poller) deliver() bool {
 	if len(p.events) == 0 {
 		return true
 	}
-	if len(p.events) > 1 && !p.clock.running {
-		p.runClock() // The first callback may block the others.
+	if len(p.events) > 1 && !p.watchdog.running {
+		p.runWatchdog() // The first callback may block the others.
 	}
 	d.events, p.events = p.events, d.events[:0]
 	d.taken.Store(0)
@@ -150,9 +150,9 @@ func (p *poller) survive() {
 // same batch of callbacks since the last time.
 func (c *conn) timerFired() {
 	c.mu.Lock()
-	d, overdue := c.delivering, c.clock.due
-	if c.clock.due = true; d != nil {
-		c.clock.timer.Reset(takeoverDelay)
+	d, overdue := c.delivering, c.watchdog.due
+	if c.watchdog.due = true; d != nil {
+		c.watchdog.timer.Reset(takeoverDelay)
 	}
 	c.mu.Unlock()
 	if d != nil && overdue && c.replacePoller(d) {

@@ -119,7 +119,7 @@ func portCounters(device string, port int) map[string]uint64 {
 	for _, c := range append(standard, drivers...) {
 		counters[c.Name] = c.Value
 	}
-	delete(counters, "lifespan") // a setting
+	delete(counters, "lifespan") // It is a setting, and counts nothing.
 	return counters
 }
 

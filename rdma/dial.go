@@ -17,10 +17,10 @@ import (
 
 const (
 	transportRetries = 7
-	// endlessRNR lets the peer's adapter wait while this process is paused. Both
+	// infiniteRNR lets the peer's adapter wait while this process is paused. Both
 	// ends have a timeout of their own.
-	endlessRNR = 7
-	// maxResolveTime leaves a host that is not there to fail as such, well before
+	infiniteRNR = 7
+	// maxResolveTime lets an absent host fail with an address error, well before
 	// the whole dial times out.
 	maxResolveTime = 5 * time.Second
 )
@@ -61,7 +61,7 @@ func (n *ni) startDial(p *peer) {
 	n.workers.Go(func() {
 		defer cancel()
 		for _, id := range old {
-			_ = id.Disconnect() // first, or the peer might answer on it
+			_ = id.Disconnect() // Otherwise the peer might answer on the old connection.
 		}
 		<-backoff.Done()
 		d.run(ctx)
@@ -116,7 +116,7 @@ func (d *dial) endIfUnconnected(f *failure) bool {
 }
 
 // connect makes one connection, asking again for as long as the peer's rejects
-// invite it. It returns neither if the peer's own dial has won a race.
+// invite it. It returns two nils if the peer's own dial has won a race.
 func (d *dial) connect(ctx context.Context) (*conn, *failure) {
 	var refused *failure
 	for pause := time.Duration(0); ; pause = min(4*pause+time.Millisecond, time.Second) {
@@ -190,7 +190,8 @@ func (d *dial) attempt(ctx context.Context) (*conn, error) {
 	return c, nil
 }
 
-// resolve takes a privileged source port if it may, as a kernel does.
+// resolve finds the path to the peer. Like a kernel, it takes a privileged source
+// port if the process may have one.
 func (d *dial) resolve(ctx context.Context) (verbs.Conn, error) {
 	n := d.ni
 	defer d.watchForSilence()()
@@ -213,7 +214,7 @@ func (d *dial) handshake(ctx context.Context, c *conn) error {
 		return err
 	}
 	stop := d.watchForSilence()
-	data, err := c.id.Connect(ctx, verbs.Params{Data: request, Retries: transportRetries, RNRRetries: endlessRNR})
+	data, err := c.id.Connect(ctx, verbs.Params{Data: request, Retries: transportRetries, RNRRetries: infiniteRNR})
 	stop()
 	if err != nil {
 		return err
@@ -243,8 +244,8 @@ func checkConnAck(ack, request *o2ibwire.Msg) error {
 		return fmt.Errorf("it comes from %s", ack.Src.NID)
 	case ack.Dst != request.Src:
 		return fmt.Errorf("it is for %s, incarnation %d", ack.Dst.NID, ack.Dst.Stamp)
-	case got.QueueDepth < leastDepth || got.QueueDepth > asked.QueueDepth:
-		return fmt.Errorf("its queue depth of %d is not from %d to %d", got.QueueDepth, leastDepth, asked.QueueDepth)
+	case got.QueueDepth < minDepth || got.QueueDepth > asked.QueueDepth:
+		return fmt.Errorf("its queue depth of %d is not from %d to %d", got.QueueDepth, minDepth, asked.QueueDepth)
 	case got.MaxFrags > asked.MaxFrags:
 		return fmt.Errorf("its %d fragments are more than %d", got.MaxFrags, asked.MaxFrags)
 	case got.MaxMsgSize > asked.MaxMsgSize:

@@ -14,8 +14,8 @@ import (
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
-// noListener also knows the empty reject of a host on which the port is in use,
-// but only at another of its addresses.
+// noListener reports whether a reject means that nothing listens. A host that uses
+// the port only at another of its addresses sends an empty reject.
 func noListener(e *verbs.ConnError) bool {
 	return e.Reason == verbs.ReasonNoListener ||
 		e.Reason == verbs.ReasonConsumer && !slices.ContainsFunc(e.Data, func(b byte) bool { return b != 0 })
@@ -42,7 +42,7 @@ func (d *dial) rejected(e *verbs.ConnError) (f *failure, why o2ibwire.Reason, ag
 		again = true
 	case o2ibwire.RejectQueueDepth:
 		cure = fmt.Sprintf("it offers a queue depth of %d for our %d; raise its peer_credits", offered.QueueDepth, asked.QueueDepth)
-		if again = offered.QueueDepth >= leastDepth && offered.QueueDepth < asked.QueueDepth; again {
+		if again = offered.QueueDepth >= minDepth && offered.QueueDepth < asked.QueueDepth; again {
 			n.log.Info("the peer accepts only a lower queue depth", "peer", d.peer.nid, "asked", asked.QueueDepth, "offered", offered.QueueDepth)
 			n.counters.depthLowered.Add(1)
 		}
@@ -56,8 +56,8 @@ func (d *dial) rejected(e *verbs.ConnError) (f *failure, why o2ibwire.Reason, ag
 		cure = fmt.Sprintf("it wants o2iblnd version %#x, and only %#x is supported", reject.Version, o2ibwire.Version)
 	case o2ibwire.RejectFatal:
 		cure = "check the network number, and that it allows our NID"
-		if refusal.Unprivileged && reject.Incarnation != 0 { // it has the NID; see checkRequest
-			err, cure = tagged{refusal, lnd.ErrPrivilege}, "it wants a source port below 1024; grant CAP_NET_BIND_SERVICE"
+		if refusal.Unprivileged && reject.Incarnation != 0 { // It has the NID; see checkRequest.
+			err, cure = withSentinel{refusal, lnd.ErrPrivilege}, "it wants a source port below 1024; grant CAP_NET_BIND_SERVICE"
 		} else if refusal.Unprivileged {
 			cure += "; if it wants a source port below 1024, grant CAP_NET_BIND_SERVICE"
 		}
@@ -73,25 +73,25 @@ func (d *dial) rejected(e *verbs.ConnError) (f *failure, why o2ibwire.Reason, ag
 func (d *dial) learn(r *o2ibwire.Reject) {
 	asked, offered := d.request.Params, r.Params
 	limits := peerLimits{stamp: r.Incarnation, depth: offered.QueueDepth, frags: cmp.Or(offered.MaxFrags, asked.MaxFrags)}
-	if limits.depth < leastDepth {
+	if limits.depth < minDepth {
 		limits.depth = asked.QueueDepth
 	}
 	d.adopt(limits)
 	d.ni.rememberLimits(d.peer.nid, limits)
 }
 
-// lacksRoute asks the routing table, and sends nothing. rdma_cm does not say: with
-// no route it looks for the peer on the link, and times out.
+// lacksRoute reports whether the routing table has no way to the peer. rdma_cm does
+// not say so: without a route it looks for the peer on the link, and times out.
 func (d *dial) lacksRoute() bool {
 	n := d.ni
-	if n.driver.openStack != nil {
+	if !n.driver.onHost() {
 		return false
 	}
 	_, err := hostnet.SourceFor(n.local.NID.Addr(), d.peer.nid.Addr())
 	return errors.Is(err, syscall.ENETUNREACH) || errors.Is(err, syscall.EHOSTUNREACH)
 }
 
-// classify sorts the other ways for a dial to fail.
+// classify turns any error of a dial but a peer's reject into a failure.
 func (d *dial) classify(err error) *failure {
 	n, nid, stage := d.ni, d.peer.nid, d.currentStage()
 	const silentCure = "check that it is up and has RDMA, and for RoCE that UDP port 4791 is open"
@@ -103,7 +103,7 @@ func (d *dial) classify(err error) *failure {
 	case errors.Is(err, verbs.ErrDeviceGone):
 		return failed(lnd.LocalDropped, stage, err, deviceGoneCure)
 	case errors.Is(err, context.DeadlineExceeded):
-		return failed(lnd.ConnectError, stage, tagged{fmt.Errorf("no answer from %s in %s", nid, n.timeout), err}, silentCure)
+		return failed(lnd.ConnectError, stage, withSentinel{fmt.Errorf("no answer from %s in %s", nid, n.timeout), err}, silentCure)
 	case errors.Is(err, syscall.EADDRNOTAVAIL), errors.Is(err, verbs.ErrNoDevice):
 		return failedWith(lnd.LocalNoRoute, hostError(stage, err))
 	case errors.Is(err, verbs.ErrDisconnected):
@@ -117,7 +117,7 @@ func (d *dial) classify(err error) *failure {
 		return failed(lnd.Unreachable, stage, named, fmt.Sprintf(
 			"the subnet manager knows no path; check that both ports are in the partition (P_Key) of %s, and one of them a full member", n.info.Device))
 	case e.Kind == verbs.ErrAddr && d.lacksRoute():
-		named = tagged{fmt.Errorf("%s: %w", nid, syscall.ENETUNREACH), err}
+		named = withSentinel{fmt.Errorf("%s: %w", nid, syscall.ENETUNREACH), err}
 		fallthrough
 	case e.Kind == verbs.ErrRoute, errors.Is(err, syscall.ENETUNREACH):
 		return failed(lnd.Unreachable, stage, named, fmt.Sprintf("check that %s has a route to it", n.info.Device))

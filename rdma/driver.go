@@ -32,10 +32,10 @@ const DefaultQueueDepth = kernelDepth
 const (
 	// kernelDepth is the most that a kernel with default settings accepts.
 	kernelDepth = 8
-	// mostDepth is the most credits that one message can return.
-	mostDepth = math.MaxUint8
-	// leastDepth is the least that works: at 1 a kernel sends NOOPs for ever.
-	leastDepth = 2
+	// maxDepth is the most credits that one message can return.
+	maxDepth = math.MaxUint8
+	// minDepth is the least that works: at 1 a kernel sends NOOPs for ever.
+	minDepth = 2
 )
 
 // Driver opens o2ib interfaces. The zero value has the kernel's defaults. It is
@@ -84,7 +84,7 @@ type Driver struct {
 	openStack func(local netip.Addr) (verbs.Stack, error)
 
 	links    linkwatch.Watcher
-	pins     pinned.Line
+	memlock  pinned.WaitQueue
 	spinners atomic.Int32 // connections that are busy polling
 
 	mu        sync.Mutex
@@ -111,7 +111,7 @@ func (d *Driver) settings(c lnd.Config) (settings, error) {
 		value, least, most int64
 	}{
 		{"Port", int64(d.Port), 1, math.MaxUint16},
-		{"QueueDepth", int64(d.QueueDepth), kernelDepth, mostDepth},
+		{"QueueDepth", int64(d.QueueDepth), kernelDepth, maxDepth},
 		{"ConnsPerPeer", int64(d.ConnsPerPeer), 1, 64},
 		{"TOS", int64(d.TOS), 0, math.MaxUint8},
 		{"MaxConns", int64(d.MaxConns), 1, math.MaxInt32},
@@ -126,7 +126,7 @@ func (d *Driver) settings(c lnd.Config) (settings, error) {
 	return settings{
 		port:         uint16(cmp.Or(d.Port, DefaultPort)),
 		askDepth:     cmp.Or(d.QueueDepth, kernelDepth),
-		grantDepth:   cmp.Or(d.QueueDepth, mostDepth),
+		grantDepth:   cmp.Or(d.QueueDepth, maxDepth),
 		connsPerPeer: cmp.Or(d.ConnsPerPeer, 1),
 		maxSpinners:  max(1, runtime.GOMAXPROCS(0)/2),
 		timeout:      cmp.Or(max(c.Timeout, 0), lnd.DefaultTimeout),
@@ -180,6 +180,9 @@ func (d *Driver) Open(ctx context.Context, c lnd.Config, h lnd.Handler) (lnd.NI,
 	}
 	return n, nil
 }
+
+// onHost reports whether addresses are this host's, with interfaces and IP routes.
+func (d *Driver) onHost() bool { return d.openStack == nil }
 
 func (d *Driver) newStack(local netip.Addr) (verbs.Stack, error) {
 	if d.openStack != nil {

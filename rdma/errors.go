@@ -53,13 +53,13 @@ func (e *RejectError) Error() string {
 	return fmt.Sprintf("%s refused the connection (%s)", e.Peer, e.Reason)
 }
 
-// tagged is an error that also matches a sentinel, without saying it twice.
-type tagged struct {
+// withSentinel is an error that also matches a sentinel, whose text it does not repeat.
+type withSentinel struct {
 	error
 	sentinel error
 }
 
-func (e tagged) Unwrap() []error { return []error{e.error, e.sentinel} }
+func (e withSentinel) Unwrap() []error { return []error{e.error, e.sentinel} }
 
 var hostFaults = []struct {
 	kind, sentinel error
@@ -83,7 +83,7 @@ func hostError(stage lnd.Stage, err error) *lnd.Error {
 	}
 	for _, f := range hostFaults {
 		if errors.Is(err, f.kind) {
-			return &lnd.Error{Stage: stage, Err: tagged{err, f.sentinel}, Cure: cmp.Or(cure, f.cure)}
+			return &lnd.Error{Stage: stage, Err: withSentinel{err, f.sentinel}, Cure: cmp.Or(cure, f.cure)}
 		}
 	}
 	return &lnd.Error{Stage: stage, Err: err, Cure: cure}
@@ -94,8 +94,8 @@ type failure struct {
 	status lnd.Status // of what was under way
 	queued lnd.Status // of the messages that had not left
 	err    error
-	// vague marks a mere symptom, which a failed completion may yet explain.
-	vague bool
+	// provisional marks a mere symptom, which a failed completion may yet explain.
+	provisional bool
 	// requeue says that nothing is wrong with the path, so that the messages that
 	// had not left should take another connection.
 	requeue bool
@@ -105,8 +105,8 @@ func failed(status lnd.Status, stage lnd.Stage, err error, cure string) *failure
 	return failedWith(status, &lnd.Error{Stage: stage, Err: err, Cure: cure})
 }
 
-// failedWith gives the messages that never left a status that lets them be sent
-// again, if the cause is a transfer's and not theirs.
+// failedWith makes a failure. If another transfer was the cause, the messages that
+// never left get a status that lets the transport send them again.
 func failedWith(status lnd.Status, err *lnd.Error) *failure {
 	f := &failure{status: status, queued: status, err: err}
 	if err.Stage == lnd.StageTransfer {
@@ -137,18 +137,18 @@ func transferFailure(status lnd.Status, format string, args ...any) *failure {
 	return failed(status, lnd.StageTransfer, fmt.Errorf(format, args...), "")
 }
 
-// deviceFailure is for an error of the verbs on an established connection.
+// deviceFailure classifies an error of the verbs on an established connection.
 func deviceFailure(peer wire.NID, err error) *failure {
 	switch {
 	case errors.Is(err, verbs.ErrDeviceGone):
 		return failed(lnd.LocalDropped, lnd.StageTransfer, err, deviceGoneCure)
 	case errors.Is(err, verbs.ErrDisconnected):
 		f := transferFailure(lnd.RemoteDropped, "%s closed the connection", peer)
-		f.vague = true
+		f.provisional = true
 		return f
 	case errors.Is(err, verbs.ErrQueuePair), errors.Is(err, verbs.Flushed):
 		f := transferFailure(lnd.RemoteDropped, "the connection to %s broke: %w", peer, err)
-		f.vague = true
+		f.provisional = true
 		return f
 	}
 	status := lnd.LocalError
@@ -159,7 +159,7 @@ func deviceFailure(peer wire.NID, err error) *failure {
 	case verbs.ReceiverNotReady:
 		status = lnd.RemoteTimeout
 	case verbs.LocalLength, verbs.BadResponse, verbs.RemoteInvalidRequest, verbs.RemoteAccess, verbs.RemoteOperation, verbs.RemoteAborted:
-		status = lnd.RemoteError // we post no buffer that is too short for a proper message
+		status = lnd.RemoteError // We post no buffer that is too short for a proper message.
 	case verbs.UnexpectedCompletion:
 		status = lnd.Unexpected
 	}
@@ -188,12 +188,12 @@ func (c *conn) wireStatus(kind o2ibwire.Type, status int32) int32 {
 	return statusProtocol
 }
 
-// remoteResult is for the negative status of a PUT_NAK, PUT_DONE or GET_DONE.
+// remoteResult classifies the negative status of a PUT_NAK, PUT_DONE or GET_DONE.
 func remoteResult(peer wire.NID, status int32) lnd.Result {
 	err := fmt.Errorf("%s gave the transfer up with status %d (%s)", peer, status, syscall.Errno(-int64(status)).Error())
 	r := lnd.Result{Status: lnd.RemoteError, Err: &lnd.Error{Stage: lnd.StageTransfer, Err: err}}
 	if status == statusCanceled {
-		r.Status = lnd.Canceled // its own Abort, for which nobody is charged
+		r.Status = lnd.Canceled // The peer aborted it, for which nobody is charged.
 	}
 	return r
 }

@@ -218,7 +218,7 @@ var unusualTraffic = []struct {
 	run  func(*rig, wire.NID)
 }{
 	{"DepthsBelowEight", func(r *rig, nid wire.NID) {
-		for _, depth := range []int{leastDepth, 3, 7} {
+		for _, depth := range []int{minDepth, 3, 7} {
 			a := r.open(nid)
 			a.ni.askDepth = depth
 			pingsInABurst(a)

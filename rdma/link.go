@@ -34,7 +34,7 @@ func (s *linkState) setInitial(up bool) {
 
 // watchNetdev follows the network interface that has the NID's address.
 func (n *ni) watchNetdev() error {
-	if n.driver.openStack != nil {
+	if !n.driver.onHost() {
 		return nil
 	}
 	netdev, err := n.driver.links.Watch(n.local.NID.Addr(), func(up bool) {

@@ -19,24 +19,25 @@ func (n *ni) withMemory(ctx context.Context, f func() error) error {
 			return err
 		}
 		if !slices.ContainsFunc(n.driver.adapters(), shrink) {
-			return n.afterTransfers(f)
+			return n.retryAsTransfersEnd(f)
 		}
 	}
 }
 
-// A sleeper holds a place in line, and looks for itself.
-type sleeper struct{ _ byte }
+// A pollingWaiter holds a place in a wait queue for a caller that polls, and so
+// needs no wake-up. It has a size, so that each one has an address of its own.
+type pollingWaiter struct{ _ byte }
 
-func (*sleeper) Wake() {}
+func (*pollingWaiter) Wake() {}
 
-// afterTransfers calls f again while the transfers that have memory pinned end,
+// retryAsTransfersEnd calls f again while the transfers that have memory pinned end,
 // and lets no others begin.
-func (n *ni) afterTransfers(f func() error) error {
-	pins, place := &n.driver.pins, new(sleeper)
-	pins.Join(place)
-	defer pins.Leave(place)
+func (n *ni) retryAsTransfersEnd(f func() error) error {
+	memlock, place := &n.driver.memlock, new(pollingWaiter)
+	memlock.Join(place)
+	defer memlock.Leave(place)
 	for began := time.Now(); ; time.Sleep(10 * time.Millisecond) {
-		last := pins.Pins() == 0 || time.Since(began) > pinPatience
+		last := memlock.Pins() == 0 || time.Since(began) > memlockWait
 		if err := f(); last || !pinned.IsShortage(err) {
 			return err
 		}
@@ -80,17 +81,17 @@ func (n *ni) Deregister(mem []byte) error {
 	return nil
 }
 
-// A borrower is one connection's standing with a pool. conn.mu guards it.
-type borrower struct {
+// A poolClient is what one connection has borrowed from a pool. conn.mu guards it.
+type poolClient struct {
 	pool   *pinned.Pool
 	held   int  // bytes
-	inLine bool // the pool may be holding others back for us
-	asked  bool // and we still wanted it in this round of posting
+	queued bool // the connection has a place in the pool's wait queue
+	asked  bool // it asked again in this round of posting
 }
 
 // borrow takes a bounce buffer if there is one. With wait, the connection is
 // woken when it should try again.
-func (c *conn) borrow(b *borrower, size int, wait bool) (pinned.Loan, bool) {
+func (c *conn) borrow(b *poolClient, size int, wait bool) (pinned.Loan, bool) {
 	var waiter pinned.Waiter
 	if wait {
 		waiter = c
@@ -100,15 +101,15 @@ func (c *conn) borrow(b *borrower, size int, wait bool) (pinned.Loan, bool) {
 		b.held += size
 	}
 	if wait {
-		if !ok && !b.inLine {
+		if !ok && !b.queued {
 			c.ni.counters.bounceWaits.Add(1)
 		}
-		b.inLine, b.asked = !ok, !ok
+		b.queued, b.asked = !ok, !ok
 	}
 	return loan, ok
 }
 
-func (b *borrower) repay(loan *pinned.Loan) {
+func (b *poolClient) giveBack(loan *pinned.Loan) {
 	if loan.Bytes != nil {
 		b.held -= len(loan.Bytes)
 		b.pool.Return(*loan)
@@ -116,10 +117,10 @@ func (b *borrower) repay(loan *pinned.Loan) {
 	}
 }
 
-// endRound gives up a place in the line that the connection did not ask for again.
-func (b *borrower) endRound(c *conn) {
-	if b.inLine && !b.asked {
-		b.inLine = false
+// endRound gives up a place in the wait queue that the connection did not ask for again.
+func (b *poolClient) endRound(c *conn) {
+	if b.queued && !b.asked {
+		b.queued = false
 		b.pool.Leave(c)
 	}
 	b.asked = false

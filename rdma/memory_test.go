@@ -239,7 +239,7 @@ func TestLockedMemory(t *testing.T) {
 		a, l := r.pair()
 		ack, _ := l.offer(a, make([]byte, wire.MTU))
 		r.open(nidC).put(nidA, nil)
-		time.Sleep(pinPatience / 2)
+		time.Sleep(memlockWait / 2)
 		l.send(putDone(ack, wire.MTU))
 		a.arrived().Drop()
 	})

@@ -233,7 +233,7 @@ func (n *ni) Disconnect(to wire.ProcessID) {
 	}
 }
 
-// Close has nothing to flush: a message is reported as sent only once the peer's
+// Close implements lnd.NI. It has nothing to flush: a message is reported as sent only once the peer's
 // adapter has acknowledged it.
 func (n *ni) Close() error {
 	n.closeOnce.Do(func() {

@@ -73,7 +73,7 @@ func (n *ni) publish(p *peer) {
 	n.ready.Store(p.nid, p.rotation)
 }
 
-// attach puts an established connection to use, or closes it if there is none.
+// attach puts an established connection to use, or closes it if it is not wanted.
 // dialled is the peer that it was opened for, or nil if it was accepted.
 func (n *ni) attach(c *conn, dialled *peer) bool {
 	n.mu.Lock()
@@ -91,14 +91,14 @@ func (n *ni) attach(c *conn, dialled *peer) bool {
 		if old.remote != c.remote {
 			old.fail(transferFailure(lnd.RemoteDropped, "%s has restarted", p.nid))
 		}
-		if old.hasEnded() {
+		if old.checkEnded() {
 			n.unlink(old)
 		}
 	}
 	c.peer, c.epoch = p, p.epoch
 	c.epoch.holders++
 	c.queue.Take(&p.waiting)
-	c.startClock()
+	c.startWatchdog()
 	p.conns = append(p.conns, c)
 	n.publish(p)
 	n.reportSilence(p)
@@ -123,14 +123,14 @@ func (n *ni) unlink(c *conn) bool {
 		c.epoch.cause = c.failure.Load()
 		p.epoch = n.newEpoch()
 		for _, survivor := range p.conns {
-			survivor.outdated.Store(true)
+			survivor.epochEnded.Store(true)
 			survivor.Wake()
 		}
 	}
 	return true
 }
 
-// detach is unlink, and forgets a peer that has no connection left.
+// detach unlinks a failed connection, and forgets a peer that has no other.
 func (n *ni) detach(c *conn) {
 	if !n.unlink(c) {
 		return

@@ -36,7 +36,7 @@ func (c *conn) run() {
 			c.fail(deviceFailure(c.remote.NID, err))
 		}
 		c.woken.Store(false)
-		if c.outdated.Load() && c.outdated.Swap(false) {
+		if c.epochEnded.Load() && c.epochEnded.Swap(false) {
 			c.ni.renewEpoch(c)
 		}
 		if !p.handle(p.batch[:n]) {
@@ -91,23 +91,23 @@ func (p *poller) spin() (n int, err error) {
 // replaced meanwhile.
 func (p *poller) handle(batch []verbs.Completion) bool {
 	p.mu.Lock()
-	if !p.clock.running && len(batch) > 0 {
+	if !p.watchdog.running && len(batch) > 0 {
 		wakeMonitor()
 	}
 	for i := range batch {
 		p.complete(&batch[i])
 	}
-	if p.clock.due {
-		p.clock.due = false
+	if p.watchdog.due {
+		p.watchdog.due = false
 		p.tick()
 	}
 	if p.hasFailed() {
-		p.clock.timer.Reset(tickTime) // The teardown must not wait for a blocked callback.
+		p.watchdog.timer.Reset(tickTime) // The teardown must not wait for a blocked callback.
 	}
 	if !p.deliver() {
 		return false
 	}
-	silent := p.clock.silent
+	silent := p.watchdog.silent
 	p.unlock()
 	if silent != p.reportedSilent {
 		p.ni.setSilent(p.conn, silent)
@@ -115,16 +115,16 @@ func (p *poller) handle(batch []verbs.Completion) bool {
 	return true
 }
 
-// wakeMonitor makes a system call that the scheduler is told of, as it is not of
-// the verbs' own. In an idle process, its monitor thread sleeps until that or the
-// next timer, and preempts nothing meanwhile. Once the watchdog ticks there is one.
+// wakeMonitor makes an ordinary system call, which wakes the Go runtime's monitor
+// thread. The verbs' raw calls do not, and in an idle process that thread preempts
+// nothing until the next timer. A running watchdog supplies such a timer.
 func wakeMonitor() { _, _ = syscall.Read(-1, nil) }
 
 func (c *conn) complete(done *verbs.Completion) {
 	ok := done.QP == c.qp.Number()
 	switch {
 	case done.Status != verbs.Success:
-		if f := c.failure.Load(); f == nil || f.vague && done.Status != verbs.Flushed {
+		if f := c.failure.Load(); f == nil || f.provisional && done.Status != verbs.Flushed {
 			c.fail(deviceFailure(c.remote.NID, done.Err()))
 		}
 		return
@@ -134,10 +134,10 @@ func (c *conn) complete(done *verbs.Completion) {
 		ok = c.retire(done.ID)
 	}
 	if !ok {
-		c.recvs.distrusted = true
+		c.recvs.ignoreRest = true
 		c.fail(deviceFailure(c.remote.NID, verbs.UnexpectedCompletion))
 	}
-	c.clock.heard, c.clock.progressed, c.clock.silent = c.clock.ticks, true, false
+	c.watchdog.lastCompletion, c.watchdog.progressed, c.watchdog.silent = c.watchdog.ticks, true, false
 }
 
 // tearDown ends a failed connection. A poller that replaces this one calls it again.
@@ -146,18 +146,18 @@ func (p *poller) tearDown() {
 		return
 	}
 	p.mu.Lock()
-	p.clock.timer.Stop()
+	p.watchdog.timer.Stop()
 	p.mu.Unlock()
 
 	n, f := p.ni, p.failure.Load()
-	if f.status == lnd.Canceled || f.vague {
+	if f.status == lnd.Canceled || f.provisional {
 		n.log.Debug("connection closed", "peer", p.remote.NID, "cause", f.err)
 	} else {
 		n.log.Warn("connection failed", "peer", p.remote.NID, "error", f.err)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if p.epoch.cause.vague {
+	if p.epoch.cause.provisional {
 		p.epoch.cause = f
 	}
 	n.releaseEpoch(p.peer, p.epoch)
@@ -185,20 +185,20 @@ func (p *poller) destroy() bool {
 	_ = p.id.Close()
 
 	p.mu.Lock()
-	p.failEverything(p.failure.Load())
+	p.failAll(p.failure.Load())
 	p.mu.Unlock()
 	p.close()
 	return true
 }
 
-// failEverything empties a connection whose queue pair is gone.
-func (c *conn) failEverything(f *failure) {
+// failAll empties a connection whose queue pair is gone.
+func (c *conn) failAll(f *failure) {
 	c.closed = true
 	lost := f.outcome(0)
 	lost.MayHaveArrived = true
 	for s := &c.sends; s.retired < s.posted; s.retired++ {
 		w := s.at(s.retired + 1)
-		c.sources.repay(&w.loan)
+		c.sources.giveBack(&w.loan)
 		if w.tx != nil {
 			c.emit(event{tx: w.tx, result: lost})
 		}
@@ -208,7 +208,7 @@ func (c *conn) failEverything(f *failure) {
 		switch t.state {
 		case unused:
 		case unanswered:
-			t.payload = bytes.Clone(t.payload) // it must outlive its receive buffer
+			t.payload = bytes.Clone(t.payload) // It must outlive its receive buffer.
 		case revoking:
 			c.finish(t, t.result)
 		default:
@@ -221,5 +221,5 @@ func (c *conn) failEverything(f *failure) {
 	}
 	c.sources.endRound(c)
 	c.sinks.endRound(c)
-	c.ni.driver.pins.Leave(c)
+	c.ni.driver.memlock.Leave(c)
 }

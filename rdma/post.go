@@ -11,9 +11,9 @@ import (
 // transfer out, and answered, before the last write has left.
 const maxWriteBytes = 4 * wire.MTU
 
-// post gives the adapter everything that is ready, with conn.mu held. Each step
-// stops at what it lacks, and the event that supplies it leads here again. None
-// waits behind another's want of a credit or a buffer.
+// post gives the adapter everything that is ready, with conn.mu held. A step that
+// lacks a credit or a buffer stops without holding up the later steps, and post is
+// called again when one comes free.
 func (c *conn) post() {
 	if c.hasFailed() {
 		return
@@ -28,15 +28,15 @@ func (c *conn) post() {
 	c.postCreditRequest()
 	c.postWrites()
 	c.postNoop()
-	if c.clock.probe && c.sends.outstanding() == 0 {
-		c.add(verbs.Send{Op: verbs.OpWrite}) // it needs no key, credit or receive buffer
+	if c.watchdog.probe && c.sends.outstanding() == 0 {
+		c.add(verbs.Send{Op: verbs.OpWrite}) // It needs no key, credit or receive buffer.
 	}
-	c.clock.probe = false
-	c.ring()
+	c.watchdog.probe = false
+	c.ringDoorbell()
 	c.sources.endRound(c)
 	c.sinks.endRound(c)
-	if !c.clock.running && (c.sends.outstanding() > 0 || c.queue.Len() > 0 || c.accepted.head != nil) {
-		c.runClock()
+	if !c.watchdog.running && (c.sends.outstanding() > 0 || c.queue.Len() > 0 || c.accepted.head != nil) {
+		c.runWatchdog()
 	}
 }
 
@@ -50,7 +50,7 @@ func (c *conn) postAnswers() {
 		c.addRefusal(t)
 	}
 	if len(c.sends.batch) > 0 && c.writes.head != nil {
-		c.sends.signalLast() // a revoked sink should not wait for the writes behind it
+		c.sends.signalLast() // A revoked sink should not wait for the writes behind it.
 	}
 }
 
@@ -74,8 +74,8 @@ func (c *conn) postRequests() {
 		}
 		c.queue.Pop()
 		c.credits.ours--
-		c.credits.askable = true
-		c.clock.dequeued = c.clock.ticks
+		c.credits.mayAsk = true
+		c.watchdog.lastDequeue = c.watchdog.ticks
 		c.out.Header = tx.Header
 		if large {
 			t := c.newTransfer(awaitingAck, o2ibwire.PutReq)
@@ -95,8 +95,8 @@ func (c *conn) addRequest(t *transfer, tx *lnd.Tx) {
 	c.addMessage(t.request, lnd.Buffer{})
 }
 
-// directGet opens the sink of a GET that can go as a GET_REQ. Any GET works as an
-// IMMEDIATE too, so it waits for nothing.
+// directGet opens the sink of a GET that can go as a GET_REQ. It returns nil in place
+// of waiting for a buffer, since any GET works as an IMMEDIATE too.
 func (c *conn) directGet(tx *lnd.Tx) *transfer {
 	h, size := &tx.Header, tx.Sink.Len()
 	if size <= o2ibwire.MaxImmediate || size > wire.MTU || c.credits.reserved == 0 ||
@@ -133,9 +133,9 @@ func (c *conn) postWrites() {
 		c.out.Cookie, c.out.Status = t.peerCookie, c.wireStatus(kind, t.status)
 		c.addMessage(kind, lnd.Buffer{}).transfer = t
 		if t.status >= sourceChunk {
-			c.sends.signalLast() // worth hearing of by itself
+			c.sends.signalLast() // A large transfer gets a completion of its own.
 			if !t.direct {
-				c.ring() // the adapter can start while we copy the next
+				c.ringDoorbell() // The adapter can start while we copy the next.
 			}
 		}
 	}
@@ -166,7 +166,7 @@ func (c *conn) addWrite(t *transfer) bool {
 	size := len(request.Data)
 	c.sends.at(c.sends.posted).bytes = size
 	c.sends.writeBytes += size
-	t.data, t.since = t.data.Skip(size), c.clock.ticks
+	t.data, t.since = t.data.Skip(size), c.watchdog.ticks
 	fragment.Addr += uint64(size)
 	fragment.Length -= uint32(size)
 	return true

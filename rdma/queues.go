@@ -15,8 +15,8 @@ const recvID = 1 << 63
 type recvQueue struct {
 	posted []bool
 	batch  []verbs.Recv
-	// distrusted stops the reading of messages that follow a bad one.
-	distrusted bool
+	// ignoreRest stops the reading of messages that follow a bad one.
+	ignoreRest bool
 }
 
 func (c *conn) recvBuffer(i int) []byte { return c.buffers.Bytes[i*bufferSize:][:bufferSize] }
@@ -56,8 +56,8 @@ type sendQueue struct {
 
 // work is what a request holds until it completes.
 type work struct {
-	tx       *lnd.Tx   // an IMMEDIATE, which is then sent
-	transfer *transfer // which then ends
+	tx       *lnd.Tx   // an IMMEDIATE, to be reported as sent
+	transfer *transfer // to be finished
 	loan     pinned.Loan
 	bytes    int // of a write
 	slot     bool
@@ -78,7 +78,7 @@ func (s *sendQueue) hasRoom(requests int) bool {
 func (c *conn) add(request verbs.Send) *work {
 	s := &c.sends
 	if s.outstanding() == 0 {
-		c.clock.heard, c.clock.acked = c.clock.ticks, c.clock.ticks
+		c.watchdog.lastCompletion, c.watchdog.lastAck = c.watchdog.ticks, c.watchdog.ticks
 	}
 	s.posted++
 	request.ID = s.posted
@@ -104,7 +104,7 @@ func (c *conn) addMessage(kind o2ibwire.Type, payload lnd.Buffer) *work {
 	}
 	c.out.Type, c.out.Credits = kind, uint8(c.credits.owed)
 	c.credits.theirs += c.credits.owed
-	c.credits.owed, c.clock.keepalive = 0, false
+	c.credits.owed, c.watchdog.keepalive = 0, false
 	size, err := c.out.Encode(slot)
 	if err != nil {
 		c.fail(transferFailure(lnd.Unexpected, "cannot encode a %s: %w", kind, err))
@@ -115,8 +115,8 @@ func (c *conn) addMessage(kind o2ibwire.Type, payload lnd.Buffer) *work {
 	return w
 }
 
-// ring posts the batch.
-func (c *conn) ring() {
+// ringDoorbell posts the batch.
+func (c *conn) ringDoorbell() {
 	s := &c.sends
 	if len(s.batch) == 0 {
 		return
@@ -131,9 +131,10 @@ func (c *conn) ring() {
 	s.batch = s.batch[:0]
 }
 
-// failPost prefers the connection manager's account, if it has one.
+// failPost ends the connection after a failed post, with the connection manager's
+// reason if it has given one.
 func (c *conn) failPost(err error) {
-	if !c.hasEnded() {
+	if !c.checkEnded() {
 		c.fail(deviceFailure(c.remote.NID, err))
 	}
 }
@@ -144,12 +145,12 @@ func (c *conn) retire(id uint64) bool {
 	if id <= s.retired || id > s.posted {
 		return false
 	}
-	c.clock.acked = c.clock.ticks
+	c.watchdog.lastAck = c.watchdog.ticks
 	for s.retired < id {
 		s.retired++
 		w := s.at(s.retired)
 		s.writeBytes -= w.bytes
-		c.sources.repay(&w.loan)
+		c.sources.giveBack(&w.loan)
 		if w.slot {
 			s.freeSlots++
 		}

@@ -15,7 +15,7 @@ func (c *conn) receive(id uint64, size int) bool {
 	}
 	buffer, m := int(id), &c.in
 	c.recvs.posted[buffer] = false
-	if c.recvs.distrusted || c.ni.ctx.Err() != nil {
+	if c.recvs.ignoreRest || c.ni.ctx.Err() != nil {
 		return true
 	}
 	err := m.Decode(c.recvBuffer(buffer)[:size])
@@ -24,18 +24,18 @@ func (c *conn) receive(id uint64, size int) bool {
 	}
 	switch {
 	case err != nil:
-		c.violated("%w", err)
+		c.protocolError("%w", err)
 		return true
 	case m.Version != o2ibwire.Version:
-		c.violated("a %s of version %#x", m.Type, m.Version)
+		c.protocolError("a %s of version %#x", m.Type, m.Version)
 		return true
 	case c.credits.ours+int(m.Credits) > c.depth:
-		c.violated("it returns %d credits, and holds only %d", m.Credits, c.depth-c.credits.ours)
+		c.protocolError("it returns %d credits, and holds only %d", m.Credits, c.depth-c.credits.ours)
 		return true
 	}
 	c.credits.ours += int(m.Credits)
 	if m.Type != o2ibwire.Immediate {
-		c.repost(buffer) // all of it has been decoded
+		c.repost(buffer) // All of it has been decoded.
 	}
 	switch m.Type {
 	case o2ibwire.Immediate, o2ibwire.PutReq, o2ibwire.GetReq:
@@ -53,18 +53,18 @@ func (c *conn) receive(id uint64, size int) bool {
 func (c *conn) receiveRequest(m *o2ibwire.Msg, buffer int) {
 	switch {
 	case c.credits.theirs == 0:
-		c.violated("a %s without a credit", m.Type)
+		c.protocolError("a %s without a credit", m.Type)
 		return
 	case m.Type == o2ibwire.GetReq && m.Header.Dst != c.ni.local.NID:
-		c.violated("a GET_REQ for %s, which cannot be forwarded", m.Header.Dst)
+		c.protocolError("a GET_REQ for %s, which cannot be forwarded", m.Header.Dst)
 		return
 	case m.Type == o2ibwire.GetReq && m.Sink.Size() < uint64(m.Header.Length):
-		c.violated("a GET_REQ for %d bytes with a sink of %d", m.Header.Length, m.Sink.Size())
+		c.protocolError("a GET_REQ for %d bytes with a sink of %d", m.Header.Length, m.Sink.Size())
 		return
 	}
 	c.credits.theirs--
 	if m.Type != o2ibwire.Immediate && c.hasFailed() {
-		return // its data can no longer move
+		return // Its data can no longer move.
 	}
 	t := c.newTransfer(unanswered, m.Type)
 	t.header, t.peerCookie, t.credit, t.epoch = m.Header, m.Cookie, true, c.epoch.id
@@ -77,12 +77,12 @@ func (t *transfer) setTarget(d *o2ibwire.Descriptor) {
 	t.target.Key, t.target.Frags = d.Key, append(t.target.Frags[:0], d.Frags...)
 }
 
-// answered returns the transfer that m answers. It may come before the completion
-// of our own message, on which nothing depends.
+// answered returns the transfer that m answers. An answer may overtake the
+// completion of our own request, which does no harm.
 func (c *conn) answered(m *o2ibwire.Msg, s state, request o2ibwire.Type) *transfer {
 	t := c.transfers.find(m.Cookie, s, request)
 	if t == nil {
-		c.violated("a %s with the cookie %#x, which nothing is waiting for", m.Type, m.Cookie)
+		c.protocolError("a %s with the cookie %#x, which nothing is waiting for", m.Type, m.Cookie)
 	}
 	return t
 }
@@ -96,7 +96,7 @@ func (c *conn) receivePutAnswer(m *o2ibwire.Msg) {
 	size := m.Sink.Size()
 	switch {
 	case m.Type == o2ibwire.PutNak && m.Status >= 0:
-		c.finish(t, lnd.Result{}) // the peer wants none of the payload
+		c.finish(t, lnd.Result{}) // The peer wants none of the payload.
 		return
 	case m.Type == o2ibwire.PutNak:
 		c.finish(t, remoteResult(c.remote.NID, m.Status))
@@ -104,7 +104,7 @@ func (c *conn) receivePutAnswer(m *o2ibwire.Msg) {
 	case t.tx == nil:
 		t.status = statusCanceled
 	case size > uint64(t.data.Len()):
-		c.violated("a PUT_ACK with a sink of %d bytes for a payload of %d", size, t.data.Len())
+		c.protocolError("a PUT_ACK with a sink of %d bytes for a payload of %d", size, t.data.Len())
 		return
 	default:
 		t.data, t.status = t.data.Slice(0, int(size)), int32(size)
@@ -122,7 +122,7 @@ func (c *conn) receivePutDone(m *o2ibwire.Msg) {
 	case m.Status < 0:
 		c.closeSink(t, remoteResult(c.remote.NID, m.Status))
 	case int(m.Status) != t.length:
-		c.violated("a PUT_DONE of %d bytes for a sink of %d", m.Status, t.length)
+		c.protocolError("a PUT_DONE of %d bytes for a sink of %d", m.Status, t.length)
 	default:
 		c.closeSink(t, lnd.Result{})
 	}
@@ -144,7 +144,7 @@ func (c *conn) receiveGetDone(m *o2ibwire.Msg) {
 	case m.Status < 0:
 		r = remoteResult(c.remote.NID, m.Status)
 	case r.Length > t.length:
-		c.violated("a GET_DONE of %d bytes for a sink of %d", m.Status, t.length)
+		c.protocolError("a GET_DONE of %d bytes for a sink of %d", m.Status, t.length)
 		return
 	case r.Length > 0 && r.Length < t.length && !isOwnStamp(c.remote.Stamp):
 		r = lnd.Result{Status: lnd.Unexpected, Err: &lnd.Error{

@@ -27,7 +27,7 @@ func (t *transfer) RemoteAddr() netip.Addr { return t.conn.id.RemoteAddr().Addr(
 
 func (t *transfer) Direct() bool { return t.request == o2ibwire.GetReq }
 
-// answer takes conn.mu for one of the three answers.
+// answer takes conn.mu for Accept, Reply or Drop, and checks that none came before.
 func (t *transfer) answer() *conn {
 	c := t.conn
 	c.mu.Lock()
@@ -86,7 +86,7 @@ func (t *transfer) Drop() {
 	c.drop(t, o2ibwire.StatusNoMatch)
 }
 
-// drop has done with a request. A GET_REQ is told getStatus, and a PUT_REQ 0,
+// drop declines a request, or frees one that has been read. A GET_REQ is told getStatus, and a PUT_REQ 0,
 // which its sender takes for success.
 func (c *conn) drop(t *transfer, getStatus int32) {
 	switch {

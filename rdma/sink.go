@@ -10,31 +10,31 @@ import (
 )
 
 // A sink is where a peer writes the data of one transfer. It is opened under a key
-// of its own, and closed before anybody else gets to see the memory.
+// of its own, and closed before its owner is told that the data is there.
 
-// pinPatience is how long a sink waits for locked memory that no transfer holds.
-const pinPatience = time.Second
+// memlockWait is how long a sink waits for locked memory that no transfer holds.
+const memlockWait = time.Second
 
 var (
-	errNoBounce = errors.New("no bounce buffer is free")
-	errNoTurn   = errors.New("others wait for locked memory")
+	errNoBounce      = errors.New("no bounce buffer is free")
+	errMemlockQueued = errors.New("others wait for locked memory")
 )
 
 // postSinks answers accepted PUT_REQs.
 func (c *conn) postSinks() {
-	pins := &c.ni.driver.pins
+	memlock := &c.ni.driver.memlock
 	for t := c.accepted.head; t != nil && c.sends.hasRoom(2); t = c.accepted.head {
 		var err error
-		if t.receiving { // and not aborted
+		if t.receiving { // An abort clears this.
 			if err = c.openSink(t, true); err == errNoBounce {
 				break
 			}
-			if c.worthWaiting(t, err) {
-				pins.Join(c)
+			if c.shouldWaitForMemory(t, err) {
+				memlock.Join(c)
 				return
 			}
 		}
-		pins.Leave(c)
+		memlock.Leave(c)
 		c.accepted.pop()
 		if err != nil {
 			c.report(t, lnd.Result{Status: lnd.LocalError, Err: hostError(lnd.StageTransfer, err)})
@@ -47,29 +47,29 @@ func (c *conn) postSinks() {
 		c.out.Cookie, c.out.DstCookie = t.peerCookie, t.cookie
 		c.addMessage(o2ibwire.PutAck, lnd.Buffer{})
 	}
-	pins.Leave(c)
+	memlock.Leave(c)
 }
 
-// worthWaiting reports whether the locked memory that a sink lacks can come free.
-func (c *conn) worthWaiting(t *transfer, err error) bool {
+// shouldWaitForMemory reports whether the locked memory that a sink lacks can come free.
+func (c *conn) shouldWaitForMemory(t *transfer, err error) bool {
 	d := c.ni.driver
 	switch {
 	case !errors.Is(err, verbs.ErrMemlock):
-		return err == errNoTurn
-	case c.clock.age(t.since) >= c.ni.timeout:
+		return err == errMemlockQueued
+	case c.watchdog.age(t.since) >= c.ni.timeout:
 		return false
-	case d.pins.Pins() > 0:
-		c.clock.pinned = c.clock.ticks
+	case d.memlock.Pins() > 0:
+		c.watchdog.lastMemoryWait = c.watchdog.ticks
 		return true
 	}
 	for _, a := range d.adapters() {
 		a.sinks.Halve()
 		a.sources.Halve()
 	}
-	return c.clock.age(max(t.since, c.clock.pinned)) < pinPatience
+	return c.watchdog.age(max(t.since, c.watchdog.lastMemoryWait)) < memlockWait
 }
 
-// openSink lets the peer write to t.data or a stand-in, and describes it in c.out.
+// openSink lets the peer write to t.data or a bounce buffer, and describes it in c.out.
 // The description is exact, since it is what sets the length of a PUT.
 func (c *conn) openSink(t *transfer, wait bool) error {
 	sink := t.data.First()
@@ -80,18 +80,18 @@ func (c *conn) openSink(t *transfer, wait bool) error {
 	switch {
 	case direct && region.PeerWritable:
 		remote = region.Remote(sink)
-	case !c.ni.driver.pins.IsTurnOf(c):
-		c.clock.pinned, err = c.clock.ticks, errNoTurn
+	case !c.ni.driver.memlock.IsFirst(c):
+		c.watchdog.lastMemoryWait, err = c.watchdog.ticks, errMemlockQueued
 	case direct:
 		remote, err = c.grant(t, sink, region.Key())
 	default:
 		var ok bool
 		if t.loan, ok = c.borrow(&c.sinks, t.data.Len(), wait); !ok {
-			c.clock.pinned = c.clock.ticks
+			c.watchdog.lastMemoryWait = c.watchdog.ticks
 			return errNoBounce
 		}
 		if remote, err = c.grant(t, t.loan.Bytes, t.loan.Key); err != nil {
-			c.sinks.repay(&t.loan)
+			c.sinks.giveBack(&t.loan)
 		}
 	}
 	if err != nil {
@@ -123,7 +123,7 @@ func (c *conn) grant(t *transfer, sink []byte, key uint32) (verbs.Remote, error)
 	}
 	t.window, c.windows = c.windows[last], c.windows[:last]
 	if _, ok := t.window.(verbs.PinningWindow); ok {
-		c.ni.driver.pins.Pinned()
+		c.ni.driver.memlock.Pinned()
 	} else {
 		c.add(verbs.Send{Op: verbs.OpGrant, Window: t.window})
 	}
@@ -152,6 +152,6 @@ func (c *conn) closeSink(t *transfer, r lnd.Result) {
 func (c *conn) recycle(window verbs.Window) {
 	c.windows = append(c.windows, window)
 	if _, ok := window.(verbs.PinningWindow); ok {
-		c.ni.driver.pins.Unpinned()
+		c.ni.driver.memlock.Unpinned()
 	}
 }

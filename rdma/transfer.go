@@ -45,13 +45,13 @@ type transfer struct {
 	credit      bool // it holds one of the peer's credits
 	asksCredits bool // it is a credit request, and has no owner
 
-	// Of an incoming request.
+	// These describe an incoming request.
 	header  wire.Header
 	epoch   uint64
 	buffer  int    // the receive buffer that holds payload
 	payload []byte // of an IMMEDIATE
 
-	// Who is told of the end: Sent for tx, Received for id, or nobody.
+	// The end is reported with Sent if tx is set, and with Received if receiving is.
 	tx        *lnd.Tx
 	id        uint64
 	receiving bool
@@ -76,7 +76,7 @@ func (t *transfer) mayHaveArrived() bool {
 	return t.tx != nil && t.state != writing && (t.state != written || t.status >= 0)
 }
 
-func (c *conn) setState(t *transfer, s state) { t.state, t.since = s, c.clock.ticks }
+func (c *conn) setState(t *transfer, s state) { t.state, t.since = s, c.watchdog.ticks }
 
 // transferTable finds transfers by cookie, whose low bits are an index. Credits
 // and the send queue bound its size.
@@ -132,10 +132,10 @@ func (c *conn) report(t *transfer, r lnd.Result) {
 	c.emit(e)
 }
 
-// finish reports and frees a transfer that the adapter has done with.
+// finish reports and frees a transfer that the adapter no longer uses.
 func (c *conn) finish(t *transfer, r lnd.Result) {
 	c.report(t, r)
-	c.sinks.repay(&t.loan)
+	c.sinks.giveBack(&t.loan)
 	if t.window != nil {
 		c.recycle(t.window)
 	}

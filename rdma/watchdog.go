@@ -19,24 +19,25 @@ const (
 	abortGrace = 100 * time.Millisecond
 )
 
-// A watchdog is a connection's sense of time. It ticks while anything is under
-// way, and otherwise waits for the keepalive. Ages are counted in ticks, so that
-// no message reads the clock, and a pause of this process ages nothing. conn.mu
-// guards it.
+// A watchdog keeps a connection's deadlines, and is guarded by conn.mu. It ticks
+// while anything is under way, and otherwise waits for the keepalive. Ages are counted
+// in ticks, so that no message reads the clock and a pause of this process ages nothing.
 type watchdog struct {
-	timer    *time.Timer
-	due      bool // the timer has fired since the poller last looked
-	running  bool
-	ticks    int
-	heard    int    // tick of the last completion, or of the post that ended idleness
-	acked    int    // the same for send completions alone
-	dequeued int    // tick at which the queue last moved
-	pinned   int    // tick at which a sink last waited for a reason that would pass
-	posted   uint64 // sendQueue.posted at the last tick
+	timer   *time.Timer
+	due     bool // the timer has fired since the poller last looked
+	running bool
+	ticks   int
+	posted  uint64 // sendQueue.posted at the last tick
+
+	// These are ticks. A post to an idle send queue sets the first two as well.
+	lastCompletion int
+	lastAck        int // the last send completion
+	lastDequeue    int // the last message that left conn.queue
+	lastMemoryWait int // the last time that a sink waited for memory that another transfer held
 
 	progressed bool          // there was a completion since the last tick
-	quiet      time.Duration // how long the adapter had been waiting at the last tick
-	pace       time.Duration // how long it usually waits; more on a slow path
+	waited     time.Duration // how long a completion had been awaited at the last tick
+	usualWait  time.Duration // the moving average of that, which is higher on a slow path
 	silent     bool
 
 	probe     bool // a zero-length write is due
@@ -45,30 +46,30 @@ type watchdog struct {
 
 func (w *watchdog) age(tick int) time.Duration { return time.Duration(w.ticks-tick) * tickTime }
 
-// startClock gives the connection its timer, before anything can post.
-func (c *conn) startClock() {
+// startWatchdog gives the connection its timer, before anything can post.
+func (c *conn) startWatchdog() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.clock.timer = time.AfterFunc(time.Hour, c.timerFired)
-	c.restClock()
+	c.watchdog.timer = time.AfterFunc(time.Hour, c.timerFired)
+	c.idleWatchdog()
 }
 
-func (c *conn) runClock() {
-	c.clock.running = true
-	c.clock.timer.Reset(tickTime)
+func (c *conn) runWatchdog() {
+	c.watchdog.running = true
+	c.watchdog.timer.Reset(tickTime)
 }
 
-func (c *conn) restClock() {
-	c.clock.running = false
+func (c *conn) idleWatchdog() {
+	c.watchdog.running = false
 	if c.ni.keepalive > 0 {
-		c.clock.timer.Reset(c.ni.keepalive)
+		c.watchdog.timer.Reset(c.ni.keepalive)
 	} else {
-		c.clock.timer.Stop()
+		c.watchdog.timer.Stop()
 	}
 }
 
 func (c *conn) tick() {
-	w := &c.clock
+	w := &c.watchdog
 	if c.hasFailed() {
 		return
 	}
@@ -77,38 +78,38 @@ func (c *conn) tick() {
 		return
 	}
 	w.ticks++
-	c.credits.askable = true
-	c.judgeSilence()
+	c.credits.mayAsk = true
+	c.checkSilence()
 	waiting := c.checkDeadlines()
-	w.probe = w.probe || waiting && w.age(w.heard) > probeAfter
+	w.probe = w.probe || waiting && w.age(w.lastCompletion) > probeAfter
 	if waiting || c.sends.outstanding() > 0 || c.sends.posted != w.posted {
-		c.runClock()
+		c.runWatchdog()
 	} else {
-		c.restClock()
+		c.idleWatchdog()
 	}
 	w.posted = c.sends.posted
 }
 
-// judgeSilence looks for an overdue send completion. A paused peer causes none:
+// checkSilence looks for an overdue send completion. A paused peer causes none:
 // its adapter acknowledges, and credits keep us within the buffers it has posted.
-func (c *conn) judgeSilence() {
-	w := &c.clock
-	limit := silentAfter + 4*w.pace
+func (c *conn) checkSilence() {
+	w := &c.watchdog
+	limit := silentAfter + 4*w.usualWait
 	if w.progressed {
-		w.pace += (min(w.quiet, limit) - w.pace) / 4
+		w.usualWait += (min(w.waited, limit) - w.usualWait) / 4
 	}
-	w.progressed, w.quiet = false, 0
+	w.progressed, w.waited = false, 0
 	if c.sends.outstanding() > 0 {
-		w.quiet = w.age(w.heard) - tickTime
-		w.silent = w.silent || w.quiet >= limit
+		w.waited = w.age(w.lastCompletion) - tickTime
+		w.silent = w.silent || w.waited >= limit
 	}
 }
 
 // checkDeadlines fails the connection if anything on it is overdue, since only
 // that is sure to stop the adapters. It reports whether anything waits.
 func (c *conn) checkDeadlines() (waiting bool) {
-	w, limit := &c.clock, c.ni.timeout
-	if c.sends.outstanding() > 0 && w.age(w.acked) > limit {
+	w, limit := &c.watchdog, c.ni.timeout
+	if c.sends.outstanding() > 0 && w.age(w.lastAck) > limit {
 		c.timeOut(lnd.NetworkTimeout, "an acknowledgement from its adapter")
 	}
 	for _, t := range c.transfers.all {
@@ -126,15 +127,15 @@ func (c *conn) checkDeadlines() (waiting bool) {
 			c.timeOut(lnd.RemoteTimeout, "the answer to a PUT_REQ")
 		case t.state == awaitingData:
 			c.timeOut(lnd.RemoteTimeout, "its data")
-		case t == c.accepted.head && !c.ni.driver.pins.IsTurnOf(c):
+		case t == c.accepted.head && !c.ni.driver.memlock.IsFirst(c):
 			c.timeOut(lnd.LocalTimeout, "locked memory")
-		case t == c.accepted.head && c.sinks.inLine, t == c.writes.head && c.sources.inLine:
+		case t == c.accepted.head && c.sinks.queued, t == c.writes.head && c.sources.queued:
 			c.timeOut(lnd.LocalTimeout, "a bounce buffer")
 		}
 	}
 	if c.queue.Len() > 0 {
 		waiting = true
-		if w.age(w.dequeued) > limit {
+		if w.age(w.lastDequeue) > limit {
 			c.timeOut(lnd.RemoteTimeout, "a credit")
 		}
 	}
@@ -145,10 +146,10 @@ func (c *conn) timeOut(status lnd.Status, awaited string) {
 	if c.hasFailed() {
 		return
 	}
-	if c.clock.silent {
+	if c.watchdog.silent {
 		status = lnd.NetworkTimeout
 	}
 	c.ni.counters.Add(backend.Timeouts, 1)
 	err := fmt.Errorf("the connection to %s has waited %s for %s", c.remote.NID, c.ni.timeout, awaited)
-	c.fail(failed(status, lnd.StageTransfer, tagged{err, os.ErrDeadlineExceeded}, ""))
+	c.fail(failed(status, lnd.StageTransfer, withSentinel{err, os.ErrDeadlineExceeded}, ""))
 }

@@ -38,8 +38,8 @@ const (
 type conn struct {
 	stack  *stack
 	tag    uint64            // of the id and of the queue pair
-	events chan rdmacm.Event // the good news, of which there are at most three
-	ending
+	events chan rdmacm.Event // those that report progress, at most three
+	endState
 
 	// These are set before the conn is handed out.
 	device        atomic.Pointer[device]
@@ -49,13 +49,13 @@ type conn struct {
 	id    rdmacm.ID
 	phase phase
 	qp    *qp
-	// owesFarewell says that the peer has yet to be told of a disconnect.
-	owesFarewell bool
+	// owesDisconnect says that the peer has yet to be told of a disconnect.
+	owesDisconnect bool
 }
 
 // newConn takes over an id.
 func (s *stack) newConn(tag uint64, id rdmacm.ID, p phase) (*conn, error) {
-	c := &conn{stack: s, tag: tag, id: id, phase: p, events: make(chan rdmacm.Event, 4), ending: newEnding()}
+	c := &conn{stack: s, tag: tag, id: id, phase: p, events: make(chan rdmacm.Event, 4), endState: newEndState()}
 	if err := s.add(tag, c); err != nil {
 		_ = id.Destroy()
 		return nil, err
@@ -69,7 +69,7 @@ func (c *conn) RemoteAddr() netip.AddrPort { return c.remote }
 
 func (c *conn) handle(e rdmacm.Event) {
 	if d := c.device.Load(); d != nil && e.Kind == abi.CMEventDeviceRemoval {
-		d.lose(verbs.DeviceRemoved)
+		d.deviceLost(verbs.DeviceRemoved)
 	}
 	if err := eventError(e); err != nil {
 		c.end(err)
@@ -81,7 +81,7 @@ func (c *conn) handle(e rdmacm.Event) {
 	}
 }
 
-func (c *conn) lose(d *device) {
+func (c *conn) deviceLost(d *device) {
 	if d == c.device.Load() {
 		c.end(verbs.ErrDeviceGone)
 	}
@@ -208,7 +208,7 @@ func (c *conn) bindSource(r verbs.Route) (netip.AddrPort, error) {
 	return local, err
 }
 
-// refused is for a step that fails at once, where it could have by an event.
+// refused gives a command's errno the form that the same failure has as an event.
 func refused(kind, err error) error {
 	if _, ok := err.(syscall.Errno); ok {
 		return &verbs.ConnError{Kind: kind, Cause: err}
@@ -245,7 +245,7 @@ func (c *conn) NewQP(config verbs.QPConfig) (verbs.QP, error) {
 	if err != nil {
 		return nil, err
 	}
-	return q.face(), nil
+	return q.asVerbsQP(), nil
 }
 
 // advance takes the queue pair through some states, with the path and the
@@ -253,7 +253,7 @@ func (c *conn) NewQP(config verbs.QPConfig) (verbs.QP, error) {
 func (c *conn) advance(ackTimeout uint8, states ...uint32) error {
 	for _, state := range states {
 		a, err := c.id.QPAttr(state)
-		if err != nil { // the peer has given up meanwhile
+		if err != nil { // The peer has given up meanwhile.
 			return refused(verbs.ErrConnect, err)
 		}
 		// The kernel would grant reads and atomics to any peer that asks for them.
@@ -359,9 +359,9 @@ func (c *conn) disconnect() (err error) {
 	if c.qp != nil && c.phase != finished {
 		err = c.qp.Fail()
 	}
-	c.owesFarewell = c.owesFarewell || c.phase == connected
-	if c.owesFarewell && !c.device.Load().isMute() {
-		c.sayFarewell()
+	c.owesDisconnect = c.owesDisconnect || c.phase == connected
+	if c.owesDisconnect && !c.device.Load().cannotSend() {
+		c.sendDisconnect()
 	}
 	c.phase = finished
 	if errors.Is(err, verbs.ErrDeviceGone) {
@@ -370,19 +370,19 @@ func (c *conn) disconnect() (err error) {
 	return err
 }
 
-func (c *conn) sayFarewell() {
-	if c.owesFarewell {
+func (c *conn) sendDisconnect() {
+	if c.owesDisconnect {
 		// An accepted request that is not yet confirmed cannot be disconnected, and
 		// destroying it sends a reject. The peer may be established by then, and that
 		// crashes Lustre 2.15. Either command fails only if there is nothing to do.
 		_ = c.id.AssumeConfirmed()
 		_ = c.id.Disconnect()
-		c.owesFarewell = false
+		c.owesDisconnect = false
 	}
 }
 
 func (c *conn) destroyID() error {
-	c.sayFarewell()
+	c.sendDisconnect()
 	return wrap("destroy an rdma_cm id", c.id.Destroy())
 }
 
@@ -393,13 +393,13 @@ func (c *conn) Close() error {
 		return nil
 	}
 	c.end(verbs.ErrClosed)
-	_ = c.disconnect() // destroying the queue pair stops it in any case
+	_ = c.disconnect() // Destroying the queue pair stops it in any case.
 	c.phase = closed
 	var err error
 	if c.qp != nil {
 		err = c.qp.close()
 	}
-	if !c.device.Load().park(func() { _ = c.destroyID() }) {
+	if !c.device.Load().deferIfDown(func() { _ = c.destroyID() }) {
 		err = errors.Join(err, c.destroyID())
 	}
 	c.stack.remove(c.tag)

@@ -107,7 +107,7 @@ func (c *cq) Wait() error {
 	case err == nil:
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		_ = c.channel.SetReadDeadline(time.Time{})
-	default: // after Close this changes nothing
+	default: // After Close this changes nothing.
 		c.fail(verbs.ErrDeviceGone)
 	}
 	return c.err()

@@ -37,7 +37,7 @@ type device struct {
 	removed  atomic.Bool
 	release  func() error  // closes the provider and the context, once
 	stopped  chan struct{} // readEvents has returned
-	parked   parked
+	deferred deferred
 
 	mu  sync.Mutex
 	cqs map[uint64]*cq // by tag; nil once closed
@@ -134,19 +134,19 @@ func (d *device) readEvents() {
 	var e abi.AsyncEvent
 	for {
 		if _, err := d.x.Events.Read(abi.Bytes(&e)); err != nil {
-			if !errors.Is(err, os.ErrClosed) { // the kernel ends the file when the device goes
-				d.lose(verbs.DeviceRemoved)
+			if !errors.Is(err, os.ErrClosed) { // The kernel ends the file when the device goes.
+				d.deviceLost(verbs.DeviceRemoved)
 			}
 			return
 		}
 		switch e.EventType {
 		case abi.EventPortActive:
-			d.unpark()
+			d.sendDeferred()
 			d.announce(verbs.Event{Kind: verbs.PortUp, Port: int(e.Element)})
 		case abi.EventPortError:
 			d.announce(verbs.Event{Kind: verbs.PortDown, Port: int(e.Element)})
 		case abi.EventDeviceFatal:
-			d.lose(verbs.DeviceFatal)
+			d.deviceLost(verbs.DeviceFatal)
 		case abi.EventCQError:
 			for _, c := range d.queues() {
 				if c.tag == e.Element {
@@ -165,11 +165,11 @@ func (d *device) readEvents() {
 	}
 }
 
-// lose fails everything on the device. Its objects stay until their owners close them.
-func (d *device) lose(why verbs.EventKind) {
+// deviceLost fails everything on the device. Its objects stay until their owners close them.
+func (d *device) deviceLost(why verbs.EventKind) {
 	d.gone.Store(true)
 	for _, e := range d.stack.all() {
-		e.lose(d)
+		e.deviceLost(d)
 	}
 	for _, c := range d.queues() {
 		c.fail(verbs.ErrDeviceGone)

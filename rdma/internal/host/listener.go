@@ -21,13 +21,13 @@ type listener struct {
 	device   *device
 	addr     netip.AddrPort
 	requests chan rdmacm.Event
-	ending
+	endState
 	closeOnce sync.Once
 }
 
-// hold takes a port.
+// hold binds a port, without listening on it yet.
 func (s *stack) hold(local netip.AddrPort, backlog int) (*listener, error) {
-	l := &listener{stack: s, tag: s.tags.Add(1), requests: make(chan rdmacm.Event, backlog), ending: newEnding()}
+	l := &listener{stack: s, tag: s.tags.Add(1), requests: make(chan rdmacm.Event, backlog), endState: newEndState()}
 	id, route, err := s.bind(l.tag, local)
 	if err != nil {
 		return nil, err
@@ -68,7 +68,7 @@ func (l *listener) Addr() netip.AddrPort { return l.addr }
 func (l *listener) handle(e rdmacm.Event) {
 	switch e.Kind {
 	case abi.CMEventDeviceRemoval:
-		l.device.lose(verbs.DeviceRemoved)
+		l.device.deviceLost(verbs.DeviceRemoved)
 	case abi.CMEventAddrChange:
 		l.device.announce(verbs.Event{Kind: verbs.AddressChanged})
 	case abi.CMEventConnectRequest:
@@ -83,7 +83,7 @@ func (l *listener) handle(e rdmacm.Event) {
 	}
 }
 
-func (l *listener) lose(d *device) {
+func (l *listener) deviceLost(d *device) {
 	if d == l.device {
 		l.end(verbs.ErrDeviceGone)
 	}
@@ -101,7 +101,7 @@ func (l *listener) Next() (verbs.Conn, []byte, error) {
 			if c.locate() == nil {
 				return c, padded(e.Data, verbs.MaxConnectData), nil
 			}
-			_ = c.Close() // one bad request does not end the listener
+			_ = c.Close() // One bad request does not end the listener.
 		}
 	}
 	return nil, nil, l.Err()
@@ -128,25 +128,25 @@ func (l *listener) Close() (err error) {
 	return err
 }
 
-// An ending happens once, for the first reason given.
-type ending struct {
+// An endState records the end of a connection or a listener, with the first reason given.
+type endState struct {
 	once *sync.Once
 	done chan struct{}
 	err  error
 }
 
-func newEnding() ending { return ending{once: new(sync.Once), done: make(chan struct{})} }
+func newEndState() endState { return endState{once: new(sync.Once), done: make(chan struct{})} }
 
-func (e *ending) end(reason error) {
+func (e *endState) end(reason error) {
 	e.once.Do(func() {
 		e.err = reason
 		close(e.done)
 	})
 }
 
-func (e *ending) Done() <-chan struct{} { return e.done }
+func (e *endState) Done() <-chan struct{} { return e.done }
 
-func (e *ending) Err() error {
+func (e *endState) Err() error {
 	select {
 	case <-e.done:
 		return e.err

@@ -63,8 +63,8 @@ func qpSpec(config verbs.QPConfig, tag uint64) uverbs.QPSpec {
 	return uverbs.QPSpec{Sends: uint32(config.Sends), Recvs: uint32(config.Recvs), Inline: uint32(config.Inline), Tag: tag}
 }
 
-// face returns the verbs.QP that suits the device.
-func (q *qp) face() verbs.QP {
+// asVerbsQP returns the verbs.QP that suits the device.
+func (q *qp) asVerbsQP() verbs.QP {
 	if q.device.limits.Windows {
 		return q
 	}
@@ -189,10 +189,10 @@ func (w *registeredWindow) Aim(b []byte, _ uint32) (verbs.Remote, error) {
 func (w *registeredWindow) Unpin() error { return w.release(false) }
 
 // release ends the registration, if there is one.
-func (w *registeredWindow) release(forGood bool) error {
+func (w *registeredWindow) release(final bool) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.closed = w.closed || forGood
+	w.closed = w.closed || final
 	if !w.open {
 		return nil
 	}

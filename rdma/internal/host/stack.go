@@ -24,8 +24,8 @@ import (
 type endpoint interface {
 	// handle takes an event of the id, and must not wait for anything slow.
 	handle(rdmacm.Event)
-	// lose tells it that a device is gone, which may not be its own.
-	lose(*device)
+	// deviceLost tells it that a device is gone, which may not be its own.
+	deviceLost(*device)
 	Close() error
 }
 
@@ -66,7 +66,7 @@ func (s *stack) dispatch() {
 	for {
 		e, err := s.cm.Next()
 		if err != nil {
-			for _, owner := range s.all() { // none after Close; otherwise nobody may wait in vain
+			for _, owner := range s.all() { // No more events will come, so nothing may wait for one.
 				_ = owner.Close()
 			}
 			return
@@ -74,7 +74,7 @@ func (s *stack) dispatch() {
 		if owner := s.endpoint(e.Tag); owner != nil {
 			owner.handle(e)
 		} else if e.Kind == abi.CMEventConnectRequest {
-			_ = e.ID.Destroy() // its listener has just closed
+			_ = e.ID.Destroy() // Its listener has just closed.
 		}
 	}
 }

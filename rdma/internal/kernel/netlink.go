@@ -96,7 +96,7 @@ func parseEndpoints(message []byte) (found []verbs.Endpoint) {
 			Module:    id.text(abi.NetlinkModule),
 			PID:       int(id.number(abi.NetlinkPID)),
 		}
-		if e.Remote.Port() == 0 { // a bound id has the family set and nothing else
+		if e.Remote.Port() == 0 { // A bound id has the family set and nothing else.
 			e.Remote = netip.AddrPort{}
 		}
 		if id.number(abi.NetlinkPortSpace) == abi.PortSpaceTCP && e.Local.IsValid() {

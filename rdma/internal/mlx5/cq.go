@@ -84,7 +84,7 @@ func (d *device) NewCQ(s uverbs.CQSpec) (provider.CQ, error) {
 		request.Flags, request.UARPageIndex = abi.MLX5CQUARPage, uint16(d.pageID)
 	}
 	var response abi.MLX5CreateCQResp
-	s.Entries = size - 1 // the kernel adds one and rounds up
+	s.Entries = size - 1 // The kernel adds one and rounds up.
 	c.handle, err = d.x.CreateCQ(s, uverbs.Driver{In: abi.Bytes(&request), Out: abi.Bytes(&response)})
 	if err != nil {
 		return nil, errors.Join(err, pages.Close())
@@ -240,7 +240,7 @@ func (c *cq) Close() error {
 	c.ring = nil
 	c.mu.Unlock()
 	if err := c.dev.x.DestroyCQ(c.handle); err != nil {
-		return err // and keep the memory, as for a queue pair
+		return err // The memory stays mapped, as the adapter may still write to it.
 	}
 	return c.pages.Close()
 }

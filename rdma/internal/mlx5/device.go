@@ -57,7 +57,7 @@ func Open(x *uverbs.Context, node int) (provider.Device, error) {
 		MaxCQEVersion:       1,
 		LibCaps:             abi.MLX5Lib4KUAR | abi.MLX5LibDynamicUAR,
 	}
-	var pdNumber [4]byte // of no use to us, but the driver insists on telling
+	var pdNumber [4]byte // The driver requires room for it, though we do not use it.
 	err := x.Init(uverbs.Driver{In: abi.Bytes(&request), Out: abi.Bytes(&d.caps)}, uverbs.Driver{Out: pdNumber[:]})
 	if err != nil {
 		return nil, err
@@ -88,7 +88,7 @@ func (d *device) allocUAR() error {
 	if err := d.x.Do(c); err != nil {
 		return fmt.Errorf("allocate a doorbell page: %w", err)
 	}
-	if *pageID > math.MaxUint16 { // cut short, it would name another program's page
+	if *pageID > math.MaxUint16 { // Truncated, it would name another program's page
 		return fmt.Errorf("doorbell page %d is beyond those that a completion queue can name", *pageID)
 	}
 	page, err := d.x.Map(*offset, int(*length), true)
@@ -121,7 +121,7 @@ func (d *device) mapStaticUARs() error {
 	d.send = make([]register, len(d.pages)*perPage*registersPerUAR)
 	for i := range d.send {
 		uar, half := i/registersPerUAR, size/2
-		if i == 0 { // the register of last resort, shared by any number
+		if i == 0 { // Any number of queue pairs may share this register.
 			half = 0
 		}
 		d.send[i].init(d.pages[uar/perPage], uar%perPage*uarSize+sendRegister+i%registersPerUAR*size, half)
@@ -137,8 +137,8 @@ func (d *device) Limits() provider.Limits {
 		MaxInline: maxInline,
 		MaxCQ:     int(d.x.Attr.MaxCQE),
 		Windows:   d.x.Attr.DeviceCapFlags&abi.CapWindowType2B != 0,
-		// Some processors reach line rate only so. We look at data only after its
-		// completion, which stays behind it.
+		// Some processors reach line rate only with relaxed ordering. It is safe because
+		// we read data only after its completion, which is still written after the data.
 		Relaxed: d.x.OptionalAccess,
 	}
 }

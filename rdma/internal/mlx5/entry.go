@@ -89,7 +89,7 @@ func (q *qp) putTransfer(at uint32, s *verbs.Send, flags uint32) uint32 {
 		opcode, used = opcodeWrite, 2*segmentSize
 	}
 	switch size := len(s.Data); {
-	case size == 0: // to the adapter a length of 0 would mean 2 GiB
+	case size == 0: // To the adapter a length of 0 would mean 2 GiB.
 	case s.Inline:
 		be.PutUint32(b[used:], inlineMark|uint32(size))
 		start := int(at&q.blockMask)*blockSize + used + 4

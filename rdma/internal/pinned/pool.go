@@ -11,10 +11,10 @@ import (
 const (
 	// units is the number of pieces that a slab is lent out in: one bit each.
 	units = 64
-	// shortageMemory is how long a pool stays small after memory ran out.
-	shortageMemory = 30 * time.Second
-	// idleLife is how long an unused pool keeps what it has grown.
-	idleLife = 10 * time.Second
+	// shortageHold is how long a pool stays small after memory ran out.
+	shortageHold = 30 * time.Second
+	// idleTimeout is how long an unused pool keeps what it has grown.
+	idleTimeout = 10 * time.Second
 )
 
 // A Pool lends bounce buffers. It always holds one slab, so that whoever waits
@@ -27,7 +27,7 @@ type Pool struct {
 	mu        sync.Mutex
 	slabs     []*slab
 	ceiling   int           // slabs that it may have at present
-	hopefuls  []Waiter      // have their share, and wait for the pool to grow
+	overShare []Waiter      // have their share, and wait for the pool to grow
 	waiters   []Waiter      // first come, first served
 	wanted    bool          // a request found no room
 	active    bool          // there was a request since idle last fired
@@ -72,14 +72,14 @@ func NewPool(a *Account, config PoolConfig) (*Pool, error) {
 	}
 	p := &Pool{account: a, config: config, slabs: []*slab{{Block: block}}, freed: make(chan struct{})}
 	p.ceiling, p.returned.L = config.MaxSlabs, &p.mu
-	p.idle = time.AfterFunc(idleLife, p.trim)
+	p.idle = time.AfterFunc(idleTimeout, p.trim)
 	p.idle.Stop()
 	return p, nil
 }
 
 // Borrow lends size bytes, from 1 to SlabSize, and never blocks. If it cannot,
 // and w is not nil, w is woken when it should ask again, and may keep a place in
-// the line until it is served or calls Leave.
+// the wait queue until it is served or calls Leave.
 //
 // The borrower already has held bytes. It gets no more than three quarters of the
 // pool, so that a stalled peer leaves something for the others; past that it must
@@ -101,7 +101,7 @@ func (p *Pool) Borrow(size, held int, owner uint64, w Waiter) (Loan, bool) {
 		if !greedy {
 			p.waiters = join(p.waiters, w)
 		} else if p.waiters = leave(p.waiters, w); p.wanted {
-			p.hopefuls = join(p.hopefuls, w)
+			p.overShare = join(p.overShare, w)
 		}
 		p.mu.Unlock()
 		return Loan{}, false
@@ -154,7 +154,7 @@ func (p *Pool) Return(l Loan) {
 	}
 }
 
-// Leave takes w out of the line.
+// Leave takes w out of the wait queue.
 func (p *Pool) Leave(w Waiter) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -220,21 +220,21 @@ func (p *Pool) addSlab() {
 	block, err := p.account.Allocate(p.config.SlabSize)
 	p.mu.Lock()
 	p.wanted = false
-	for _, w := range p.hopefuls {
+	for _, w := range p.overShare {
 		w.Wake()
 	}
-	p.hopefuls = nil
+	p.overShare = nil
 	if err != nil {
 		// Connections need locked memory too, so give one back if two are unused.
 		keep, unused := len(p.slabs), slices.DeleteFunc(slices.Clone(p.slabs), func(s *slab) bool { return s.lent != 0 })
 		if len(unused) >= 2 {
 			keep--
 		}
-		p.lowerCeiling(min(keep, p.ceiling), shortageMemory)
+		p.lowerCeiling(min(keep, p.ceiling), shortageHold)
 		return
 	}
 	p.slabs = append(p.slabs, &slab{Block: block})
-	p.idle.Reset(idleLife)
+	p.idle.Reset(idleTimeout)
 }
 
 func (p *Pool) trim() {
@@ -244,36 +244,36 @@ func (p *Pool) trim() {
 	case p.closed || len(p.slabs) == 1:
 	case p.active || len(p.waiters) > 0:
 		p.active = false
-		p.idle.Reset(idleLife)
+		p.idle.Reset(idleTimeout)
 	default:
 		p.lowerCeiling(1, 0)
 	}
 }
 
-// Halve gives up slabs, as their loans end, for the sake of something that cannot
-// do without the memory.
+// Halve frees half of the slabs as their loans end, to make room for a connection
+// or a registration.
 func (p *Pool) Halve() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.lowerCeiling(min(p.ceiling, len(p.slabs)/2), shortageMemory)
+	p.lowerCeiling(min(p.ceiling, len(p.slabs)/2), shortageHold)
 }
 
-// Shrink is Halve, and waits for the first slab to go. It reports whether one did.
+// Shrink halves the pool as Halve does, and waits for the first slab to go. It reports whether one did.
 func (p *Pool) Shrink(ctx context.Context) bool {
 	p.mu.Lock()
 	if p.closed || len(p.slabs) == 1 && !p.adjusting {
 		p.mu.Unlock()
 		return false
 	}
-	p.lowerCeiling(len(p.slabs)/2, shortageMemory)
-	freed, patience := p.freed, time.Duration(1<<62)
+	p.lowerCeiling(len(p.slabs)/2, shortageHold)
+	freed, timeout := p.freed, time.Duration(1<<62)
 	if len(p.slabs) == 1 {
-		patience = 10 * time.Millisecond // a slab is on its way in or out
+		timeout = 10 * time.Millisecond // A slab is on its way in or out.
 	}
 	p.mu.Unlock()
 	select {
 	case <-freed:
-	case <-time.After(patience):
+	case <-time.After(timeout):
 	case <-ctx.Done():
 		return false
 	}

@@ -45,7 +45,7 @@ func (c *Call) In(id uint16, b []byte) {
 		own := c.reserve(len(b))
 		copy(own, b)
 		c.add(id, len(b), abi.Addr(own))
-	case len(b) > 0: // travels in place of the pointer
+	case len(b) > 0: // A short input travels in place of the pointer.
 		copy(abi.Bytes(&c.add(id, len(b), 0).Data), b)
 	}
 }

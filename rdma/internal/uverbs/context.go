@@ -157,7 +157,8 @@ func failed(step string, err error) error {
 	return fmt.Errorf("%s: %w", step, err)
 }
 
-// destroyed is failed for a destructor. Objects do not outlive their context or device.
+// destroyed wraps the error of a destructor. An object goes with its context or its
+// device, so the loss of either counts as success.
 func destroyed(step string, err error) error {
 	if err == verbs.ErrClosed || err == verbs.ErrDeviceGone {
 		return nil
