@@ -2,12 +2,9 @@ package main
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"io"
 	"maps"
-	"net"
-	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,9 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/devices"
 	"github.com/lnetgo/lnetgo/internal/units"
-	"github.com/lnetgo/lnetgo/rdma"
-	"github.com/lnetgo/lnetgo/wire"
 )
 
 type devicesCommand struct {
@@ -49,41 +45,6 @@ as an access error.`,
 	return cmd
 }
 
-type devicesReport struct {
-	Interfaces []interfaceReport `json:"interfaces"`
-	Devices    []deviceReport    `json:"rdma_devices"`
-	Memlock    *uint64           `json:"memlock_bytes"` // null without a limit
-}
-
-type interfaceReport struct {
-	Name string     `json:"name"`
-	Up   bool       `json:"up"`
-	MTU  int        `json:"mtu"`
-	NIDs []wire.NID `json:"nids"`
-}
-
-type deviceReport struct {
-	Name        string       `json:"name"`
-	Driver      string       `json:"driver"`
-	Firmware    string       `json:"firmware"`
-	Board       string       `json:"board"`
-	Node        int          `json:"numa_node"`
-	Unsupported string       `json:"unsupported,omitempty"`
-	Ports       []portReport `json:"ports"`
-}
-
-type portReport struct {
-	Port          int               `json:"port"`
-	State         string            `json:"state"`
-	LinkLayer     string            `json:"link_layer"`
-	BitsPerSecond uint64            `json:"bits_per_second"`
-	MTU           int               `json:"mtu"`
-	Interfaces    []string          `json:"interfaces"`
-	NIDs          []wire.NID        `json:"nids"`
-	Errors        map[string]uint64 `json:"errors"`
-	Counters      map[string]uint64 `json:"counters"`
-}
-
 func (d *devicesCommand) run(cmd *cobra.Command, args []string) error {
 	var name string
 	if len(args) > 0 {
@@ -92,82 +53,17 @@ func (d *devicesCommand) run(cmd *cobra.Command, args []string) error {
 	if d.check {
 		return d.runCheck(cmd, name)
 	}
-	devices, err := rdma.Devices()
-	if err != nil && (name != "" || !errors.Is(err, errors.ErrUnsupported)) {
-		return withStatus(exitHost, err)
-	}
-	links, err := net.Interfaces()
+	report, err := devices.List(name)
 	if err != nil {
 		return withStatus(exitHost, err)
 	}
-	if name != "" {
-		if devices = slices.DeleteFunc(devices, func(d rdma.Device) bool { return d.Name != name }); len(devices) == 0 {
-			return withStatus(exitHost, fmt.Errorf("no RDMA device is named %q; 'lnet devices' lists them", name))
-		}
-		links = nil
-	}
-	report := describeHost(links, devices)
 	if d.json {
 		return printJSON(cmd.OutOrStdout(), report)
 	}
-	return report.print(cmd.OutOrStdout())
+	return printDevices(cmd.OutOrStdout(), report)
 }
 
-func describeHost(links []net.Interface, devices []rdma.Device) devicesReport {
-	r := devicesReport{Interfaces: []interfaceReport{}, Devices: []deviceReport{}}
-	if limit, limited := rdma.MemlockLimit(); limited {
-		r.Memlock = &limit
-	}
-	overRDMA := map[netip.Addr]wire.NID{}
-	for _, d := range devices {
-		device := describeDevice(d)
-		for _, p := range device.Ports {
-			for _, nid := range p.NIDs {
-				overRDMA[nid.Addr()] = nid
-			}
-		}
-		r.Devices = append(r.Devices, device)
-	}
-	for _, link := range links {
-		const working = net.FlagUp | net.FlagRunning
-		nic := interfaceReport{Name: link.Name, Up: link.Flags&working == working, MTU: link.MTU, NIDs: []wire.NID{}}
-		addrs, _ := link.Addrs() // an interface that has gone has none
-		for _, a := range addrs {
-			prefix, _ := netip.ParsePrefix(a.String())
-			addr := prefix.Addr()
-			if addr.Is4() || addr.IsGlobalUnicast() || addr.IsLoopback() {
-				nic.NIDs = append(nic.NIDs, wire.NIDFromAddr(wire.MakeNet(wire.TCP, 0), addr))
-			}
-			if nid, ok := overRDMA[addr]; ok {
-				nic.NIDs = append(nic.NIDs, nid)
-			}
-		}
-		r.Interfaces = append(r.Interfaces, nic)
-	}
-	return r
-}
-
-func describeDevice(d rdma.Device) deviceReport {
-	r := deviceReport{Name: d.Name, Driver: d.Driver, Firmware: d.Firmware, Board: d.Board, Node: d.Node, Ports: []portReport{}}
-	if d.Unsupported != nil {
-		r.Unsupported = d.Unsupported.Error()
-	}
-	for _, p := range d.Ports {
-		port := portReport{
-			Port: p.Number, State: p.State, LinkLayer: p.LinkLayer, BitsPerSecond: p.BitsPerSecond, MTU: p.MTU,
-			Interfaces: append([]string{}, p.Interfaces...), NIDs: []wire.NID{}, Errors: p.Errors(), Counters: p.Counters,
-		}
-		for _, addr := range p.Addrs {
-			if d.Unsupported == nil {
-				port.NIDs = append(port.NIDs, wire.NIDFromAddr(wire.MakeNet(wire.O2IB, 0), addr))
-			}
-		}
-		r.Ports = append(r.Ports, port)
-	}
-	return r
-}
-
-func (r devicesReport) print(w io.Writer) error {
+func printDevices(w io.Writer, r devices.Report) error {
 	if len(r.Interfaces) > 0 {
 		table := newTable(w, "INTERFACE\tSTATE\tMTU\tNIDS")
 		for _, nic := range r.Interfaces {

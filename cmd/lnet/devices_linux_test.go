@@ -5,6 +5,7 @@ import (
 	"regexp"
 	"testing"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/devices"
 	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
@@ -28,7 +29,7 @@ func TestDevicesOnSoftRoCE(t *testing.T) {
 	asNobody("ulimit -l 64; lnet devices --check rxe0 --json", 3, `(?s)"ok": false.*open the device.*64 KiB.*ulimit -l[^;]*\n$`)
 	asNobody("lnet devices --check mlx5_0", 3, `"mlx5_0".*has rxe0`)
 
-	var report devicesReport
+	var report devices.Report
 	if err := json.Unmarshal([]byte(asNobody("lnet devices rxe0 --json", 0, "")), &report); err != nil {
 		t.Fatal(err)
 	}

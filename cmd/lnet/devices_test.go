@@ -6,11 +6,12 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/devices"
 	"github.com/lnetgo/lnetgo/rdma"
 )
 
 func TestDevicesTable(t *testing.T) {
-	report := describeHost(nil, []rdma.Device{
+	report := devices.Describe(nil, []rdma.Device{
 		{Name: "mlx5_0", Driver: "mlx5", Firmware: "20.39.1002", Node: 1, Ports: []rdma.Port{{
 			Number: 1, State: "active", LinkLayer: "InfiniBand", BitsPerSecond: 200e9, MTU: 4096,
 			Interfaces: []string{"ib0"}, Addrs: []netip.Addr{netip.MustParseAddr("192.0.2.1")},
@@ -22,7 +23,7 @@ func TestDevicesTable(t *testing.T) {
 	})
 	report.Memlock = new(uint64(8 << 20))
 	var out strings.Builder
-	if err := report.print(&out); err != nil {
+	if err := printDevices(&out, report); err != nil {
 		t.Fatal(err)
 	}
 	const want = `DEVICE  PORT  DRIVER  FIRMWARE    STATE   LINK        RATE        MTU   NUMA  INTERFACE  NIDS
