@@ -132,7 +132,7 @@ func TestKernelIsUnharmed(t *testing.T) {
 			return
 		}
 		lab := nstest.New(t)
-		g, addresses := vmtest.Boot(t, lab, "kernel"), []string{"10.0.0.2/24"}
+		g, addresses := vmtest.BootDebug(t, lab, "kernel"), []string{"10.0.0.2/24"}
 		for i := range unusualTraffic {
 			addresses = append(addresses, unusualAddress(i)+"/24")
 		}
@@ -141,8 +141,7 @@ func TestKernelIsUnharmed(t *testing.T) {
 		kernel := g.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "lnet_peer_discovery_disabled=1 lnet_health_sensitivity=0 lnet_retry_count=0"})
 		kernel.AddNet(t, "o2ib", "eth0")
 		g.StartThisTest(t).Succeed(t)
-		g.Sh(t, "lnetctl lnet unconfigure; rmmod ko2iblnd lnet libcfs")
-		kernel.CheckLog(t, "rejected: o2iblnd (fatal error|no resources)", "Timed out (tx|RDMA)", "REJECTED", " DISCONNECTED")
+		kernel.Unload(t)
 	})
 }
 

@@ -44,7 +44,7 @@ func ReadSysfs(root string) ([]Device, error) {
 
 // driver tells a device's driver. The device's name proves nothing: udev renames it.
 func driver(dir string) (id uint32, name string) {
-	if hostnet.Attribute(dir, "parent") != "" { // A software device on top of a network interface.
+	if hostnet.Attribute(dir, "parent") != "" { // It is a software device on top of a network interface.
 		if strings.HasSuffix(hostnet.Attribute(dir, "node_type"), "RNIC") {
 			return abi.DriverSIW, "siw"
 		}

@@ -88,7 +88,7 @@ func (d *device) allocUAR() error {
 	if err := d.x.Do(c); err != nil {
 		return fmt.Errorf("allocate a doorbell page: %w", err)
 	}
-	if *pageID > math.MaxUint16 { // Truncated, it would name another program's page
+	if *pageID > math.MaxUint16 { // Truncated, it would name another program's page.
 		return fmt.Errorf("doorbell page %d is beyond those that a completion queue can name", *pageID)
 	}
 	page, err := d.x.Map(*offset, int(*length), true)

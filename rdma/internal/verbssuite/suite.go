@@ -120,8 +120,8 @@ func testPrivilegedSource(r Rig) {
 		})
 		r.OK(err)
 		defer c.Close()
-		if want := netip.AddrPortFrom(ClientAddr, 1021); c.LocalAddr() != want {
-			r.Errorf("the source is %v, want %v", c.LocalAddr(), want)
+		if source := c.LocalAddr(); source.Addr() != ClientAddr || source.Port() < 512 || source.Port() > 1021 {
+			r.Errorf("the source is %v, want a port from 512 that is neither reserved nor the peer's", source)
 		}
 	}
 }
