@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
@@ -24,7 +25,7 @@ const (
 // address is located again and again, with pauses that double between these bounds.
 const (
 	firstLocatePause = 5 * time.Millisecond
-	lastLocatePause  = 2 * time.Second
+	lastLocatePause  = time.Second
 )
 
 // An adapter is what an interface holds on the RDMA device that has its address.
@@ -112,7 +113,9 @@ func (n *ni) suspectMove() {
 }
 
 // followAddress keeps the interface on the device that has its address. It looks
-// for a few seconds after each hint, and for as long as the adapter is down.
+// for a second after each hint, and for as long as the adapter is down. On a host with
+// bonds it never stops, because rdma_cm announces a failover only if the bond's hardware
+// address changes, which on Ethernet it usually does not.
 func (n *ni) followAddress() {
 	var retry <-chan time.Time
 	for pause := firstLocatePause; ; pause *= 2 {
@@ -125,11 +128,13 @@ func (n *ni) followAddress() {
 		}
 		err := n.relocate()
 		pause, retry = min(pause, lastLocatePause), nil
-		if pause < lastLocatePause || err != nil || n.adapterIsDown() {
+		if pause < lastLocatePause || err != nil || n.adapterIsDown() || n.driver.onHost() && hostHasBonds() {
 			retry = time.After(pause)
 		}
 	}
 }
+
+func hostHasBonds() bool { return hostnet.Attribute(hostnet.Sysfs, "class/net/bonding_masters") != "" }
 
 // relocate moves the interface if its address is on another device or port. The
 // old registrations go first, since the memlock limit may not hold both.

@@ -140,7 +140,7 @@ func TestKernelIsUnharmed(t *testing.T) {
 		g.SoftRoCE(t, "eth0")
 		kernel := g.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "lnet_peer_discovery_disabled=1 lnet_health_sensitivity=0 lnet_retry_count=0"})
 		kernel.AddNet(t, "o2ib", "eth0")
-		g.StartThisTest(t).Succeed(t)
+		t.Log(g.StartThisTest(t).Succeed(t))
 		kernel.Unload(t)
 	})
 }

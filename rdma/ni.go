@@ -98,7 +98,7 @@ func (n *ni) open(ctx context.Context) error {
 	n.driver.add(n)
 	n.onClose = append(n.onClose, func() { n.driver.remove(n) })
 	n.startLink()
-	if n.info.Down {
+	if n.info.Down || n.driver.onHost() && hostHasBonds() {
 		n.suspectMove()
 	}
 	n.workers.Go(n.followAddress)

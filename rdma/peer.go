@@ -224,6 +224,7 @@ func (n *ni) reportSilence(p *peer) {
 	state := lnd.Responsive
 	if silent {
 		state = lnd.Silent
+		n.suspectMove() // A container cannot see the bond beneath its interface.
 	}
 	n.reportPath(p, state, lnd.Result{Epoch: p.epoch.id})
 }
