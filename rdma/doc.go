@@ -16,4 +16,5 @@
 // An o2iblnd peer cannot tell two processes at one NID apart, and the newcomer
 // would evict the other. So [Driver.Open] refuses a NID that a kernel or another
 // process uses on the same port, with [lnd.ErrInUse], before anything is sent.
+// One Driver may open the same address on several networks.
 package rdma

@@ -45,7 +45,7 @@ func TestSoftRoCE(t *testing.T) {
 	}
 	retriesRunOut := startRealSilence(onDevices(t)) // they take longer than all the rest
 	t.Run("Conformance", func(t *testing.T) {
-		lndtest.Run(t, lndtest.Backend{NIDs: suiteNIDs, NewDriver: func(*testing.T) lnd.Driver { return new(Driver) }})
+		lndtest.Run(t, lndtest.Backend{NIDs: suiteNIDs, SurvivesGoexit: true, NewDriver: func(*testing.T) lnd.Driver { return new(Driver) }})
 	})
 	for name, test := range exposureTests {
 		run("Exposure/"+name, test)
