@@ -38,7 +38,7 @@ func (s *Selector) Explain(r *Request) (Explanation, error) {
 	e.Reasons = n.rules
 	for _, l := range c.view.locals {
 		if !s.Healthy(l) {
-			e.Reasons = append(e.Reasons, fmt.Sprintf("local %v is %s", l.nid, describeHealth(&l.Cell)))
+			e.Reasons = append(e.Reasons, fmt.Sprintf("local %v is %s", l.nid, describeHealth(&l.NI)))
 		}
 	}
 	for _, route := range c.view.routesTo(r.Dst.nid.Net()) {
@@ -50,13 +50,13 @@ func (s *Selector) Explain(r *Request) (Explanation, error) {
 		return Explanation{Reasons: append(e.Reasons, err.Error())}, err
 	}
 	if next := e.Path.Next; !s.Healthy(next) {
-		e.Reasons = append(e.Reasons, fmt.Sprintf("%v is %s, but gets a first attempt", next.nid, describeHealth(&next.Cell)))
+		e.Reasons = append(e.Reasons, fmt.Sprintf("%v is %s, but gets a first attempt", next.nid, describeHealth(&next.NI)))
 	}
 	e.Reasons = append(e.Reasons, n.compare(e.Path)...)
 	return e, nil
 }
 
-func describeHealth(c *Cell) string {
+func describeHealth(c *NI) string {
 	if c.Down() {
 		return "down"
 	}

@@ -21,7 +21,7 @@ func (s *Selector) selectFast(r *Request, p *Path) bool {
 	}
 	if !peer.multiRail {
 		preferred := dst.preferred.Load() // It is nil unless dst is its own preferredHolder.
-		return preferred != nil && !r.Unpinned && !dst.pid.IsUser() && s.takePair(preferred, dst, p)
+		return preferred != nil && !r.IgnorePreferred && !dst.pid.IsUser() && s.takePair(preferred, dst, p)
 	}
 	v := s.view.Load()
 	if !peer.fast || r.Exact || r.NUMANode != 0 || v.hasPolicy {

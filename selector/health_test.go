@@ -4,7 +4,7 @@ import "testing"
 
 func TestH1_H2_HealthyIsNotDownAndAtTheThreshold(t *testing.T) {
 	f := newFixture(t, defaults, "1")
-	for _, c := range []*Cell{&f.local("1").Cell, &f.ni("11").Cell} {
+	for _, c := range []*NI{&f.local("1").NI, &f.ni("11").NI} {
 		equal(t, "initial health", c.Health(), MaxHealth)
 		for set, want := range map[int]int{-1: 0, 499: 499, 500: 500, 5000: MaxHealth} {
 			c.SetHealth(set)

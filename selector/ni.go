@@ -67,8 +67,8 @@ func (ni *PeerNI) takeState(siblings []*PeerNI) {
 	ni.line.used++
 }
 
-// Cell is what a Local and a PeerNI have in common.
-type Cell struct {
+// NI is what a Local and a PeerNI have in common.
+type NI struct {
 	nid    wire.NID
 	state  *state
 	policy atomic.Pointer[resolved] // nil if no policy matches
@@ -78,40 +78,40 @@ type Cell struct {
 }
 
 // NID returns the interface's address.
-func (c *Cell) NID() wire.NID { return c.nid }
+func (c *NI) NID() wire.NID { return c.nid }
 
 // Health returns a value from 0 to MaxHealth.
-func (c *Cell) Health() int { return healthOf(c.state.status.Load()) }
+func (c *NI) Health() int { return healthOf(c.state.status.Load()) }
 
 // SetHealth forces the health to h, or to the nearest value in range.
-func (c *Cell) SetHealth(h int) { c.state.changeHealth(func(int) int { return h }) }
+func (c *NI) SetHealth(h int) { c.state.changeHealth(func(int) int { return h }) }
 
 // Down reports whether the interface was set down or has been removed.
-func (c *Cell) Down() bool { return c.state.status.Load()&unusable != 0 }
+func (c *NI) Down() bool { return c.state.status.Load()&unusable != 0 }
 
 // SetDown records that the link is lost or announced down, or that it is back.
-func (c *Cell) SetDown(down bool) { c.state.setFlag(flagDown, down) }
+func (c *NI) SetDown(down bool) { c.state.setFlag(flagDown, down) }
 
 // Removed reports whether the interface has left its Selector.
-func (c *Cell) Removed() bool { return c.state.status.Load()&flagRemoved != 0 }
+func (c *NI) Removed() bool { return c.state.status.Load()&flagRemoved != 0 }
 
 // Credits returns what SetCredits last published.
-func (c *Cell) Credits() int { return int(c.state.credits.Load()) }
+func (c *NI) Credits() int { return int(c.state.credits.Load()) }
 
 // SetCredits publishes how much room the interface has. Only differences count, so
 // it may be minus the number of messages under way.
-func (c *Cell) SetCredits(n int) {
+func (c *NI) SetCredits(n int) {
 	c.state.credits.Store(int32(min(max(n, math.MinInt32), math.MaxInt32)))
 }
 
 // Priority returns the priority that a policy gives the interface, if any does.
-func (c *Cell) Priority() (int, bool) { return c.resolved().nid.get() }
+func (c *NI) Priority() (int, bool) { return c.resolved().nid.get() }
 
 // NetPriority returns the priority that a policy gives the interface's network,
 // if any does.
-func (c *Cell) NetPriority() (int, bool) { return c.resolved().net.get() }
+func (c *NI) NetPriority() (int, bool) { return c.resolved().net.get() }
 
-func (c *Cell) resolved() *resolved {
+func (c *NI) resolved() *resolved {
 	if r := c.policy.Load(); r != nil {
 		return r
 	}
@@ -120,7 +120,7 @@ func (c *Cell) resolved() *resolved {
 
 // Local is an interface of this node.
 type Local struct {
-	Cell
+	NI
 	own      state
 	received atomic.Uint32 // rises when messages arrive, for H5
 	counted  atomic.Bool   // received has risen since the last Tick
@@ -139,7 +139,7 @@ type Local struct {
 // messages under way, and does nothing for a node's only interface.
 func (l *Local) SetCredits(n int) {
 	if old := l.Credits(); !l.alone.Load() && max(n-old, old-n) > max(-old/8, 0) {
-		l.Cell.SetCredits(n)
+		l.NI.SetCredits(n)
 	}
 }
 
@@ -151,7 +151,7 @@ type PeerNI struct {
 	peer   atomic.Pointer[Peer]
 	pid    wire.PID
 	serial uint32 // names it in a History
-	Cell
+	NI
 
 	preferred atomic.Pointer[Local] // used only in the NI that preferredHolder returns
 	suspectBy atomic.Uint64         // a localSet

@@ -218,7 +218,7 @@ func (s *Selector) SetPeer(spec PeerSpec) (p *Peer, dropped []*PeerNI, err error
 			return nil, nil, fmt.Errorf("peer %v: %v %w, %v", spec.NIDs[0], taken.nid, ErrStaticPeer, h.Primary())
 		}
 		for _, ni := range h.nis {
-			preferences[ni] = ni.Pin()
+			preferences[ni] = ni.Preferred()
 		}
 	}
 

@@ -37,8 +37,8 @@ func TestF24_MergeKeepsCellsAndClearsPins(t *testing.T) {
 	equal(t, "peers", f.peerList(), "12 11 13")
 	equal(t, "cells", [2]*PeerNI{f.ni("11"), f.ni("12")}, [2]*PeerNI{a, b})
 	equal(t, "state", fmt.Sprint(b.Owner, " ", b.Health()), "mine 900")
-	equal(t, "pin", b.Pin(), nil)
-	if f.SetPin(b, f.local("1")) == nil {
+	equal(t, "pin", b.Preferred(), nil)
+	if f.SetPreferred(b, f.local("1")) == nil {
 		t.Error("a Multi-Rail peer took a pin")
 	}
 }
@@ -58,14 +58,14 @@ func TestSplitTakesFromOthersAndDropsItsOwn(t *testing.T) {
 
 func TestPinIsSharedOnANetAndSurvivesChanges(t *testing.T) {
 	f := newFixture(t, defaults, "1 2 3@tcp1")
-	f.must(f.SetPin(f.ni("12"), f.local("2")))
+	f.must(f.SetPreferred(f.ni("12"), f.local("2")))
 	for _, list := range []string{"11 12 13@tcp1", "11 13@tcp1", "14 13@tcp1 11"} {
 		_, _, err := f.SetPeer(PeerSpec{NIDs: nids(list)})
 		f.must(err)
 		f.shares(&Request{Dst: f.ni("11")}, "2>11")
-		equal(t, "pin on the other net", f.ni("13@tcp1").Pin(), nil)
+		equal(t, "pin on the other net", f.ni("13@tcp1").Preferred(), nil)
 	}
-	if f.SetPin(f.ni("11"), f.local("3@tcp1")) == nil || f.SetPin(f.ni("11"), nil) == nil {
+	if f.SetPreferred(f.ni("11"), f.local("3@tcp1")) == nil || f.SetPreferred(f.ni("11"), nil) == nil {
 		t.Error("a pin that cannot work was set")
 	}
 }
@@ -204,7 +204,7 @@ func TestReadersRaceWithWriters(t *testing.T) {
 				}
 				if err := f.Select(&r, &p); err == nil {
 					f.Heard(p.Local, p.Next)
-				} else if !errors.Is(err, ErrSourceDown) && !errors.Is(err, ErrPinUnhealthy) {
+				} else if !errors.Is(err, ErrSourceDown) && !errors.Is(err, ErrPreferredUnhealthy) {
 					t.Errorf("%v: %v", id, err) // those two are a pin in mid-removal
 					return
 				}
@@ -217,7 +217,7 @@ func TestReadersRaceWithWriters(t *testing.T) {
 		f.multiRail("11 12 13")
 		f.Add(wire.ProcessID{NID: railNID(i, 0)})
 		f.SetSuspect(l, f.ni("12"), true)
-		f.ClearPin(f.ni("21"))
+		f.ClearPreferred(f.ni("21"))
 		f.policy("tcp", "", "", 1)
 		f.multiRail("11")
 		f.must(f.RemovePolicy(0))

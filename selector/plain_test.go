@@ -36,8 +36,8 @@ func (m plain) last() (failedAttempt, bool) {
 func (m plain) sources() (allowed []*Local) {
 	last, resend := m.last()
 	multiRail := m.r.Dst.Peer().MultiRail()
-	pinned := !multiRail && !m.r.Unpinned
-	pin := m.r.Dst.Pin()
+	pinned := !multiRail && !m.r.IgnorePreferred
+	pin := m.r.Dst.Preferred()
 	only := func(l *Local, ok bool) []*Local {
 		if !ok || l.Down() {
 			return nil
@@ -206,7 +206,7 @@ func newWorld(t *rapid.T) *world {
 }
 
 func (w *world) disturb() {
-	disturb := func(c *Cell) {
+	disturb := func(c *NI) {
 		c.SetCredits(oneOf(w, 8, 8, 8, 7, -2))
 		if w.rarely() {
 			c.SetHealth(oneOf(w, 1000, 900, 500, 499, 0))
@@ -214,10 +214,10 @@ func (w *world) disturb() {
 		c.SetDown(w.rarely() && w.int(4) == 3)
 	}
 	for _, l := range w.Locals() {
-		disturb(&l.Cell)
+		disturb(&l.NI)
 	}
 	for _, ni := range w.nis {
-		disturb(&ni.Cell)
+		disturb(&ni.NI)
 		w.SetSuspect(oneOf(w, w.Locals()...), ni, w.rarely())
 	}
 }
@@ -228,7 +228,7 @@ func TestPlainSelectorJudgesTheFastOne(t *testing.T) {
 		for range 8 {
 			w.disturb()
 			m := plain{s: w.Selector, config: w.config}
-			m.r = Request{Dst: oneOf(w, w.nis...), Exact: w.rarely(), Unpinned: w.rarely()}
+			m.r = Request{Dst: oneOf(w, w.nis...), Exact: w.rarely(), IgnorePreferred: w.rarely()}
 			if w.rarely() {
 				m.r.Source = oneOf(w, w.Locals()...)
 			}

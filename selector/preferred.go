@@ -17,17 +17,17 @@ func (ni *PeerNI) preferredHolder() *PeerNI {
 	return ni
 }
 
-// Pin returns the local interface that messages to ni leave from, or nil. Only
+// Preferred returns the local interface that messages to ni leave from, or nil. Only
 // a peer that is not Multi-Rail has a preferred NI, one for each of its networks.
-func (ni *PeerNI) Pin() *Local {
+func (ni *PeerNI) Preferred() *Local {
 	if ni.Peer().multiRail {
 		return nil
 	}
 	return unlessRemoved(ni.preferredHolder().preferred.Load())
 }
 
-// SetPin makes l the source of messages to ni, healthy or not.
-func (s *Selector) SetPin(ni *PeerNI, l *Local) error {
+// SetPreferred makes l the source of messages to ni, healthy or not.
+func (s *Selector) SetPreferred(ni *PeerNI, l *Local) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var err error
@@ -45,8 +45,8 @@ func (s *Selector) SetPin(ni *PeerNI, l *Local) error {
 	return fmt.Errorf("%v cannot be the preferred NI of %v: %w", l.nid, ni.nid, err)
 }
 
-// ClearPin lets the next message to ni choose a new preferred NI.
-func (s *Selector) ClearPin(ni *PeerNI) {
+// ClearPreferred lets the next message to ni choose a new preferred NI.
+func (s *Selector) ClearPreferred(ni *PeerNI) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	ni.preferredHolder().preferred.Store(nil)

@@ -26,7 +26,7 @@ func TestS5_ResendKeepsItsSource(t *testing.T) {
 	f.shares(f.resend(f.multiRail("11 12"), "2", "11", ConnectError), "2>12")
 	r := f.resend(f.ni("21"), "2", "21", Rejected)
 	f.shares(r, "2>21")
-	r.Unpinned = true
+	r.IgnorePreferred = true
 	f.shares(r, "2>21")
 }
 
@@ -61,7 +61,7 @@ func directAndRouted(t *testing.T, c Config, test func(f fixture, dst *PeerNI, n
 
 func TestS8_S15_S16_HealthyNextHopIsUsedAndRetried(t *testing.T) {
 	directAndRouted(t, defaults, func(f fixture, dst *PeerNI, next, tail string) {
-		f.must(f.SetPin(dst, f.local("1")))
+		f.must(f.SetPreferred(dst, f.local("1")))
 		f.ni(next).SetHealth(500)
 		f.shares(&Request{Dst: dst}, "1"+tail)
 		f.shares(f.resend(dst, "1", next, ConnectError), "1"+tail)
@@ -70,7 +70,7 @@ func TestS8_S15_S16_HealthyNextHopIsUsedAndRetried(t *testing.T) {
 
 func TestS9_S10_S17_S18_H8_UnhealthyNextHopGetsOnlyFirstAttempts(t *testing.T) {
 	directAndRouted(t, defaults, func(f fixture, dst *PeerNI, next, tail string) {
-		f.must(f.SetPin(dst, f.local("1")))
+		f.must(f.SetPreferred(dst, f.local("1")))
 		for _, down := range []bool{false, true} {
 			f.ni(next).SetHealth(499 + 501*int(bit(down)))
 			f.ni(next).SetDown(down)
@@ -82,53 +82,53 @@ func TestS9_S10_S17_S18_H8_UnhealthyNextHopGetsOnlyFirstAttempts(t *testing.T) {
 
 func TestS11_S19_HealthyPinBeatsRank(t *testing.T) {
 	directAndRouted(t, defaults, func(f fixture, dst *PeerNI, next, tail string) {
-		f.must(f.SetPin(f.ni(next), f.local("1")))
-		f.must(f.SetPin(dst, f.local("2")))
+		f.must(f.SetPreferred(f.ni(next), f.local("1")))
+		f.must(f.SetPreferred(dst, f.local("2")))
 		f.local("2").SetHealth(500)
 		f.SetSuspect(f.local("2"), f.ni(next), true)
 		f.shares(&Request{Dst: dst}, "2"+tail)
-		f.shares(&Request{Dst: dst, Unpinned: true}, "1"+tail)
+		f.shares(&Request{Dst: dst, IgnorePreferred: true}, "1"+tail)
 	})
 }
 
 func TestS12_S20_FirstUseSetsTheDestinationsPin(t *testing.T) {
 	directAndRouted(t, defaults, func(f fixture, dst *PeerNI, next, tail string) {
 		f.local("1").SetHealth(900)
-		f.pick(&Request{Dst: dst, Unpinned: true})
-		equal(f.t, "pin after an unpinned message", dst.Pin(), nil)
+		f.pick(&Request{Dst: dst, IgnorePreferred: true})
+		equal(f.t, "pin after an unpinned message", dst.Preferred(), nil)
 		f.pick(&Request{Dst: dst})
-		equal(f.t, "pin", dst.Pin(), f.local("2"))
+		equal(f.t, "pin", dst.Preferred(), f.local("2"))
 		if f.ni(next) != dst {
-			equal(f.t, "router's pin", f.ni(next).Pin(), nil)
+			equal(f.t, "router's pin", f.ni(next).Preferred(), nil)
 		}
 	})
 }
 
 func TestS13_S14_S21_UnhealthyPinFailsUntilTheApplicationActs(t *testing.T) {
 	directAndRouted(t, defaults, func(f fixture, dst *PeerNI, next, tail string) {
-		f.must(f.SetPin(dst, f.local("1")))
+		f.must(f.SetPreferred(dst, f.local("1")))
 		f.local("1").SetHealth(499)
-		f.fails(&Request{Dst: dst}, ErrPinUnhealthy)
-		equal(f.t, "pin", dst.Pin(), f.local("1"))
-		f.ClearPin(dst)
+		f.fails(&Request{Dst: dst}, ErrPreferredUnhealthy)
+		equal(f.t, "pin", dst.Preferred(), f.local("1"))
+		f.ClearPreferred(dst)
 		f.shares(&Request{Dst: dst}, "2"+tail)
 		f.local("2").SetDown(true)
-		f.fails(&Request{Dst: dst}, ErrPinUnhealthy)
+		f.fails(&Request{Dst: dst}, ErrPreferredUnhealthy)
 	})
 }
 
 func TestS22_S46_RepinMovesADirectPinOnceAndForGood(t *testing.T) {
 	directAndRouted(t, Config{Sensitivity: 100, Threshold: 500, Repin: true}, func(f fixture, dst *PeerNI, next, tail string) {
-		f.must(f.SetPin(dst, f.local("1")))
+		f.must(f.SetPreferred(dst, f.local("1")))
 		f.local("1").SetDown(true)
 		r := &Request{Dst: dst}
 		if f.ni(next) != dst {
-			f.fails(r, ErrPinUnhealthy)
+			f.fails(r, ErrPreferredUnhealthy)
 			return
 		}
-		equal(f.t, "first Repinned", f.pick(r).Repinned, true)
+		equal(f.t, "first PreferredMoved", f.pick(r).PreferredMoved, true)
 		f.local("1").SetDown(false)
-		equal(f.t, "second Repinned", f.pick(r).Repinned, false)
+		equal(f.t, "second PreferredMoved", f.pick(r).PreferredMoved, false)
 		f.shares(r, "2"+tail)
 	})
 }
@@ -243,7 +243,7 @@ func TestS39_S40_GivenSourceOverridesThePin(t *testing.T) {
 		f.shares(&Request{Dst: dst, Source: f.local("2")}, "2"+tail)
 		f.ni(next).SetHealth(0)
 		f.shares(&Request{Dst: dst, Source: f.local("1")}, "1"+tail)
-		equal(f.t, "pin", dst.Pin(), f.local("2"))
+		equal(f.t, "pin", dst.Preferred(), f.local("2"))
 		r := f.resend(dst, "1", next, Unreachable)
 		r.Source = f.local("1")
 		f.fails(r, ErrPeerUnhealthy)
@@ -276,7 +276,7 @@ func TestS41_F12_DeadNetIsLeft(t *testing.T) {
 	f := newFixture(t, defaults, "1 2@tcp1")
 	r := &Request{Dst: f.multiRail("11 12@tcp1")}
 	f.local("1").SetCredits(1000)
-	for _, cell := range []*Cell{&r.Dst.Cell, &f.local("1").Cell} {
+	for _, cell := range []*NI{&r.Dst.NI, &f.local("1").NI} {
 		cell.SetHealth(900)
 		f.shares(r, "2@tcp1>12@tcp1")
 		cell.SetHealth(MaxHealth)
@@ -328,22 +328,22 @@ func TestS45_NoHealthyLocalLeavesThePin(t *testing.T) {
 	f.local("2").SetHealth(499)
 	r := &Request{Dst: f.ni("11")}
 	f.fails(r, ErrNoHealthyLocal)
-	equal(t, "pin", r.Dst.Pin(), nil)
-	f.must(f.SetPin(r.Dst, f.local("1")))
+	equal(t, "pin", r.Dst.Preferred(), nil)
+	f.must(f.SetPreferred(r.Dst, f.local("1")))
 	f.fails(r, ErrNoHealthyLocal)
-	equal(t, "pin", r.Dst.Pin(), f.local("1"))
+	equal(t, "pin", r.Dst.Preferred(), f.local("1"))
 }
 
 func TestS47_ResendNeverLeavesAPin(t *testing.T) {
 	f := newFixture(t, Config{Threshold: 500, Repin: true}, "1 2")
 	dst := f.ni("11")
-	f.must(f.SetPin(dst, f.local("1")))
+	f.must(f.SetPreferred(dst, f.local("1")))
 	for _, why := range []Failure{ConnectError, LocalFailure, Timeout} {
 		f.shares(f.resend(dst, "1", "11", why), "1>11")
 	}
 	f.local("1").SetHealth(0)
-	f.fails(f.resend(dst, "1", "11", ConnectError), ErrPinUnhealthy)
-	equal(t, "pin", dst.Pin(), f.local("1"))
+	f.fails(f.resend(dst, "1", "11", ConnectError), ErrPreferredUnhealthy)
+	equal(t, "pin", dst.Preferred(), f.local("1"))
 }
 
 func TestS49_ResendChangesNetWhenItsSourceReachesNothingUntried(t *testing.T) {
@@ -414,7 +414,7 @@ func TestResponseGoesBackTheWayItsRequestCame(t *testing.T) {
 	f.fails(r, ErrSourceDown)
 	r.Source.SetDown(false)
 	f.shares(r, "1>21")
-	equal(t, "pin", r.Dst.Pin(), nil)
+	equal(t, "pin", r.Dst.Preferred(), nil)
 
 	r.Dst, r.Via = f.ni("11@tcp9"), f.ni("91")
 	f.shares(r, "1>91>11@tcp9") // with no route
@@ -461,7 +461,7 @@ func TestUserPeerIsReachedOnlyWhereItWasHeard(t *testing.T) {
 	f.shares(r, "2>12")
 
 	lone := f.Add(wire.ProcessID{NID: nid("21"), PID: wire.UserFlag | 7})
-	f.must(f.SetPin(lone, f.local("1")))
+	f.must(f.SetPreferred(lone, f.local("1")))
 	f.Heard(f.local("2"), lone)
 	f.shares(&Request{Dst: lone}, "2>21")
 }
@@ -469,7 +469,7 @@ func TestUserPeerIsReachedOnlyWhereItWasHeard(t *testing.T) {
 func TestF14_RemovedInterfacesCarryNothing(t *testing.T) {
 	f := newFixture(t, defaults, "1 2")
 	r, pinned := &Request{Dst: f.multiRail("11 12")}, &Request{Dst: f.ni("21")}
-	f.must(f.SetPin(pinned.Dst, f.local("1")))
+	f.must(f.SetPreferred(pinned.Dst, f.local("1")))
 	f.SetSuspect(f.local("1"), f.ni("12"), true)
 	f.RemoveLocal(f.local("1"))
 	f.multiRail("12")

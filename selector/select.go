@@ -18,9 +18,9 @@ type Request struct {
 	// Via. For a Multi-Rail peer any other path will do once that one has been
 	// tried, is down or is suspect.
 	Response bool
-	// Unpinned neither reads nor sets the peer's preferred NI.
-	Unpinned bool
-	// Forward marks a message that this node routes. It is Unpinned, and keeps to
+	// IgnorePreferred neither reads nor sets the peer's preferred NI.
+	IgnorePreferred bool
+	// Forward marks a message that this node routes. It implies IgnorePreferred, and keeps to
 	// Dst unless that is down, unhealthy, suspect or has been tried.
 	Forward bool
 	// Probe goes directly from Source to Dst, unless Source is down.
@@ -39,8 +39,8 @@ type Path struct {
 	Next, Dst *PeerNI
 	// Route is nil for a direct message, and may be for one that took Request.Via.
 	Route *Route
-	// Repinned reports that this selection moved the peer's preferred NI (S22).
-	Repinned bool
+	// PreferredMoved reports that this selection moved the peer's preferred NI (S22).
+	PreferredMoved bool
 
 	received uint32 // Local's count at the time, for H5
 }
@@ -132,7 +132,7 @@ func (c *selection) choose(p *Path) error {
 		return c.respond(p)
 	case r.Source != nil:
 		return c.fromGivenSource(p)
-	case !multiRail && !r.Unpinned && !r.Forward && !r.Probe:
+	case !multiRail && !r.IgnorePreferred && !r.Forward && !r.Probe:
 		return c.fromPreferred(p)
 	case !multiRail && !r.Forward && h.afterPeerFailure() && !h.local.Removed():
 		c.note("a resend after a peer's failure keeps its source")
@@ -177,7 +177,7 @@ func (c *selection) fromGivenSource(p *Path) error {
 	}
 	c.note("the source was given")
 	err := c.from(r.Source, p)
-	if err == nil && !c.dry && !c.peer.multiRail && !r.Unpinned && !r.Forward && !r.Response {
+	if err == nil && !c.dry && !c.peer.multiRail && !r.IgnorePreferred && !r.Forward && !r.Response {
 		holder := r.Dst.preferredHolder()
 		if preferred := holder.preferred.Load(); !c.stillPreferred(preferred) {
 			holder.preferred.CompareAndSwap(preferred, r.Source)
@@ -197,7 +197,7 @@ func (c *selection) fromPreferred(p *Path) error {
 		switch {
 		case h.afterPeerFailure() && !h.local.Removed(): // S5 beats S22
 			if preferred == h.local && bound && !healthy {
-				return ErrPinUnhealthy
+				return ErrPreferredUnhealthy
 			}
 			c.note("a resend after a peer's failure keeps its source")
 			return c.from(h.local, p)
@@ -208,12 +208,12 @@ func (c *selection) fromPreferred(p *Path) error {
 			c.note("the peer is not known to be Multi-Rail, and this is its preferred NI")
 			return c.from(preferred, p)
 		case bound && (!c.s.config.Repin || preferred.nid.Net() != dst.nid.Net()):
-			return ErrPinUnhealthy
+			return ErrPreferredUnhealthy
 		}
 		if err := c.fromAny(p, true); err != nil {
 			return err
 		}
-		p.Repinned = bound && p.Local != preferred
+		p.PreferredMoved = bound && p.Local != preferred
 		c.note("the peer is not known to be Multi-Rail, so this source becomes its preferred NI")
 		if c.dry || holder.preferred.CompareAndSwap(preferred, p.Local) {
 			return nil

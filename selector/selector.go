@@ -38,7 +38,7 @@ type Config struct {
 	// Threshold is the least health that counts as healthy.
 	Threshold int
 	// Repin lets a healthy interface replace the unhealthy preferred NI of a peer
-	// that is reached directly. Otherwise such a send fails with ErrPinUnhealthy.
+	// that is reached directly. Otherwise such a send fails with ErrPreferredUnhealthy.
 	Repin bool
 	// NUMARange makes all NUMA distances up to it count as equal.
 	NUMARange int

@@ -107,7 +107,7 @@ func (s *section) abandonDiscovery(r *peers.Rail, p *peers.Remote) {
 	}
 	first := messageOf(d.Parked.Front().Owner())
 	free := first.request
-	free.Unpinned = true
+	free.IgnorePreferred = true
 	if !first.retry.CanMove() || !n.selector.HasAlternative(&free, n.selector.PathTo(r.Cell, p.Cell)) {
 		return
 	}
@@ -133,7 +133,7 @@ func (s *section) freeFirstPings(silent *paths.Path) {
 			continue
 		}
 		free, dst := m.request, peers.RemoteOf(m.request.Dst)
-		free.Unpinned = true
+		free.IgnorePreferred = true
 		if dst.MayChangeSource() && !dst.Known() && dst.Discovery == nil && n.selector.HasAlternative(&free, m.path) {
 			n.peers.ClearPreferred(dst)
 		}

@@ -34,7 +34,7 @@ var (
 	ErrNoRoute = selector.ErrNoRoute
 	// ErrPreferredNI means that the preferred local NI for a peer that is not
 	// Multi-Rail is unhealthy. Node.ClearPreferred lets another be chosen.
-	ErrPreferredNI = selector.ErrPinUnhealthy
+	ErrPreferredNI = selector.ErrPreferredUnhealthy
 	// ErrNoHealthyInterface means that every local NI that leads to the target is
 	// down or unhealthy, and ErrSourceDown that Request.Source is down.
 	ErrNoHealthyInterface = selector.ErrNoHealthyLocal

@@ -83,7 +83,7 @@ func (n *Node) PrimaryNID(nid wire.NID) wire.NID {
 // not Multi-Rail, if one is set.
 func (n *Node) Preferred(peer wire.NID) (wire.NID, bool) {
 	if p := n.peers.Find(lustreID(peer)); p != nil {
-		if local := p.Cell.Pin(); local != nil {
+		if local := p.Cell.Preferred(); local != nil {
 			return local.NID(), true
 		}
 	}

@@ -98,7 +98,7 @@ func (s *section) newResponse(kind wire.MsgType, r *rxMessage) *message {
 	if r.rail == n.loop {
 		return m
 	}
-	m.request.Dst, m.request.Source, m.request.Response, m.request.Unpinned = r.origin.Cell, r.rail.Cell, true, true
+	m.request.Dst, m.request.Source, m.request.Response, m.request.IgnorePreferred = r.origin.Cell, r.rail.Cell, true, true
 	if r.hop != r.origin {
 		m.request.Via = r.hop.Cell
 	}

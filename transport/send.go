@@ -77,7 +77,7 @@ func (s *section) dispatch(m *message, selected bool) error {
 	if m.role == roleForward && m.hop == m.source.hop {
 		return errLoop
 	}
-	if m.path.Repinned {
+	if m.path.PreferredMoved {
 		n.counters.repins.Add(1)
 		s.notify(Change{Kind: PreferredMoved, NID: m.target.NID, Local: m.rail.NID})
 	}

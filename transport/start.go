@@ -153,7 +153,7 @@ func (n *Node) preselect(d *draft) *shard {
 		return nil
 	}
 	r, hop, now := peers.RailOf(d.path.Local), peers.RemoteOf(d.path.Next), n.now()
-	if d.path.Repinned || !r.Ready() || needsIntro && !n.peers.Introduced(hop, r, now) {
+	if d.path.PreferredMoved || !r.Ready() || needsIntro && !n.peers.Introduced(hop, r, now) {
 		return nil
 	}
 	if d.path.Dst != d.path.Next && (peers.MayLoop(&d.path) || needsIntro && !n.peers.Introduced(peers.RemoteOf(d.path.Dst), r, now)) {
@@ -167,7 +167,7 @@ func (n *Node) describe(d *draft, dst *peers.Remote) error {
 	request := &d.request
 	request.Dst, request.Exact, request.NUMANode = dst.Cell, d.OnlyTarget, int(d.Near)
 	// A node that kernels cannot discover shows them one NID, in pings too.
-	request.Unpinned = d.Portal == wire.PingPortal && n.config.discoverable()
+	request.IgnorePreferred = d.Portal == wire.PingPortal && n.config.discoverable()
 	if d.Source.IsValid() && !d.Source.IsAny() {
 		if request.Source = n.selector.Local(d.Source); request.Source == nil {
 			return fmt.Errorf("local NID %s: %w", d.Source, ErrNotFound)

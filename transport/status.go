@@ -79,7 +79,7 @@ func (n *Node) Interfaces() []InterfaceStatus {
 		r := peers.RailOf(local)
 		counters, load := s.useOf(r)
 		ni := InterfaceStatus{
-			NIStatus: n.statusOf(&local.Cell, &counters, r.Probes()),
+			NIStatus: n.statusOf(&local.NI, &counters, r.Probes()),
 			Device:   r.Info.Device, NUMANode: r.Info.NUMANode, LinkDown: r.LinkDown(),
 			Verbs: r.Info.Verbs, Shared: r.Info.Shared, PeerCredits: r.PeerCredits,
 		}
@@ -130,9 +130,9 @@ func (n *Node) peerStatus(peer *selector.Peer) PeerStatus {
 		p := peers.RemoteOf(cell)
 		s.hold(shardOf(p))
 		status.Discovered = status.Discovered || p.State() != peers.Undiscovered
-		ni := PeerNIStatus{NIStatus: n.statusOf(&cell.Cell, &p.Counters, p.Probes())}
+		ni := PeerNIStatus{NIStatus: n.statusOf(&cell.NI, &p.Counters, p.Probes())}
 		ni.Credits, ni.FreeCredits, ni.FewestCredits = p.Credits()
-		if preferred := cell.Pin(); preferred != nil {
+		if preferred := cell.Preferred(); preferred != nil {
 			ni.Preferred = preferred.NID()
 		}
 		for _, r := range n.peers.Rails() {
@@ -145,7 +145,7 @@ func (n *Node) peerStatus(peer *selector.Peer) PeerStatus {
 	return status
 }
 
-func (n *Node) statusOf(cell *selector.Cell, counters *paths.Counters, probes peers.Probes) NIStatus {
+func (n *Node) statusOf(cell *selector.NI, counters *paths.Counters, probes peers.Probes) NIStatus {
 	orNone := func(priority int, set bool) int {
 		if !set {
 			return -1

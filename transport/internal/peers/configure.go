@@ -108,7 +108,7 @@ func (t *Table) chargePeer(peer *selector.Peer) {
 
 // SetPreferred fixes the local NI from which messages leave for p.
 func (t *Table) SetPreferred(p *Remote, r *Rail) error {
-	if err := t.Selector.SetPin(p.Cell, r.Cell); err != nil {
+	if err := t.Selector.SetPreferred(p.Cell, r.Cell); err != nil {
 		return err
 	}
 	p.preferredByCaller = true
@@ -117,7 +117,7 @@ func (t *Table) SetPreferred(p *Remote, r *Rail) error {
 
 // ClearPreferred lets the next message to p choose its local NI.
 func (t *Table) ClearPreferred(p *Remote) {
-	t.Selector.ClearPin(p.Cell)
+	t.Selector.ClearPreferred(p.Cell)
 	p.preferredByCaller = false
 }
 

@@ -195,8 +195,8 @@ func (t *Table) join(p *Remote, from *Rail, timeout time.Duration, wait func(*Di
 func (t *Table) sourceFor(p *Remote) (*Rail, error) {
 	var path selector.Path
 	err := t.Selector.Select(&selector.Request{Dst: p.Cell, Exact: true}, &path)
-	if errors.Is(err, selector.ErrPinUnhealthy) && t.gatewayOf(p) != nil { // routed messages may leave from any NI
-		err = t.Selector.Select(&selector.Request{Dst: p.Cell, Exact: true, Unpinned: true}, &path)
+	if errors.Is(err, selector.ErrPreferredUnhealthy) && t.gatewayOf(p) != nil { // routed messages may leave from any NI
+		err = t.Selector.Select(&selector.Request{Dst: p.Cell, Exact: true, IgnorePreferred: true}, &path)
 	}
 	if err != nil {
 		return nil, err

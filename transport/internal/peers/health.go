@@ -216,7 +216,7 @@ func (t *Table) pathAnswered(r *Rail, p *Remote) {
 
 // NoPath reacts to the failure of a selection, and returns its error for the user.
 func (t *Table) NoPath(dst *selector.PeerNI, err error) error {
-	if errors.Is(err, selector.ErrPinUnhealthy) || errors.Is(err, selector.ErrNoHealthyLocal) {
+	if errors.Is(err, selector.ErrPreferredUnhealthy) || errors.Is(err, selector.ErrNoHealthyLocal) {
 		t.probeToward(dst)
 	}
 	return t.ExplainNoPath(dst.NID(), err)
