@@ -10,6 +10,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
@@ -140,7 +141,7 @@ func TestKernelIsUnharmed(t *testing.T) {
 		g.SoftRoCE(t, "eth0")
 		kernel := g.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "lnet_peer_discovery_disabled=1 lnet_health_sensitivity=0 lnet_retry_count=0"})
 		kernel.AddNet(t, "o2ib", "eth0")
-		t.Log(g.StartThisTest(t).Succeed(t))
+		g.Test(t, testproc.OnlyThis(t))
 		kernel.Unload(t)
 	})
 }
