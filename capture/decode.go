@@ -2,13 +2,13 @@ package capture
 
 import (
 	"fmt"
-	"io"
 	"net/netip"
 	"time"
 
 	"github.com/google/gopacket"
 	"github.com/google/gopacket/layers"
 
+	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -37,8 +37,50 @@ type Event struct {
 	// Request is what this answers, if the capture holds it: the PUT of an ACK,
 	// the GET of a REPLY or GET_DONE, or the PUT that began a Lustre RPC.
 	Request *Request
+	// RPC is set if the message is the request or a reply of a Lustre RPC. Call is
+	// that RPC as known so far, if the capture holds its request; its bulk has it too.
+	RPC  *RPC
+	Call *Call
 	// Note explains a REJECT, RESET, GAP or MALFORMED, in printable ASCII.
 	Note string
+
+	began time.Time // when its header passed, if that may be before Time
+}
+
+// NIDs returns the NIDs that the event names, either of which may be zero.
+func (e *Event) NIDs() (src, dst wire.NID) {
+	if e.Header != nil {
+		return e.Header.Src, e.Header.Dst
+	}
+	switch layer := e.Layer.(type) {
+	case *Acceptor:
+		dst = layer.NID
+	case *Hello:
+		src, dst = layer.Src.NID, layer.Dst.NID
+	case *O2IB:
+		src, dst = layer.Src, layer.Dst
+	}
+	return src, dst
+}
+
+// Latency returns the time since the request that the event answers. An early
+// reply is no answer.
+func (e *Event) Latency() (time.Duration, bool) {
+	if e.Request == nil || e.RPC != nil && e.RPC.Kind == RPCEarlyReply {
+		return 0, false
+	}
+	return e.Time.Sub(e.Request.Time), true
+}
+
+// Opcode returns that of the RPC to which the event belongs, or UnknownOpcode.
+func (e *Event) Opcode() rpcwire.Opcode {
+	switch {
+	case e.Call != nil:
+		return e.Call.Opcode
+	case e.RPC != nil && e.RPC.Body != nil:
+		return e.RPC.Body.Opcode
+	}
+	return UnknownOpcode
 }
 
 // Request is a message that expects an answer.
@@ -61,7 +103,7 @@ type stamp struct {
 // counts them.
 type decoder struct {
 	visit func(*Event) error
-	err   error // from visit
+	err   error // from visit, or from reading
 	now   stamp
 
 	streams   recent[flow, *tcpStream]
@@ -69,6 +111,7 @@ type decoder struct {
 	queues    recent[queueID, *sendQueue]
 	cmIDs     recent[cmID, struct{}]
 	pairs     pairer
+	calls     callTracker
 	tally     tally
 
 	gaps, cuts, unknownLinkPackets int
@@ -77,58 +120,22 @@ type decoder struct {
 	events                         int
 
 	// Reused for every packet.
-	tcp   layers.TCP
-	roce  RoCE
-	o2ib  O2IB
-	event Event
+	tcp     layers.TCP
+	roce    RoCE
+	o2ib    O2IB
+	event   Event
+	rpc     RPC
+	message rpcwire.Message
 }
 
-// Decode reads a pcap or pcapng capture, which may be gzipped, and calls visit,
-// unless nil, for each event. It takes Ethernet, VLAN, Linux cooked, loopback and
-// raw IP packets, and finds socklnd on any TCP port.
-//
-// A capture that is cut off or damaged yields what comes before, and a warning
-// in the Summary. Decode fails with ErrNotCapture, or with the error of r or of
-// visit; after those two the Summary still tells of what was read.
-func Decode(r io.Reader, visit func(*Event) error) (*Summary, error) {
-	input := &stickyReader{source: r}
-	source, err := openSource(input)
-	if input.err != nil {
-		return new(Summary), input.err
-	} else if err != nil {
-		return nil, err
-	}
-	d := newDecoder(visit)
-	var p packet
-	for d.err == nil {
-		if err = source.next(&p); err != nil {
-			break
-		}
-		if d.now = (stamp{p.time, d.now.packet + 1}); d.now.packet == 1 {
-			d.tally.Start = p.time
-		}
-		d.handlePacket(&p)
-	}
-	summary := d.finish()
-	switch {
-	case d.err != nil:
-		return summary, d.err
-	case input.err != nil:
-		return summary, input.err
-	case err == io.ErrUnexpectedEOF:
-		summary.warnf("the capture is cut off (truncated) after packet %d", summary.Packets)
-	case err != io.EOF:
-		summary.warnf("the capture is damaged after packet %d, so the rest is left out: %v", summary.Packets, err)
-	}
-	return summary, nil
-}
-
-func newDecoder(visit func(*Event) error) *decoder {
+func newDecoder(visit func(*Event) error, f Filter) *decoder {
 	d := &decoder{visit: visit}
+	d.tally.filter, d.tally.opcodes = newFilter(f), map[rpcwire.Opcode]*opcodeTally{}
 	d.streams = recent[flow, *tcpStream]{limit: maxStreams, forget: closeStreams}
 	d.queues = recent[queueID, *sendQueue]{limit: maxQueues, forget: d.closeQueues}
 	d.cmIDs.limit = maxQueues
 	d.pairs.init(&d.tally)
+	d.calls.init(&d.tally, &d.now)
 	return d
 }
 
@@ -136,7 +143,9 @@ func (d *decoder) finish() *Summary {
 	d.streams.forgetAll()
 	d.queues.forgetAll()
 	d.pairs.waiting.forgetAll()
+	d.calls.open.forgetAll()
 	s := d.tally.summary()
+	d.tally.summarizeCalls(s, d.now.time)
 	s.Packets, s.End = d.now.packet, d.now.time
 	if d.unknownLinkPackets > 0 {
 		s.warnf("%d packets have link type %d, which is not supported; capture on an Ethernet interface, or on \"any\"", d.unknownLinkPackets, d.unknownLink)
@@ -163,10 +172,13 @@ func (d *decoder) begin(when stamp, f flow, name string, layer gopacket.Layer) *
 }
 
 func (d *decoder) emit(e *Event) {
-	d.events++
+	if d.events++; !d.tally.filter.takesEnds(e) {
+		return
+	}
 	d.pairs.observe(e)
+	d.calls.observe(e)
 	d.tally.count(e)
-	if d.visit != nil && d.err == nil {
+	if d.visit != nil && d.err == nil && d.tally.filter.shows(e) {
 		d.err = d.visit(e)
 	}
 }
@@ -179,6 +191,8 @@ func (d *decoder) emitMessage(e *Event, h *wire.Header, payload []byte) {
 		if info, err := wire.ParsePingInfo(payload); err == nil {
 			e.Ping = &info
 		}
+	} else if mayHoldRPC(h) && !e.Cut {
+		e.RPC = d.readRPC(h, payload)
 	}
 	d.emit(e)
 }

@@ -29,14 +29,20 @@ type record struct {
 	data []byte
 }
 
+// recordsOf returns the packets of a capture, as Ethernet frames.
 func recordsOf(t testing.TB, file []byte) (records []record) {
 	t.Helper()
-	r, err := pcapgo.NewReader(bytes.NewReader(file))
+	source, err := openSource(bytes.NewReader(file))
 	for err == nil {
-		var p record
-		if p.data, p.info, err = r.ReadPacketData(); err == nil {
-			records = append(records, p)
+		var p packet
+		if err = source.next(&p); err != nil {
+			break
 		}
+		data := slices.Clone(p.data)
+		if ip, _ := p.link.ipPacket(data); p.link != linkEthernet {
+			data = slices.Concat(make([]byte, 12), []byte{8, 0}, ip)
+		}
+		records = append(records, record{gopacket.CaptureInfo{Timestamp: p.time, CaptureLength: len(data), Length: len(data) + p.lost}, data})
 	}
 	if err != io.EOF {
 		t.Fatal(err)
@@ -202,7 +208,7 @@ func resegmented(records []record, random *rand.Rand) (pieces []record) {
 }
 
 func TestRetransmissionAndReordering(t *testing.T) {
-	eachCapture(t, "*.pcap", func(t *testing.T, whole result, records []record) {
+	eachCapture(t, "[to]*.pcap", func(t *testing.T, whole result, records []record) { // those that start at a handshake
 		for seed := range uint64(3) {
 			random := rand.New(rand.NewPCG(seed, 0))
 			mangled := resegmented(records, random)
@@ -330,7 +336,7 @@ func TestHistogram(t *testing.T) {
 }
 
 func TestMemoryIsBounded(t *testing.T) {
-	d := newDecoder(nil)
+	d := newDecoder(nil, Filter{})
 	d.streams.limit, d.pairs.waiting.limit = 50, 50
 	data := make([]byte, 60_000)
 	for i := range 3000 {
@@ -354,7 +360,7 @@ func TestMemoryIsBounded(t *testing.T) {
 }
 
 func FuzzDecode(f *testing.F) {
-	for _, name := range capturetest.Names(f, "*-[pri][iep][njv]*.pcap") {
+	for _, name := range append(capturetest.Names(f, "*-[pri][iep][njv]*.pcap"), "rpc-hung-write-2.17.pcap") {
 		file := capturetest.Bytes(f, name)
 		f.Add(file)
 		f.Add(pcapngOf(linkEthernet, snapped(recordsOf(f, file), 140)))
@@ -364,6 +370,9 @@ func FuzzDecode(f *testing.F) {
 		s, err := Decode(bytes.NewReader(file), func(e *Event) error {
 			if e.Header != nil {
 				messages++
+			}
+			if e.Call != nil {
+				e.Note += e.Call.JobID
 			}
 			if strings.ContainsFunc(e.Note, func(c rune) bool { return c < ' ' || c > '~' }) {
 				t.Errorf("unescaped: %q", e.Note)

@@ -2,8 +2,9 @@
 //
 // [Decode] streams a pcap or pcapng file in bounded memory. It reassembles TCP
 // and RoCE v2, reports each handshake and message as an [Event], pairs requests
-// with their responses, and totals them in a [Summary]. [Writer] does the
-// reverse for LNet messages.
+// with their responses, follows Lustre's RPCs, and totals them in a [Summary].
+// [Merge] does so for several files, with a [Filter]. [Writer] does the reverse for
+// LNet messages.
 //
 // Beneath both lie gopacket layers that decode and serialize, with which a test
 // can craft frames: [Acceptor], [Hello] and [Frame] for socklnd, and [RoCE],

@@ -26,18 +26,14 @@ type pairKey struct {
 type pairKind uint32
 
 const (
-	byHandle    pairKind = iota // ACK and REPLY
-	byCookie                    // GET_DONE
-	byMatchBits                 // the reply of an RPC
+	byHandle pairKind = iota // ACK and REPLY
+	byCookie                 // GET_DONE
 )
 
 // pairer matches responses with requests.
 type pairer struct {
 	tally   *tally
 	waiting recent[pairKey, []Request]
-	// rpcs never count as unanswered: some get no reply, and a reply may bear
-	// match bits that only the payload of its request gives.
-	rpcs recent[pairKey, []Request]
 	// early holds the times of responses that came first, as they do when the
 	// request is held up behind a hole in its stream.
 	early   recent[pairKey, time.Time]
@@ -47,7 +43,7 @@ type pairer struct {
 func (p *pairer) init(t *tally) {
 	p.tally = t
 	p.waiting = recent[pairKey, []Request]{limit: maxWaiting, forget: func(all [][]Request) { t.unanswered(slices.Concat(all...)) }}
-	p.rpcs.limit, p.early.limit = maxWaiting/4, maxWaiting/4
+	p.early.limit = maxWaiting / 4
 }
 
 func (p *pairer) observe(e *Event) {
@@ -62,15 +58,8 @@ func (p *pairer) observe(e *Event) {
 	case h == nil:
 	case h.Type == wire.Ack || h.Type == wire.Reply:
 		p.answer(e, pairKey{h.Dst, h.Handle, byHandle})
-	default:
-		if h.Type == wire.Get || !h.Handle.IsNone() {
-			p.ask(e, pairKey{h.Src, h.Handle, byHandle})
-		}
-		if xid := (wire.Handle{Object: h.MatchBits}); roleOf(h) == requestPortal {
-			remember(&p.rpcs, e, pairKey{h.Src, xid, byMatchBits})
-		} else if roleOf(h) == replyPortal && p.match(&p.rpcs, e, pairKey{h.Dst, xid, byMatchBits}) {
-			p.tally.peer(e.Request.Header.Dst).rpcs.add(e.Time.Sub(e.Request.Time))
-		}
+	case h.Type == wire.Get || !h.Handle.IsNone():
+		p.ask(e, pairKey{h.Src, h.Handle, byHandle})
 	}
 }
 
@@ -78,41 +67,41 @@ func (p *pairer) ask(e *Event, key pairKey) {
 	if answered, ok := p.early.get(key); ok {
 		p.early.remove(key)
 		p.tally.peer(e.Header.Dst).responses.add(answered.Sub(e.Time))
-	} else if pushedOut := remember(&p.waiting, e, key); len(pushedOut) > 0 {
+	} else if pushedOut := p.remember(e, key); len(pushedOut) > 0 {
 		p.tally.unanswered(pushedOut)
 	}
 }
 
 func (p *pairer) answer(e *Event, key pairKey) {
-	if p.match(&p.waiting, e, key) {
+	if p.match(e, key) {
 		p.tally.peer(e.Request.Header.Dst).responses.add(e.Time.Sub(e.Request.Time))
 	} else {
 		p.early.put(key, e.Time)
 	}
 }
 
-func remember(table *recent[pairKey, []Request], e *Event, key pairKey) (pushedOut []Request) {
-	sightings, _ := table.get(key)
+func (p *pairer) remember(e *Event, key pairKey) (pushedOut []Request) {
+	sightings, _ := p.waiting.get(key)
 	if len(sightings) == maxSightings {
 		pushedOut, sightings = sightings[:1], sightings[1:]
 	}
-	table.put(key, append(sightings, Request{e.Time, e.Packet, *e.Header, e.From.Addr()}))
+	p.waiting.put(key, append(sightings, Request{e.Time, e.Packet, *e.Header, e.From.Addr()}))
 	return pushedOut
 }
 
 // match sets e.Request. A capture made on a router holds a request twice, so
 // it prefers the one that came from where the response is going.
-func (p *pairer) match(table *recent[pairKey, []Request], e *Event, key pairKey) bool {
-	sightings, ok := table.get(key)
+func (p *pairer) match(e *Event, key pairKey) bool {
+	sightings, ok := p.waiting.get(key)
 	if !ok {
 		return false
 	}
 	i := max(0, slices.IndexFunc(sightings, func(r Request) bool { return r.hop == e.To.Addr() }))
 	p.matched, e.Request = sightings[i], &p.matched
 	if len(sightings) == 1 {
-		table.remove(key)
+		p.waiting.remove(key)
 	} else {
-		table.put(key, slices.Delete(sightings, i, i+1))
+		p.waiting.put(key, slices.Delete(sightings, i, i+1))
 	}
 	return true
 }

@@ -4,10 +4,12 @@ import (
 	"bytes"
 	"io"
 	"slices"
+	"time"
 
 	"github.com/google/gopacket"
 
 	"github.com/lnetgo/lnetgo/internal/sockwire"
+	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -40,9 +42,10 @@ type sockStream struct {
 
 	// The message whose payload is passing.
 	frame     Frame
+	began     time.Time
 	cut       bool
 	remaining int
-	kept      []byte // the start of a payload that may be ping info
+	kept      []byte // the start of a payload that may be ping info or an RPC
 	keep      int
 }
 
@@ -183,8 +186,10 @@ func (s *sockStream) hunt(data []byte) int {
 func (s *sockStream) startMessage(lacking int) {
 	s.frame.Contents, s.frame.Payload = nil, nil
 	s.cut, s.remaining, s.keep = lacking > 0, lacking+int(s.frame.Header.PayloadLength), 0
-	if mayHoldPing(&s.frame.Header) {
+	if s.began = s.when.time; mayHoldPing(&s.frame.Header) {
 		s.keep = wire.MaxPingInfoSize
+	} else if mayHoldRPC(&s.frame.Header) {
+		s.keep = rpcwire.HeadSize
 	}
 	if s.remaining == 0 {
 		s.emitFrame()
@@ -207,12 +212,12 @@ func (s *sockStream) finishMessage() {
 
 func (s *sockStream) emitFrame() {
 	e := s.d.begin(s.when, s.flow, "NOOP", &s.frame)
-	if e.Cut = s.cut; s.frame.Noop {
+	if e.Cut, e.began = s.cut, s.began; s.frame.Noop {
 		s.d.emit(e)
 	} else {
 		s.d.emitMessage(e, &s.frame.Header, s.kept)
 	}
-	if s.kept = s.kept[:0]; cap(s.kept) > 256 {
+	if s.kept = s.kept[:0]; cap(s.kept) > 2*rpcwire.HeadSize {
 		s.kept = nil // most streams are idle
 	}
 }

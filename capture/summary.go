@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -26,6 +27,11 @@ type Summary struct {
 	Peers []Peer
 	// Unanswered lists the first 100 requests that got no ACK or REPLY.
 	Unanswered []Request
+	// Opcodes totals the Lustre RPCs, in the order of their opcodes. Slowest lists
+	// the 100 answered ones that took longest, and Outstanding the 100 oldest with no
+	// reply, both longest first.
+	Opcodes              []OpcodeTotals
+	Slowest, Outstanding []Call
 	// Warnings say what the capture lacks.
 	Warnings []string
 }
@@ -100,7 +106,9 @@ type peerTally struct {
 // tally builds a Summary.
 type tally struct {
 	Summary
-	peers map[wire.NID]*peerTally
+	peers   map[wire.NID]*peerTally
+	opcodes map[rpcwire.Opcode]*opcodeTally
+	filter  filter
 }
 
 func (t *tally) peer(nid wire.NID) *peerTally {

@@ -36,13 +36,14 @@ type segment struct {
 // assemblers it knows that what the snap length cut will never come.
 type tcpStream struct {
 	sockStream
-	firstPacket int
-	start, next uint32 // sequence numbers
-	acked       uint32 // by the receiver, as far as we have seen
-	reset       bool
-	held        []segment // those beyond a hole, in order
-	heldBytes   int
-	opposite    *tcpStream
+	firstPacket     int
+	start, next     uint32 // sequence numbers
+	acked           uint32 // by the receiver, as far as we have seen
+	reset, finished bool
+	seen            time.Time
+	held            []segment // those beyond a hole, in order
+	heldBytes       int
+	opposite        *tcpStream
 }
 
 // ahead is how far seq lies after base, with sequence numbers wrapping.
@@ -54,11 +55,18 @@ func (d *decoder) handleTCP(f flow, tcp *layers.TCP, lost int) {
 		seg.seq++
 	}
 	s, known := d.streams.get(f)
-	if !known || tcp.SYN && seg.seq != s.start {
+	if !known || tcp.SYN && seg.seq != s.start || !tcp.RST && s.isSuccessor(&seg) {
 		if known {
 			s.close()
 		}
 		s = d.openStream(f, seg.seq, tcp.SYN)
+	}
+	s.seen, s.finished = d.now.time, s.finished || tcp.FIN
+	// A keep-alive probe lies one below the next byte, so a stream that was joined at
+	// one seems to start a byte early.
+	if !s.fromStart && s.next == s.start && seg.seq == s.start+1 {
+		s.next++
+		s.deliverHeld()
 	}
 	if opposite := s.opposite; opposite != nil && tcp.ACK {
 		if ahead(tcp.Ack, opposite.acked) > 0 {
@@ -71,6 +79,14 @@ func (d *decoder) handleTCP(f flow, tcp *layers.TCP, lost int) {
 	} else if len(seg.data)+lost > 0 && s.state != foreign {
 		s.add(seg)
 	}
+}
+
+// isSuccessor reports whether seg is of a later connection, whose SYN the capture
+// lacks. LNet uses the same few ports again and again.
+func (s *tcpStream) isSuccessor(seg *segment) bool {
+	const far, silence = 2 * maxHeldByStream, 2 * time.Minute
+	distance := ahead(seg.seq, s.next)
+	return max(distance, -distance) > far && (s.reset || s.finished || seg.when.time.Sub(s.seen) > silence)
 }
 
 func (d *decoder) openStream(f flow, seq uint32, fromStart bool) *tcpStream {
@@ -158,6 +174,9 @@ func (s *tcpStream) giveUpHoles() {
 
 func (s *tcpStream) skipHole() {
 	first := s.held[0]
+	if s.when.packet == 0 {
+		s.when = first.when
+	}
 	s.miss(int(first.seq - s.next))
 	s.next = first.seq
 	s.deliverHeld()

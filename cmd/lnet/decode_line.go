@@ -37,15 +37,16 @@ func (l *eventLine) format(e *capture.Event) {
 	}
 	if e.Request != nil {
 		l.number("request", uint64(e.Request.Packet))
-		l.key("latency_us")
-		l.b = strconv.AppendFloat(l.b, float64(e.Time.Sub(e.Request.Time))/1e3, 'f', -1, 64)
 	}
+	if latency, ok := e.Latency(); ok {
+		l.microseconds("latency_us", latency)
+	}
+	l.rpc(e)
 	if e.Ping != nil {
 		l.ping(e.Ping)
 	}
 	if e.Note != "" {
-		l.key("note")
-		l.b = strconv.AppendQuote(l.b, e.Note) // it is printable ASCII, so this is JSON too
+		l.text("note", e.Note)
 	}
 	if l.json {
 		l.b = append(l.b, '}')
@@ -53,26 +54,10 @@ func (l *eventLine) format(e *capture.Event) {
 	l.b = append(l.b, '\n')
 }
 
-// ends returns the NIDs that an event names, either of which may be zero.
-func ends(e *capture.Event) (src, dst wire.NID) {
-	if e.Header != nil {
-		return e.Header.Src, e.Header.Dst
-	}
-	switch layer := e.Layer.(type) {
-	case *capture.Acceptor:
-		dst = layer.NID
-	case *capture.Hello:
-		src, dst = layer.Src.NID, layer.Dst.NID
-	case *capture.O2IB:
-		src, dst = layer.Src, layer.Dst
-	}
-	return src, dst
-}
-
 // start writes when, what and between whom. Text gives addresses only where the
 // NIDs do not say as much.
 func (l *eventLine) start(e *capture.Event) {
-	src, dst := ends(e)
+	src, dst := e.NIDs()
 	if l.json {
 		l.b = append(e.Time.UTC().AppendFormat(append(l.b, `{"time":"`...), time.RFC3339Nano), '"')
 		l.number("packet", uint64(e.Packet))
@@ -235,6 +220,17 @@ func (l *eventLine) quote(b []byte) []byte {
 func (l *eventLine) word(key, value string) {
 	l.key(key)
 	l.b = l.quote(append(l.quote(l.b), value...))
+}
+
+// text writes printable ASCII, which Go and JSON quote alike.
+func (l *eventLine) text(key, value string) {
+	l.key(key)
+	l.b = strconv.AppendQuote(l.b, value)
+}
+
+func (l *eventLine) microseconds(key string, d time.Duration) {
+	l.key(key)
+	l.b = strconv.AppendFloat(l.b, float64(d)/1e3, 'f', -1, 64)
 }
 
 func (l *eventLine) nid(key string, nid wire.NID) {

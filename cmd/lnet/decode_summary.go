@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -31,7 +32,7 @@ func printSummaryText(w io.Writer, s *capture.Summary) error {
 			units.Bytes(p.Sent.Bytes), units.Bytes(p.Received.Bytes), latencyText(p.Responses), latencyText(p.RPCs), p.Unanswered)
 		unanswered += p.Unanswered
 	}
-	if err := table.Flush(); err != nil || unanswered == 0 {
+	if err := cmp.Or(table.Flush(), printCallsText(w, s)); err != nil || unanswered == 0 {
 		return err
 	}
 	fmt.Fprintf(w, "\nUnanswered requests (%d of %d):\n", len(s.Unanswered), unanswered)
@@ -49,7 +50,7 @@ func latencyText(l capture.Latency) string {
 	if l.Count == 0 {
 		return "-"
 	}
-	return units.Duration(l.P50) + "/" + units.Duration(l.P99) + "/" + units.Duration(l.Max)
+	return durationsText(l.P50, l.P99, l.Max)
 }
 
 func printSummaryJSON(w io.Writer, s *capture.Summary) error {
@@ -81,6 +82,7 @@ func printSummaryJSON(w io.Writer, s *capture.Summary) error {
 	doc.Add("messages", countsJSON(s.Messages))
 	doc.Add("peers", peers)
 	doc.Add("unanswered", unanswered)
+	addCallsJSON(&doc, s)
 	return json.NewEncoder(w).Encode(doc)
 }
 
