@@ -91,9 +91,12 @@ func (c *Client) attempt(ctx context.Context, s *session, r *Request, ids ids) (
 		return nil, err
 	}
 	a.put.Data = a.request.Append(a.put.Data[:0])
-	err := a.start(ctx, r, cmp.Or(r.BulkPortal, c.service.BulkPortal))
+	err := a.post(r, cmp.Or(r.BulkPortal, c.service.BulkPortal))
 	if err == nil {
+		c.batch.calls.Add(1)
+		c.batch.send(a)
 		err = a.wait(ctx, s)
+		c.batch.calls.Add(-1)
 	}
 	if a.close(); err != nil {
 		return nil, err
@@ -145,9 +148,10 @@ func (a *attempt) prepare(c *Client, s *session, r *Request, ids ids) {
 
 func seconds(d time.Duration) uint32 { return uint32((d + time.Second - 1) / time.Second) }
 
-// start posts every buffer before the request leaves, since nothing waits for them.
-func (a *attempt) start(ctx context.Context, r *Request, bulkPortal uint32) error {
+// post attaches every buffer before the request leaves, since nothing waits for them.
+func (a *attempt) post(r *Request, bulkPortal uint32) error {
 	a.mu.Lock()
+	defer a.mu.Unlock()
 	err := a.attach(&a.replies)
 	if len(r.Bulk) > 0 {
 		piece := transport.Buffer{
@@ -164,20 +168,10 @@ func (a *attempt) start(ctx context.Context, r *Request, bulkPortal uint32) erro
 			piece.MatchBits++
 		}
 	}
-	if err != nil {
-		a.mu.Unlock()
-		return err
+	if err == nil {
+		a.lent++ // the request
 	}
-	a.lent++
-	a.mu.Unlock()
-	if err = a.node.StartPut(&a.put); err != nil {
-		if errors.Is(err, transport.ErrBusy) {
-			_, err = a.node.Put(ctx, a.put.Request) // which waits for room
-		}
-		a.put.Err = err
-		a.sent(&a.put)
-	}
-	return nil
+	return err
 }
 
 func (a *attempt) attach(b *transport.Buffer) error {

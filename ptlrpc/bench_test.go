@@ -107,46 +107,67 @@ func (s *sender) put(r transport.Request) {
 	}
 }
 
-// The rival is the fastest way to use the transport: standing buffers, and each
-// PUT started from the handler of the one before, with no goroutine woken.
+// The rival has standing buffers, and answers from the server's handler. In "blocking"
+// its 64 callers wait for their answers, as those of Client.Call do. In "handlers" no
+// goroutine wakes: each PUT is started by the answer to the one before.
 func BenchmarkEmptyRPC(b *testing.B) {
 	const depth, count = 64, 20000
-	server, client, ost := overTCP(b)
-	message := make([]byte, rpcwire.EarlyReplySize)
-	standing := func(node *transport.Node, portal uint32, handler func(*transport.Event)) {
-		_, err := node.Attach(transport.Buffer{
-			Portal: portal, IgnoreBits: ^uint64(0), Data: make([]byte, len(message)), Options: transport.OpPut | transport.ManageRemote,
-			Handler: func(e *transport.Event) {
-				if e.Kind == transport.EventPut {
-					handler(e)
+	for _, style := range []string{"blocking", "handlers"} {
+		b.Run(style, func(b *testing.B) {
+			server, client, ost := overTCP(b)
+			message := make([]byte, rpcwire.EarlyReplySize)
+			standing := func(node *transport.Node, portal uint32, handler func(*transport.Event)) {
+				_, err := node.Attach(transport.Buffer{
+					Portal: portal, IgnoreBits: ^uint64(0), Data: make([]byte, len(message)), Options: transport.OpPut | transport.ManageRemote,
+					Handler: func(e *transport.Event) {
+						if e.Kind == transport.EventPut {
+							handler(e)
+						}
+					},
+				})
+				check(b, err)
+			}
+			asker, answerer := &sender{b: b, node: client}, &sender{b: b, node: server}
+			target := server.ID()
+			ask := func(slot int) {
+				asker.put(transport.Request{Target: target, Portal: askPortal, MatchBits: uint64(slot), Data: message})
+			}
+			standing(server, askPortal, func(e *transport.Event) {
+				answer := e.Back()
+				answer.Portal, answer.MatchBits, answer.Data = answerPortal, e.MatchBits, message
+				answerer.put(answer)
+			})
+			var answers [depth]chan struct{}
+			for i := range answers {
+				answers[i] = make(chan struct{}, 1)
+			}
+			onAnswer := func(e *transport.Event) { answers[e.MatchBits] <- struct{}{} }
+			plain := inParallel(b, depth, count, func(slot int) error {
+				ask(slot)
+				<-answers[slot]
+				return nil
+			})
+			if style == "handlers" {
+				var answered atomic.Int64
+				onAnswer = func(*transport.Event) {
+					if n := answered.Add(1); n <= count-depth {
+						ask(0)
+					} else if n == count {
+						answers[0] <- struct{}{}
+					}
 				}
-			},
+				plain = func() {
+					answered.Store(0)
+					for slot := range depth {
+						ask(slot)
+					}
+					<-answers[0]
+				}
+			}
+			standing(client, answerPortal, onAnswer)
+			compare(b, "calls/s", count, inParallel(b, depth, count, func(int) error { return ost.Ping(context.Background()) }), plain)
 		})
-		check(b, err)
 	}
-	asker, answerer := &sender{b: b, node: client}, &sender{b: b, node: server}
-	ask := transport.Request{Target: server.ID(), Portal: askPortal, Data: message}
-	standing(server, askPortal, func(e *transport.Event) {
-		answer := e.Back()
-		answer.Portal, answer.Data = answerPortal, message
-		answerer.put(answer)
-	})
-	var answered atomic.Int64
-	done := make(chan struct{})
-	standing(client, answerPortal, func(*transport.Event) {
-		if n := answered.Add(1); n <= count-depth {
-			asker.put(ask)
-		} else if n == count {
-			done <- struct{}{}
-		}
-	})
-	compare(b, "calls/s", count, inParallel(b, depth, count, func(int) error { return ost.Ping(context.Background()) }), func() {
-		answered.Store(0)
-		for range depth {
-			asker.put(ask)
-		}
-		<-done
-	})
 }
 
 // Both sides have 16 MiB under way, from 4 MiB of the server's memory into 16 MiB of the client's.
@@ -159,6 +180,7 @@ func BenchmarkBulkRead(b *testing.B) {
 	}
 	_, err := ost.WriteObject(b.Context(), ptlrpc.FID{}, 0, source)
 	check(b, err)
+	target := client.ID()
 	_, err = client.Attach(transport.Buffer{Portal: answerPortal, Data: sink, Options: transport.OpPut | transport.ManageRemote})
 	check(b, err)
 	compare(b, "MiB/s", count*size/wire.MTU, inParallel(b, depth, count, func(slot int) error {
@@ -166,7 +188,7 @@ func BenchmarkBulkRead(b *testing.B) {
 		return err
 	}), inParallel(b, depth*size/wire.MTU, count*size/wire.MTU, func(slot int) error {
 		_, err := server.Put(context.Background(), transport.Request{
-			Target: client.ID(), Portal: answerPortal, Offset: uint32(slot * wire.MTU), Data: source[slot*wire.MTU%size:][:wire.MTU], Ack: true,
+			Target: target, Portal: answerPortal, Offset: uint32(slot * wire.MTU), Data: source[slot*wire.MTU%size:][:wire.MTU], Ack: true,
 		})
 		return err
 	}))

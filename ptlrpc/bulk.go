@@ -105,6 +105,6 @@ func (c *Call) startWhenFree(start func(*transport.Op) error, op *transport.Op) 
 		if err := start(op); !errors.Is(err, transport.ErrBusy) || c.server.ctx.Err() != nil {
 			return err
 		}
-		time.Sleep(time.Millisecond)
+		time.Sleep(busyPause)
 	}
 }

@@ -77,6 +77,7 @@ type Client struct {
 	jobID   [32]byte
 	cookie  uint64 // our handle for the connection
 	idle    chan *attempt
+	batch   batcher
 
 	// ctx ends, with the cause, when the client is evicted or disconnects.
 	ctx context.Context

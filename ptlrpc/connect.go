@@ -34,7 +34,8 @@ type Dialer struct {
 	UUID string
 	// JobID goes in every request, for the server's statistics.
 	JobID string
-	// BigEndian sends messages as a big-endian host does.
+	// BigEndian sends messages as a big-endian host does. Lustre 2.17.0 does not
+	// answer them.
 	BigEndian bool
 
 	// Callbacks is the Server that answers the service Callbacks on the client's

@@ -7,8 +7,7 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/lnetgo/lnetgo/internal/sockwire"
-	"github.com/lnetgo/lnetgo/internal/testbed/capturetest"
+	"github.com/lnetgo/lnetgo/internal/testbed/rpctest"
 	"github.com/lnetgo/lnetgo/ptlrpc"
 	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/wire"
@@ -16,30 +15,7 @@ import (
 
 // captured returns the payloads of the PUTs of a kernel's mount, by portal.
 func captured(t testing.TB) map[uint32][][]byte {
-	puts := map[uint32][][]byte{}
-	for _, stream := range capturetest.Streams(t, "tcp-lustre-mount-2.17.pcap") {
-		r := bytes.NewBuffer(stream.Data)
-		var err error
-		if stream.Dialer {
-			_, err = sockwire.ReadRequest(r)
-		}
-		hello, helloErr := sockwire.ReadHello(r)
-		if err := errors.Join(err, helloErr); err != nil {
-			t.Fatal(err)
-		}
-		for r.Len() > 0 {
-			var frame sockwire.Frame
-			n, err := hello.Format().Decode(r.Bytes(), &frame)
-			if err != nil {
-				t.Fatal(err)
-			}
-			h := frame.Header
-			if payload := r.Next(n + int(h.PayloadLength))[n:]; frame.Type == sockwire.FrameLNet && h.Type == wire.Put {
-				puts[h.Portal] = append(puts[h.Portal], payload)
-			}
-		}
-	}
-	return puts
+	return rpctest.Puts(t, "tcp-lustre-mount-2.17.pcap")
 }
 
 func TestKernelMessages(t *testing.T) {

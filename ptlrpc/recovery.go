@@ -97,7 +97,8 @@ func (c *Client) replace(last *session) error {
 		if uncommitted || c.tookLocks.Load() {
 			lost = fmt.Errorf("%w: it restarted, and the client does not replay its locks or uncommitted changes", ErrEvicted)
 		}
-	case s.flags&rpcwire.OpReconnect != 0:
+	case s.flags&rpcwire.OpReconnect != 0 && s.handle == last.handle:
+		// With another handle, the server knows only a connect whose reply was lost.
 	case last.flags&rpcwire.OpReplayable != 0 || c.tookLocks.Load():
 		lost = ErrEvicted
 	default:

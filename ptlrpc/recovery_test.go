@@ -119,6 +119,33 @@ func TestEviction(t *testing.T) {
 	})
 }
 
+func TestEvictionIsSeenThoughTheFirstReconnectIsUnanswered(t *testing.T) {
+	atSite(t, on(rpcwire.OSTConnect, func(c *ptlrpc.Call, next ptlrpc.Handler) error {
+		if err := next.ServeRPC(c); c.Request.Body.ConnectCount != 2 {
+			return err
+		}
+		return ptlrpc.ErrNoReply
+	}), func(t *testing.T, s *site) {
+		ost := s.connect(s.Client("tcp"), ptlrpc.OST)
+		s.server.Evict()
+		expect(t, "a ping", ost.Ping(t.Context()), ptlrpc.ErrEvicted)
+	})
+}
+
+func TestCallsWaitForRoomOnTheNode(t *testing.T) {
+	atSite(t, ptlrpctest.Config{}, func(t *testing.T, s *site) {
+		node := s.Start(transport.Config{Limits: transport.Limits{Operations: 1}}, "tcp")
+		mgs := s.connect(node, ptlrpc.MGS)
+		var calls sync.WaitGroup
+		for range 50 {
+			calls.Go(func() { expect(t, "a ping", mgs.Ping(t.Context()), nil) })
+		}
+		if calls.Wait(); mgs.Stats().Resends != 0 {
+			t.Errorf("%+v", mgs.Stats())
+		}
+	})
+}
+
 func TestRecoveryGivesUpAndStartsAgain(t *testing.T) {
 	atSite(t, ptlrpctest.Config{}, func(t *testing.T, s *site) {
 		ost := s.connect(s.Client("tcp"), ptlrpc.OST)
