@@ -55,7 +55,11 @@ func TestTsharkAgreesOnOpcodesAndStatuses(t *testing.T) {
 	for line := range strings.Lines(tshark("-G", "values")) {
 		var op rpcwire.Opcode
 		var name string
-		if n, _ := fmt.Sscanf(line, "V\tlustre.ptlrpc_body.pb_opc\t%d\t%s", &op, &name); n == 2 && !strings.HasSuffix(name, "LAST_OPC") {
+		value, ok := strings.CutPrefix(line, "V\tlustre.ptlrpc_body.pb_opc\t")
+		if !ok {
+			continue
+		}
+		if n, _ := fmt.Sscan(value, &op, &name); n == 2 && !strings.HasSuffix(name, "LAST_OPC") {
 			if parsed, _ := rpcwire.ParseOpcode(name); op.String() != name || parsed != op {
 				t.Errorf("tshark calls %d %s, and we %v", op, name, op)
 			}

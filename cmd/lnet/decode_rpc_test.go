@@ -13,8 +13,6 @@ import (
 
 	"github.com/lnetgo/lnetgo/capture"
 	"github.com/lnetgo/lnetgo/internal/testbed/capturetest"
-	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
-	"github.com/lnetgo/lnetgo/internal/units"
 	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -64,11 +62,7 @@ func TestDecodeRPCs(t *testing.T) {
 // BenchmarkRPCSummary runs "lnet decode --summary" and tshark's count of the same
 // RPCs, and reports how many times as fast we are, and the memory of each.
 func BenchmarkRPCSummary(b *testing.B) {
-	size, err := units.ParseSize(*decodeSize)
-	if err != nil {
-		b.Fatal(err)
-	}
-	lnet, tshark := testenv.Build(b, "./cmd/lnet"), testenv.NeedTool(b, "tshark")
+	size, lnet, tshark := decodeRivals(b)
 	for _, load := range []struct {
 		name string
 		bulk uint32

@@ -116,16 +116,20 @@ func TestDecodeLivePipe(t *testing.T) {
 	}
 }
 
-var decodeSize = flag.String("decode-size", "1G", "the size of the captures of BenchmarkDecode")
+var decodeSize = flag.String("decode-size", "1G", "the size of the captures of the benchmarks")
 
-// BenchmarkDecode runs "lnet decode" and "tshark -Y lnet" on the same capture,
-// each printing a line a message, and reports how many times as fast we are.
-func BenchmarkDecode(b *testing.B) {
+func decodeRivals(b *testing.B) (size int64, lnet, tshark string) {
 	size, err := units.ParseSize(*decodeSize)
 	if err != nil {
 		b.Fatal(err)
 	}
-	lnet, tshark := testenv.Build(b, "./cmd/lnet"), testenv.NeedTool(b, "tshark")
+	return size, testenv.Build(b, "./cmd/lnet"), testenv.NeedTool(b, "tshark")
+}
+
+// BenchmarkDecode runs "lnet decode" and "tshark -Y lnet" on the same capture,
+// each printing a line a message, and reports how many times as fast we are.
+func BenchmarkDecode(b *testing.B) {
+	size, lnet, tshark := decodeRivals(b)
 	for _, load := range []struct {
 		name    string
 		payload uint32

@@ -10,33 +10,26 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"flag"
 	"fmt"
 	"io"
-	"net"
-	"net/netip"
 	"os"
 	"os/signal"
 	"slices"
 	"time"
 
-	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/examples/clientnode"
 	"github.com/lnetgo/lnetgo/ptlrpc"
-	"github.com/lnetgo/lnetgo/rdma"
-	"github.com/lnetgo/lnetgo/tcp"
-	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
 type options struct {
-	servers       []wire.NID
-	from, gateway wire.NID
-	fsname        string
-	port          int
-	timeout       time.Duration
+	clientnode.Options
+	servers []wire.NID
+	fsname  string
+	timeout time.Duration
 }
 
 func main() {
@@ -71,9 +64,7 @@ func parse(args []string, stderr io.Writer) (*options, error) {
 	flags := flag.NewFlagSet("mgsping [flags] NID", flag.ContinueOnError)
 	flags.SetOutput(stderr)
 	flags.StringVar(&o.fsname, "fsname", "", "also list the targets of this file system")
-	flags.TextVar(&o.from, "from", wire.NID{}, "our own `NID` (default: the address that leads to the server)")
-	flags.TextVar(&o.gateway, "gateway", wire.NID{}, "the `NID` of a router to go through")
-	flags.IntVar(&o.port, "port", 0, "the LNet port (default 988 for tcp, 987 for o2ib)")
+	o.AddFlags(flags)
 	flags.DurationVar(&o.timeout, "timeout", 10*time.Second, "how long to give each NID")
 	if err := flags.Parse(args); err != nil {
 		return nil, err
@@ -97,40 +88,10 @@ func parse(args []string, stderr io.Writer) (*options, error) {
 	return o, err
 }
 
-// open starts a node that can reach server. It does not listen, and so has a PID
-// of its own, which leaves a kernel's connections from this host alone.
-func (o *options) open(ctx context.Context, server wire.NID) (*transport.Node, error) {
-	var config transport.Config
-	if o.gateway.IsValid() {
-		config.Routes = []transport.Route{{Net: server.Net(), Gateway: o.gateway}}
-	}
-	hop, from := cmp.Or(o.gateway, server), o.from
-	var driver lnd.Driver
-	switch hop.Net().Type() {
-	case wire.TCP:
-		driver = &tcp.Driver{Port: o.port}
-	case wire.O2IB:
-		driver = &rdma.Driver{Port: o.port}
-	default:
-		return nil, fmt.Errorf("%v is on neither tcp nor o2ib: name a router with --gateway", hop)
-	}
-	if !from.IsValid() {
-		// A UDP socket learns its source address without sending anything.
-		probe, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(hop.Addr(), tcp.DefaultPort)))
-		if err != nil {
-			return nil, fmt.Errorf("no address of this host leads to %v: %w", hop, err)
-		}
-		from = wire.NIDFromAddr(hop.Net(), probe.LocalAddr().(*net.UDPAddr).AddrPort().Addr())
-		probe.Close()
-	}
-	config.Interfaces = []transport.Interface{{NID: from, Driver: driver}}
-	return transport.New(ctx, config)
-}
-
 func (o *options) visit(ctx context.Context, server wire.NID, stdout, stderr io.Writer) (connected bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, o.timeout)
 	defer cancel()
-	node, err := o.open(ctx, server)
+	node, err := o.Open(ctx, server)
 	if err != nil {
 		return false, err
 	}
