@@ -52,10 +52,10 @@ func (r *Route) SetAlive(alive bool) {
 // was last dead. This node's own messages prefer such routes.
 func (r *Route) Proven() bool { return r.proven.Load() }
 
-// SetProven records such an answer.
-func (r *Route) SetProven() {
-	if !r.proven.Load() {
-		r.proven.Store(true)
+// SetProven records such an answer, or asks for a new one.
+func (r *Route) SetProven(proven bool) {
+	if r.proven.Load() != proven {
+		r.proven.Store(proven)
 	}
 }
 

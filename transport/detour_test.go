@@ -153,3 +153,42 @@ func TestAnswersLeaveARemovedRoute(t *testing.T) {
 		expect(c, "ACKs that go back the way they came, for want of a route", acks.Load(), 4)
 	})
 }
+
+func TestRouteThatOneDestinationLostIsSuspectForAll(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		a, _, _, _ := c.twoRouters()
+		c.node("12@o2ib", routed("tcp", "8@o2ib 9@o2ib"))
+		a.burst("12@o2ib", 2)
+		c.Cut(at("8@o2ib"))
+		a.burst("11@o2ib", 2, repeatable)
+		a.uses("12@o2ib", "1>9 9@o2ib>12@o2ib")
+	})
+}
+
+func TestRequestsThatTimeOutSoonStillFindTheLiveRouter(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		a, _, _, _ := c.twoRouters()
+		c.Cut(at("8@o2ib"))
+		hurried := givenUpAfter(100 * time.Millisecond)
+		for range 20 {
+			_ = a.put("11@o2ib", hurried)
+		}
+		a.burst("11@o2ib", 20, hurried)
+	})
+}
+
+func TestSilentLocalNIIsNotTheGatewaysFault(t *testing.T) {
+	for _, silent := range []string{"1", "2"} {
+		scenario(t, func(c *cluster) {
+			c.puppet("9", infoWith(wire.FeatureMultiRail|wire.FeatureDiscovery, allAt("9 9@tcp1")...))
+			a := c.node("1 2", asClient, routed("tcp1", "9"))
+			c.pass(time.Second)
+			c.Cut(at(silent))
+			c.pass(5 * time.Minute)
+			expect(c, "times that the route went down", a.changed(transport.RouteDown), 0)
+			c.Cut(at("9"))
+			c.pass(3 * time.Minute)
+			expect(c, "live routes once the gateway is dead", a.liveRoutes(), "")
+		})
+	}
+}

@@ -48,7 +48,12 @@ func (n *Node) Discover(ctx context.Context, nid wire.NID) (PingResult, error) {
 func (s *section) parkForDiscovery(m *message) bool {
 	for _, p := range [...]*peers.Remote{m.hop, peers.RemoteOf(m.path.Dst)} {
 		wait, refresh := s.node.peers.Introduce(p, m.rail)
-		if m.refreshes = m.refreshes || refresh; wait {
+		switch m.refreshes = m.refreshes || refresh; {
+		case wait && m.isAnswer && s.node.config.discoverable():
+			// The peer knows this NID already, and the ping's reply may be stuck behind a
+			// handler that waits for this very message.
+			s.node.peers.Discover(p, m.rail, 0, nil)
+		case wait:
 			s.node.peers.Park(&m.Attempt, p, m.rail)
 			return true
 		}

@@ -28,6 +28,8 @@ var (
 	wrongInterface = &dropReason{slog.LevelWarn, "a message was sent to the wrong interface"}
 	notForwarding  = &dropReason{slog.LevelWarn, "dropped a message for another node: forwarding is off"}
 	noRoute        = &dropReason{slog.LevelWarn, "dropped a message for another node: no route"}
+	harmful        = &dropReason{slog.LevelWarn, "dropped a message for another node: it is a ping or push that could harm a kernel"}
+	forgedSource   = &dropReason{slog.LevelWarn, "dropped a message for another node: its source is on the destination's own network"}
 	noPath         = &dropReason{slog.LevelWarn, "dropped a message for another node: no path is usable"}
 	noMemory       = &dropReason{slog.LevelWarn, "dropped a message for another node: no memory for its buffer"}
 	hopStalled     = &dropReason{slog.LevelWarn, "dropped a message for another node: its next hop has stalled, and others need the buffers"}

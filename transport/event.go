@@ -39,9 +39,10 @@ type Event struct {
 
 // Back returns a Request that goes to the message's sender by the way that the
 // message came: the same two NIDs and, if it can, the same router. That is the only
-// way to a client that does not listen. The caller fills in the rest.
+// way to a client that does not listen. A node with PID 12345 sends it without waiting
+// for the sender's discovery. The caller fills in the rest.
 func (e *Event) Back() Request {
-	return Request{Target: e.Source, Source: e.Target.NID, OnlyTarget: true, Via: e.Sender.NID}
+	return Request{Target: e.Source, Source: e.Target.NID, OnlyTarget: true, Via: e.Sender.NID, isAnswer: true}
 }
 
 // EventKind has the kernel's values. Its SEND, ACK and REPLY events are Op.Done.

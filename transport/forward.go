@@ -95,6 +95,10 @@ func (n *Node) chooseNextHop(a *arrival, h *wire.Header, request *selector.Reque
 		return notForwarding
 	case !peers.IsInterfaceNID(h.Dst) || h.DstPID == wire.AnyPID || !n.peers.CanReach(h.Dst.Net()):
 		return noRoute // before it costs a buffer or a place among the peers
+	case h.Src.Net() == h.Dst.Net():
+		return forgedSource
+	case harmsPingPortal(h):
+		return harmful
 	}
 	dst := n.recordNamedBy(a.hop, wire.ProcessID{NID: h.Dst, PID: h.DstPID})
 	if dst == nil {
@@ -114,6 +118,23 @@ func (n *Node) chooseNextHop(a *arrival, h *wire.Header, request *selector.Reque
 	}
 	n.counters.errors.Add(1)
 	return noPath
+}
+
+// harmsPingPortal reports a request that a kernel's portal 0 cannot bear. A kernel does not
+// check a GET's offset into its ping buffer, and holds a PUT that is no push for ever, with
+// the connection that it came by.
+func harmsPingPortal(h *wire.Header) bool {
+	return h.Portal == wire.PingPortal && (h.Type == wire.Get && h.Offset != 0 || h.Type == wire.Put && h.MatchBits != wire.PingMatchBits)
+}
+
+// isBadPush reports a push whose payload is not whole ping info. A kernel believes the sizes
+// that it states, and would take the rest from an earlier peer's push or from beyond its buffer.
+func isBadPush(h *wire.Header, payload []byte) bool {
+	if h.Type != wire.Put || h.Portal != wire.PingPortal {
+		return false
+	}
+	_, err := wire.ParsePingInfo(payload)
+	return err != nil
 }
 
 // bufferGranted ends the wait of a header. The caller holds no lock.
@@ -162,6 +183,10 @@ func (s *section) forwardReceived(r *rxMessage, ok bool) {
 		s.endForwarding(r, false)
 		return
 	}
+	if isBadPush(&r.header, r.dst.First()) {
+		s.dropForwarded(r, harmful)
+		return
+	}
 	r.transit.Received(n.now())
 	m.Tx.Payload = r.dst
 	p := &m.path
@@ -173,7 +198,7 @@ func (s *section) forwardReceived(r *rxMessage, ok bool) {
 	}
 }
 
-// dropForwarded discards a message whose payload has not been accepted.
+// dropForwarded discards a message that has not been sent on.
 func (s *section) dropForwarded(r *rxMessage, reason *dropReason) {
 	s.discard(r.message, false)
 	s.releaseBuffer(r, false)

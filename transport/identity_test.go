@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/lnetgo/lnetgo/lnd/fault"
 	"github.com/lnetgo/lnetgo/lnd/lndtest"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -86,5 +87,26 @@ func TestDiscoveryAddsToAnAddedPeer(t *testing.T) {
 		client.uses("11", "1>11 1>12")
 		c.pass(time.Hour)
 		expect(c, "peers", client.peerList(), "12 11 *")
+	})
+}
+
+// The reply to a discovery's ping can be stuck behind the handler that waits for the answer to leave.
+func TestAnswerDoesNotWaitForDiscovery(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		server, client := c.node("11"), c.puppet("1", infoOf(allAt("1 2")...))
+		c.must(server.faults.Add(fault.Rule{Kind: fault.Delay, Portals: []uint32{wire.PingPortal}, Rate: 1, Latency: 10 * time.Second}))
+		requests := make(chan transport.Request, 1)
+		_, err := server.Attach(transport.Buffer{Portal: privatePortal, Options: transport.OpPut, Threshold: 1,
+			Handler: func(e *transport.Event) { requests <- e.Back() }})
+		c.must(err)
+		client.send(server.ID(), wire.Header{Type: wire.Put, Src: at("1"), Dst: at("11"), Portal: privatePortal, Handle: wire.NoHandle()}, nil)
+		answer := <-requests
+		answer.Portal, answer.Ack = testPortal, true
+		c.within(time.Second, func() {
+			_, err := server.Put(c.t.Context(), answer)
+			c.must(err)
+		})
+		c.pass(time.Minute)
+		expect(c, "peers", server.peerList(), "1 2 *")
 	})
 }

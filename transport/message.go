@@ -31,6 +31,7 @@ type message struct {
 	wantAnswer bool
 	exactGet   bool
 	needsIntro bool // it waits for the discovery of its peer
+	isAnswer   bool // it goes back the way that a message came
 	refreshes  bool // a peer on its path is to be discovered again
 	left       bool // it is not a request, and its attempt has succeeded
 	retry      ops.Retry

@@ -48,7 +48,8 @@ type Request struct {
 	// Near says where Data is, so that the nearest adapter is preferred.
 	Near NUMAHint
 
-	onlyVia bool // no other gateway than Via may be taken
+	onlyVia  bool // no other gateway than Via may be taken
+	isAnswer bool // it was made by Event.Back
 }
 
 // NUMAHint names a NUMA node. The zero value names none.

@@ -45,7 +45,7 @@ type PingRequest struct {
 	// Target and Source are those of Request.
 	Target wire.ProcessID
 	Source wire.NID
-	// Via is the only gateway that a routed ping may take, whatever the state of its route.
+	// Via is the only gateway that a routed ping may take. It fails if that route is down.
 	Via wire.NID
 	// NoResend gives up after one failed attempt. A routed ping without Via still
 	// leaves a gateway that proves not to lead to the target.

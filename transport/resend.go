@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/lnetgo/lnetgo/lnd"
@@ -29,6 +30,9 @@ func (s *section) settle(m *message) {
 	case t == nil:
 	case t.abortCause != nil:
 		stage := m.stage()
+		if m.path.Route != nil && n.hasOtherRoutes(m) && errors.Is(t.abortCause, ErrTimeout) { // its time may be too short for a review
+			n.peers.RequestOverdue(m.path, n.now()-m.op.StartedAt)
+		}
 		m.End(n.now())
 		s.finish(m, errorOf(m, stage, t.abortCause))
 	case t.failure.Status != lnd.OK:

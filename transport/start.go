@@ -254,7 +254,7 @@ func (s *section) newRequest(home *shard, d *draft) *message {
 	}
 	m.retry.Repeatable, m.retry.Once = d.Repeatable, d.NoResend
 	m.wantAnswer, m.exactGet = d.Ack || d.kind == wire.Get, d.Exact && d.kind == wire.Get
-	m.needsIntro = d.Portal != wire.PingPortal
+	m.needsIntro, m.isAnswer = d.Portal != wire.PingPortal, d.isAnswer
 	if d.purpose == purposeData {
 		m.Credited = true
 		home.operations++

@@ -117,7 +117,7 @@ func (t *Table) RouteWorked(path *selector.Path, answered bool) {
 // proveRoutes pings dst through the live routes that have yet to bring any answer.
 func (t *Table) proveRoutes(dst *Remote) {
 	for _, route := range t.Selector.RoutesTo(dst.ID.NID.Net()) {
-		if route.Proven() || !route.Alive() {
+		if route.Proven() || !route.Alive() || dst.Cell.Avoids(route) {
 			continue
 		}
 		if g, now := t.gatewayAt(route.Spec().Gateway), t.host.Now(); now >= g.proveAt[route] {
@@ -138,7 +138,7 @@ func (t *Table) routeAnswered(trial *routeTrial) {
 	trial.answeredAt.set(t.host.Now())
 	trial.avoidAt = 0
 	t.routing.Load().avoidances.Stop(&trial.timer)
-	trial.route.SetProven()
+	trial.route.SetProven(true)
 	if trial.avoided {
 		trial.avoided = false
 		trial.dst.publishAvoided()
@@ -223,6 +223,8 @@ func (t *Table) avoidRoutes(r *routing, now time.Duration) {
 		}
 		if !trial.avoided {
 			t.host.Warn("a gateway does not lead to a peer that another gateway reaches", "gateway", trial.route.Spec().Gateway, "peer", trial.dst.ID)
+			trial.route.SetProven(false) // other destinations need not each lose messages to find that out
+			r.version.Add(1)
 		}
 		trial.avoided, trial.avoidAt = true, 0
 		trial.dst.publishAvoided()

@@ -195,7 +195,8 @@ func (t *Table) join(p *Remote, from *Rail, timeout time.Duration, wait func(*Di
 func (t *Table) sourceFor(p *Remote) (*Rail, error) {
 	var path selector.Path
 	err := t.Selector.Select(&selector.Request{Dst: p.Cell, Exact: true}, &path)
-	if errors.Is(err, selector.ErrPreferredUnhealthy) && t.gatewayOf(p) != nil { // routed messages may leave from any NI
+	doubtful := errors.Is(err, selector.ErrPreferredUnhealthy) || err == nil && t.Selector.Suspect(path.Local, path.Next)
+	if doubtful && t.gatewayOf(p) != nil { // routed messages may leave from any NI
 		err = t.Selector.Select(&selector.Request{Dst: p.Cell, Exact: true, IgnorePreferred: true}, &path)
 	}
 	if err != nil {
@@ -209,7 +210,7 @@ func (t *Table) introduceSelf(p *Remote, from *Rail, timeout time.Duration, answ
 	p.namesPeer = p.namesPeer || !p.Known()
 	known := t.learn(p, &answer.Info, answer.Native, p.payer())
 	oneSource := known.oneSource.Load()
-	known.routedFrom = answer.RoutedFrom
+	known.routedFrom, known.knowsUs = answer.RoutedFrom, known.knowsUs && answer.Info.Features&wire.FeatureDiscovery != 0
 	push := Request{Target: p.ID, Timeout: timeout, Source: known.routedFrom}
 	var info []byte
 	switch {
@@ -221,7 +222,7 @@ func (t *Table) introduceSelf(p *Remote, from *Rail, timeout time.Duration, answ
 	case oneSource && !from.Info.Shared:
 		// This spares us the kernel's ping to PID 12345, which nobody would answer.
 		push.Source, push.OnlyTarget, info = from, true, t.soleInfo(from)
-	case !oneSource && !t.config.DisableDiscovery:
+	case !oneSource && !t.config.DisableDiscovery && answer.Info.Features&wire.FeatureDiscovery != 0:
 		info, known.knowsUs = t.announced.Load().info, true
 	}
 	done := func(err error) {

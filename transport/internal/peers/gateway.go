@@ -43,6 +43,7 @@ type gateway struct {
 	checkAt   time.Duration
 	checking  bool
 	reachable bool
+	excused   int                               // checks in a row that failed on a silent path, and were repeated from another NI
 	nids      []wire.NID                        // those that it last listed; nil until it has answered
 	trouble   map[*selector.Route]error         // why each dead route is so
 	proveAt   map[*selector.Route]time.Duration // when a route that is not proven may next be probed
@@ -239,7 +240,12 @@ func (t *Table) check(r *routing, g *gateway) {
 		case err != nil && (t.linkLosses != linkLosses || t.host.Classify(err).Local): // it says nothing of the gateway
 			t.checkBy(g, now+probeTimeout)
 			return
+		case err != nil && t.mayBeSilentSource(p) && g.excused < len(t.Selector.Locals())-1:
+			g.excused++
+			t.checkBy(g, 0)
+			return
 		}
+		g.excused = 0
 		t.judgeRoutes(g, &answer.Info, err)
 		if err == nil {
 			t.greetOnEachNet(g)
@@ -251,6 +257,19 @@ func (t *Table) check(r *routing, g *gateway) {
 			t.checkBy(g, now+recheckAfter)
 		}
 	})
+}
+
+// mayBeSilentSource reports whether a client's check, which keeps to one local NI, may have
+// failed for that NI's silence: its gateway is silent from some NIs but not from all.
+func (t *Table) mayBeSilentSource(p *Remote) bool {
+	silent, untried := false, false
+	for _, local := range t.Selector.Locals() {
+		if local.NID().Net() == p.ID.NID.Net() && !local.Down() {
+			suspect := t.Selector.Suspect(local, p.Cell)
+			silent, untried = silent || suspect, untried || !suspect
+		}
+	}
+	return !t.config.Discoverable && silent && untried
 }
 
 // greetOnEachNet pings a Multi-Rail gateway on every network that it shares with this
