@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
@@ -39,15 +38,10 @@ var faults = []fault{
 		if m.process == nil {
 			return nil
 		}
-		m.process.Signal(syscall.SIGSTOP)
-		return func() { m.process.Signal(syscall.SIGCONT) }
+		return stop(m)
 	}},
 	{"kill", func(s *site, m *machine, _ int) func() {
-		return s.restart(m, func() {
-			m.process.Signal(syscall.SIGKILL)
-			m.process.Wait(s.t)
-			s.checkOutput(m)
-		})
+		return s.restart(m, func() { s.kill(m) })
 	}},
 	{"restart", func(s *site, m *machine, _ int) func() {
 		return s.restart(m, func() { s.end(m) })
@@ -64,8 +58,7 @@ func (s *site) restart(m *machine, end func()) (undo func()) {
 }
 
 func (s *site) end(m *machine) {
-	m.process.Signal(orderEnd)
-	s.expect(m, "ended")
+	s.order(m, orderEnd, "ended")
 	m.process.Succeed(s.t)
 }
 

@@ -20,6 +20,8 @@ const (
 	putPortal = 40 + iota
 	getPortal
 	lifePortal
+	sinkPortal // takes any PUT
+	workPortal // answers each PUT with another
 )
 
 // serve offers the buffers that the lanes of other members use. There are few,
@@ -35,6 +37,31 @@ func (m *member) serve() {
 		_, err := m.node.Attach(transport.Buffer{Portal: portal, Data: data, Options: transport.OpGet | transport.ManageRemote})
 		check(err)
 	}
+	_, err = m.node.Attach(transport.Buffer{Portal: sinkPortal, Data: make([]byte, wire.MTU), Options: transport.OpPut | transport.ManageRemote})
+	check(err)
+}
+
+// serveThroughWorker is the usual Go server: its handler feeds a bounded channel,
+// and so waits for a worker that sends. The node must close before stop is called.
+func (m *member) serveThroughWorker() (stop func()) {
+	node, work := m.node, make(chan transport.Request, 8)
+	_, err := node.Attach(transport.Buffer{
+		Portal: workPortal, Data: make([]byte, 8), Options: transport.OpPut | transport.ManageRemote,
+		Handler: func(e *transport.Event) {
+			if e.Kind == transport.EventPut {
+				work <- e.Back()
+			}
+		},
+	})
+	check(err)
+	go func() {
+		for r := range work {
+			time.Sleep(10 * time.Millisecond)
+			r.Portal = workPortal
+			_, _ = node.Put(context.Background(), r) // The client counts the replies.
+		}
+	}()
+	return func() { close(work) }
 }
 
 func (m *member) post(data []byte) {
@@ -75,7 +102,11 @@ func (m *member) run(l *lane) {
 			time.AfterFunc(rand.N(time.Millisecond), cancel)
 		}
 		l.age.Store(0)
+		began := time.Now()
 		n, err := l.step(ctx)
+		if ctx.Err() == nil {
+			m.waits.record(time.Since(began), err)
+		}
 		cancel()
 		if err != nil {
 			m.failed.Add(1)

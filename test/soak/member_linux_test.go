@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/lnetgo/lnetgo/bench"
 	"github.com/lnetgo/lnetgo/rdma"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
@@ -29,7 +30,11 @@ func TestMain(m *testing.M) {
 	if text := os.Getenv(roleVariable); text != "" {
 		var r role
 		check(json.Unmarshal([]byte(text), &r))
-		live(r)
+		if r.Sick != nil {
+			r.Sick.live()
+		} else {
+			live(r)
+		}
 		return
 	}
 	os.Exit(m.Run())
@@ -43,16 +48,27 @@ type role struct {
 	// Kernels are pinged. With Selftest they are also loaded.
 	Kernels  []wire.NID
 	Selftest bool
+	// Bench answers benchmarks, as `lnet serve` does.
+	Bench bool
+	// Crowd is how many peers may connect at once. The runtime never frees what it
+	// made for their goroutines.
+	Crowd int
+	// Sick, if set, runs in place of a node.
+	Sick *sickRole
 	// Pause is the mean time between a lane's operations, and Timeout their bound.
+	// A zero Timeout leaves every setting at its default.
 	Pause, Timeout time.Duration
 }
 
-// The orders that a member takes. It answers each with a line.
+// The orders that a member takes. It answers each with a line that has a word and
+// the number of the order.
 const (
-	orderProve  = syscall.SIGUSR1 // succeed with every target
-	orderRest   = syscall.SIGUSR2 // end the load
-	orderSettle = syscall.SIGHUP  // now alone, come back to the levels of the start
-	orderEnd    = syscall.SIGTERM // close the node, whatever it is doing
+	orderProve  = syscall.SIGUSR1  // succeed with every target
+	orderRest   = syscall.SIGUSR2  // end the load
+	orderSettle = syscall.SIGHUP   // now alone, come back to the levels of the start
+	orderEnd    = syscall.SIGTERM  // close the node, whatever it is doing
+	orderReport = syscall.SIGWINCH // report the waits since the last report
+	orderToggle = syscall.SIGALRM  // remove the first NI, or add it again
 )
 
 // patience is how many seconds a member waits for what must happen.
@@ -63,8 +79,12 @@ const lanesPerTarget = 2
 // A member is a process with one node.
 type member struct {
 	role
-	node   *transport.Node
-	ledger ledger
+	node       *transport.Node
+	ledger     ledger
+	waits      stopwatch
+	firstNI    transport.Interface
+	removed    bool // firstNI is
+	stopWorker func()
 
 	lanes    []*lane
 	endLoads []func()
@@ -103,7 +123,7 @@ func await(condition func() error) {
 
 func live(r role) {
 	orders := make(chan os.Signal, 4)
-	signal.Notify(orders, orderProve, orderRest, orderSettle, orderEnd)
+	signal.Notify(orders, orderProve, orderRest, orderSettle, orderEnd, orderReport, orderToggle)
 	m := &member{role: r, ledger: ledger{life: rand.Uint32()}}
 	pattern()
 	time.Sleep(time.Millisecond) // the first timer opens the runtime's own descriptors
@@ -112,23 +132,31 @@ func live(r role) {
 	idle := m.measure()
 	m.startLoad()
 	fmt.Println("ready")
-	for proofs := 1; ; {
+	for count := 1; ; count++ {
 		switch <-orders {
 		case orderProve:
 			m.prove()
-			fmt.Println("proved", proofs)
-			proofs++
+			fmt.Println("proved", count)
+		case orderReport:
+			r := m.waits.take()
+			r.Descriptors = countDescriptors()
+			text, err := json.Marshal(r)
+			check(err)
+			fmt.Println("report", count, string(text))
+		case orderToggle:
+			m.toggleFirstNI()
+			fmt.Println("toggled", count)
 		case orderRest:
 			m.rest()
-			fmt.Println("rested")
+			fmt.Println("rested", count)
 		case orderSettle:
 			m.ledger.forget()
 			await(m.holdsNothing)
-			fmt.Printf("settled began with %v, and ends with %v\n", idle, m.returnTo(idle))
+			fmt.Printf("settled %d began with %v, and ends with %v\n", count, idle, m.returnTo(idle))
 		case orderEnd:
 			m.close()
 			m.returnTo(empty)
-			fmt.Println("ended")
+			fmt.Println("ended", count)
 			return
 		}
 	}
@@ -152,7 +180,21 @@ func (m *member) start() {
 	var err error
 	m.node, err = transport.New(context.Background(), c)
 	check(err)
+	m.firstNI = c.Interfaces[0]
 	m.serve()
+	m.stopWorker = m.serveThroughWorker()
+	if m.Bench {
+		_, err = bench.Serve(m.node)
+		check(err)
+	}
+}
+
+func (m *member) toggleFirstNI() {
+	if m.removed = !m.removed; m.removed {
+		check(m.node.RemoveInterface(context.Background(), m.firstNI.NID))
+	} else {
+		check(m.node.AddInterface(context.Background(), m.firstNI))
+	}
 }
 
 func (m *member) startLoad() {
@@ -217,6 +259,7 @@ func (m *member) rest() {
 func (m *member) close() {
 	m.resting.Store(true)
 	within("Close", func() { check(m.node.Close()) })
+	m.stopWorker()
 	m.rest()
 	m.ledger.forget()
 	m.node = nil
@@ -254,20 +297,24 @@ func (m *member) holdsNothing() error {
 type levels struct{ descriptors, goroutines, heap, registered int }
 
 // heapSlack covers the free lists, which keep the most that was needed at once.
-const heapSlack = 1 << 20
+const heapSlack, heapPerPeer = 1 << 20, 4 << 10
 
 func (l levels) String() string {
 	return fmt.Sprintf("%d descriptors, %d goroutines, %d KiB of heap, %d KiB registered", l.descriptors, l.goroutines, l.heap>>10, l.registered>>10)
 }
 
-func (m *member) measure() levels {
+func countDescriptors() int {
 	open, err := os.ReadDir("/proc/self/fd")
 	check(err)
+	return len(open)
+}
+
+func (m *member) measure() levels {
 	runtime.GC()
 	runtime.GC() // a sync.Pool outlasts one
 	var memory runtime.MemStats
 	runtime.ReadMemStats(&memory)
-	l := levels{descriptors: len(open), goroutines: runtime.NumGoroutine(), heap: int(memory.HeapAlloc)}
+	l := levels{descriptors: countDescriptors(), goroutines: runtime.NumGoroutine(), heap: int(memory.HeapAlloc)}
 	if m.node != nil {
 		for _, ni := range m.node.Interfaces() {
 			l.registered += int(ni.Counters["registered_bytes"])
@@ -279,7 +326,7 @@ func (m *member) measure() levels {
 func (m *member) returnTo(start levels) (now levels) {
 	await(func() error {
 		now = m.measure()
-		if now.descriptors > start.descriptors || now.goroutines > start.goroutines || now.heap > start.heap+heapSlack || now.registered > start.registered {
+		if now.descriptors > start.descriptors || now.goroutines > start.goroutines || now.heap > start.heap+heapSlack+m.Crowd*heapPerPeer || now.registered > start.registered {
 			return fmt.Errorf("a leak: began with %v, and has %v", start, now)
 		}
 		return nil

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"regexp"
+	"syscall"
 	"testing"
 	"time"
 
@@ -37,9 +38,10 @@ type machine struct {
 	role
 	name    string
 	ports   []*nstest.Port
+	host    *nstest.Host // nil for a guest
 	guest   *vmtest.Guest
 	process *testproc.Process // nil for a kernel, and between lives
-	proofs  int
+	orders  int               // given to that process
 }
 
 func newSite(t *testing.T, nets [3]string, pause, timeout time.Duration) *site {
@@ -52,7 +54,7 @@ func newSite(t *testing.T, nets [3]string, pause, timeout time.Duration) *site {
 
 func (s *site) host(name string, on ...int) *machine {
 	h := s.lab.Host(s.t, name)
-	return s.add(&machine{name: name, Launcher: h.Launcher}, h.Plug, on)
+	return s.add(&machine{name: name, Launcher: h.Launcher, host: h}, h.Plug, on)
 }
 
 func (s *site) guest(name string, on ...int) *machine {
@@ -158,15 +160,42 @@ func (s *site) members() []*machine {
 }
 
 func (s *site) start(m *machine) {
+	s.launch(m)
+	s.expect(m, "ready")
+}
+
+func (s *site) launch(m *machine) {
 	m.Pause, m.Timeout = s.pause, s.timeout
 	text, err := json.Marshal(m.role)
 	self, err2 := os.Executable()
 	if err != nil || err2 != nil {
 		s.t.Fatal(err, err2)
 	}
-	m.process, m.proofs = m.Launch(s.t, testproc.Command{Args: []string{self, m.name}, Env: []string{roleVariable + "=" + string(text)}}), 0
+	m.process, m.orders = m.Launch(s.t, testproc.Command{Args: []string{self, m.name}, Env: []string{roleVariable + "=" + string(text)}}), 0
 	s.lives = append(s.lives, m.process)
-	s.expect(m, "ready")
+}
+
+func (s *site) kill(m *machine) {
+	m.process.Signal(syscall.SIGKILL)
+	m.process.Wait(s.t)
+	s.checkOutput(m)
+}
+
+// order gives an order, waits for the answer that starts with word, and returns the rest of it.
+func (s *site) order(m *machine, order syscall.Signal, word string) string {
+	s.t.Helper()
+	m.give(order)
+	return s.answer(m, word)
+}
+
+func (m *machine) give(order syscall.Signal) {
+	m.process.Signal(order)
+	m.orders++
+}
+
+func (s *site) answer(m *machine, word string) string {
+	s.t.Helper()
+	return s.expect(m, fmt.Sprint(word, " ", m.orders))
 }
 
 var faultReport = regexp.MustCompile(`(?ms)^(FAULT|panic|fatal error|WARNING: DATA RACE).{0,1000}.{0,1000}.{0,1000}.{0,1000}`)

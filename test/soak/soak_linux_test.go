@@ -20,9 +20,11 @@ const lengthVariable = "LNETGO_SOAK"
 var (
 	on   = flag.String("on", "tcp", "the site to soak: tcp, roce or kernel")
 	seed = flag.Uint64("seed", 0, "the seed of the faults; 0 picks one")
+	only = flag.String("only", "", "deal out only the sicknesses whose name contains this")
 )
 
-func TestSoak(t *testing.T) {
+// prepare returns how long a test is to run, and the source of its faults.
+func prepare(t *testing.T) (time.Duration, *rand.Rand) {
 	if testenv.Race && os.Getenv(lengthVariable) == "" {
 		t.Skipf("under the race detector it runs only if %s is set", lengthVariable)
 	}
@@ -30,22 +32,28 @@ func TestSoak(t *testing.T) {
 	if err != nil {
 		t.Fatalf("%s: %v", lengthVariable, err)
 	}
+	t.Parallel()
+	seed := cmp.Or(*seed, rand.Uint64())
+	t.Logf("-seed %d", seed)
+	return length, rand.New(rand.NewPCG(seed, 0))
+}
+
+func TestSoak(t *testing.T) {
+	length, random := prepare(t)
 	switch *on {
 	case "tcp":
-		tcpSite(t).soak(length)
+		tcpSite(t).soak(length, random)
 	case "roce":
-		roceSite(t).soak(length)
+		roceSite(t).soak(length, random)
 	case "kernel":
-		vmtest.EachRelease(t, func(t *testing.T, r vmtest.Release) { kernelSite(t, r).soak(length) })
+		vmtest.EachRelease(t, func(t *testing.T, r vmtest.Release) { kernelSite(t, r).soak(length, random) })
 	default:
 		t.Fatalf("-on %s: use tcp, roce or kernel", *on)
 	}
 }
 
-func (s *site) soak(length time.Duration) {
-	t, seed := s.t, cmp.Or(*seed, rand.Uint64())
-	random := rand.New(rand.NewPCG(seed, 0))
-	t.Logf("-seed %d", seed)
+func (s *site) soak(length time.Duration, random *rand.Rand) {
+	t := s.t
 	defer func() {
 		if t.Failed() {
 			t.Logf("the latest faults:\n%s", strings.Join(s.story, "\n"))
@@ -70,11 +78,10 @@ func (s *site) soak(length time.Duration) {
 func (s *site) prove() time.Duration {
 	began := time.Now()
 	for _, m := range s.members() {
-		m.process.Signal(orderProve)
-		m.proofs++
+		m.give(orderProve)
 	}
 	for _, m := range s.members() {
-		s.expect(m, fmt.Sprint("proved ", m.proofs))
+		s.answer(m, "proved")
 	}
 	return time.Since(began)
 }
@@ -84,8 +91,7 @@ var kernelCrash = regexp.MustCompile(`.*(LBUG|ASSERTION|BUG:|Oops|WARNING:|gener
 // finish leaves the hub alone, and has it account for what it holds.
 func (s *site) finish() {
 	hub := s.machines[0]
-	hub.process.Signal(orderRest)
-	s.expect(hub, "rested")
+	s.order(hub, orderRest, "rested")
 	for _, m := range s.members()[1:] {
 		s.end(m)
 	}
@@ -95,8 +101,7 @@ func (s *site) finish() {
 			s.t.Errorf("the kernel logged: %s", crash)
 		}
 	}
-	hub.process.Signal(orderSettle)
-	s.t.Log("the hub" + s.expect(hub, "settled"))
+	s.t.Log("the hub" + s.order(hub, orderSettle, "settled"))
 	s.end(hub)
 }
 
