@@ -16,8 +16,13 @@ func (s *Selector) selectFast(r *Request, p *Path) bool {
 	if r.Source != nil {
 		return r.Response && s.takePair(r.Source, dst, p)
 	}
-	if r.Probe || r.Forward {
+	if r.Probe {
 		return false
+	}
+	if r.Forward { // It keeps to dst, so a network with one local NI leaves no choice.
+		v := s.view.Load()
+		locals := v.localsOn(dst.nid.Net())
+		return locals != 0 && locals&(locals-1) == 0 && !dst.pid.IsUser() && s.takePair(v.first(locals), dst, p)
 	}
 	if !peer.multiRail {
 		preferred := dst.preferred.Load() // It is nil unless dst is its own preferredHolder.

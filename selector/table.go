@@ -13,9 +13,9 @@ import (
 // where it removes, and swaps in a new array when the old one is half used.
 type table struct {
 	array atomic.Pointer[slotArray]
-	// salt keeps a peer from announcing NIDs that it knows will collide.
-	salt       uint64
-	live, used int // used counts tombstones too
+	// The salts keep a peer from announcing NIDs that it knows will collide.
+	salt, pidSalt uint64
+	live, used    int // used counts tombstones too
 }
 
 type slotArray struct {
@@ -33,7 +33,7 @@ type slot struct {
 const minSlots = 16
 
 func (t *table) init() {
-	t.salt = rand.Uint64() | 1
+	t.salt, t.pidSalt = rand.Uint64()|1, rand.Uint64()|1<<63
 	t.array.Store(newSlotArray(minSlots))
 }
 
@@ -50,7 +50,15 @@ func keyPID(pid wire.PID) wire.PID {
 	return wire.LustrePID
 }
 
-func (t *table) hash(nid wire.NID, pid wire.PID) uint64 { return (nid.Hash()^uint64(pid))*t.salt | 1 }
+// hash mixes a 64-bit NID with one wide multiplication, since every message is looked up.
+func (t *table) hash(nid wire.NID, pid wire.PID) uint64 {
+	word, short := nid.Uint64()
+	if !short {
+		word = nid.Hash()
+	}
+	high, low := bits.Mul64(word^t.salt, t.pidSalt^uint64(pid))
+	return (high^low)*t.salt | 1
+}
 
 // Lookup returns the peer NI with that address, or nil. The PID matters only if
 // it has the user flag.

@@ -45,23 +45,29 @@ func (s *section) later(a action) { s.actions = append(s.actions, a) }
 
 // unlock releases the section's locks and performs its actions.
 func (s *section) unlock() {
-	if len(s.actions) == 0 && s.node.running() {
-		s.releaseLocks()
-		return
+	switch sh := s.shard; {
+	case sh == nil || len(s.actions) > 1 || !s.node.running():
+		s.unlockThen(nil)
+	case len(s.actions) == 0:
+		sh.mu.Unlock()
+	default:
+		a := s.actions[0]
+		s.actions[0].subject, s.actions = nil, s.actions[:0]
+		if sh.mu.Unlock(); a.kind == sendMessage {
+			a.subject.(*message).handOver()
+		} else {
+			s.node.performOne(a)
+		}
 	}
-	s.unlockThen(nil)
 }
 
 // unlockThen is unlock that calls f, unless that is nil, before the actions.
 func (s *section) unlockThen(f func()) {
 	n := s.node
 	var room [4]action
-	todo := room[:1]
-	if len(s.actions) == 1 { // as for most messages, where append and clear would cost two calls
-		room[0], s.actions[0] = s.actions[0], action{}
-	} else {
-		todo = append(room[:0], s.actions...)
-		clear(s.actions)
+	todo := room[:0]
+	for i, a := range s.actions { // for so few, copy and clear would cost more
+		todo, s.actions[i].subject = append(todo, a), nil
 	}
 	s.actions = s.actions[:0]
 	if !n.running() {
@@ -109,20 +115,10 @@ func (s *section) unlockAside() {
 func (n *Node) perform(todo []action) {
 	left := todo[:0]
 	for _, a := range todo {
-		switch a.kind {
-		case sendMessage:
-			a.subject.(*message).handOver()
-		case grantCredit:
-			p := a.subject.(*paths.Path)
-			s := shardOfPath(p).lock()
-			p.CreditGranted(n.now())
-			s.unlock()
-		case releaseCaller:
-			close(a.subject.(*Op).ended)
-		case callBackend:
-			a.subject.(func())()
-		default:
+		if a.mayCallBack() {
 			left = append(left, a)
+		} else {
+			n.performOne(a)
 		}
 	}
 	if len(left) == 1 {
@@ -148,6 +144,15 @@ func (n *Node) performEach(todo []action) {
 
 func (n *Node) performOne(a action) {
 	switch a.kind {
+	case sendMessage:
+		a.subject.(*message).handOver()
+	case grantCredit:
+		p := a.subject.(*paths.Path)
+		s := shardOfPath(p).lock()
+		p.CreditGranted(n.now())
+		s.unlock()
+	case releaseCaller:
+		close(a.subject.(*Op).ended)
 	case acceptPayload:
 		r := a.subject.(*rxMessage)
 		r.rx.Accept(r.id, r.dst)
@@ -159,7 +164,7 @@ func (n *Node) performOne(a action) {
 		a.subject.(*rxMessage).resume(portal.Matched)
 	case placeMessage:
 		n.placeUnderControl(a.subject.(*message))
-	case callIndirectly:
+	case callBackend, callIndirectly:
 		a.subject.(func())()
 	default:
 		n.callBack(a)

@@ -147,6 +147,7 @@ func (n *Node) Unlink(id BufferID) error {
 // its last event.
 func (s *section) unlink(sh *shard, id uint64) (transfers []uint64, found bool) {
 	last := sh.newRxMessage(forUnlink)
+	last.arrival, last.match.Account = arrival{}, nil
 	if transfers, found = s.node.portals.Unlink(id, &last.match); found && len(transfers) == 0 {
 		s.conclude(last, nil)
 	} else {

@@ -57,6 +57,9 @@ func (n *Node) now() time.Duration {
 	return n.clock.lastTick()
 }
 
+// now is Node.now for a section that has a message, which keeps the clock ticking.
+func (s *section) now() time.Duration { return s.node.clock.lastTick() }
+
 // enlist starts the ticks, and has the next one visit a shard unless that is nil.
 func (n *Node) enlist(sh *shard) {
 	c := &n.clock

@@ -81,7 +81,7 @@ func (s *section) conclude(r *rxMessage, err error) {
 
 // retire acknowledges a PUT whose handler has returned, and frees its record.
 func (s *section) retire(r *rxMessage) {
-	if r.header.Type == wire.Put && r.err == nil && !r.noAck {
+	if r.use == forBuffer && r.header.Type == wire.Put && r.err == nil && !r.noAck {
 		s.acknowledge(r)
 	}
 	s.release(r)
@@ -96,10 +96,8 @@ func (n *Node) deliver(r *rxMessage, more **rxMessage) {
 		next, resumed := n.portals.Delivered(&r.match)
 		r.event.Tag, r.event.Data = nil, nil
 		s.retire(r)
-		for _, m := range resumed {
-			if m != nil {
-				s.later(action{resumeMessage, m.Owner})
-			}
+		for i := 0; i < len(resumed) && resumed[i] != nil; i++ {
+			s.later(action{resumeMessage, resumed[i].Owner})
 		}
 		switch {
 		case next == nil:

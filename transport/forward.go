@@ -69,8 +69,11 @@ func (n *Node) receiveForOther(a *arrival, h *wire.Header) {
 		s.dropReceived(r, closing)
 		return
 	}
-	m := s.newMessage(sh, roleForward, wire.ProcessID{NID: h.Dst, PID: h.DstPID})
-	m.Tx.Header, m.Credited, m.request, m.source, r.message = *h, true, request, r, m
+	m := s.newMessage(sh, roleForward)
+	m.Tx.Header = *h
+	m.request = request
+	m.target.NID, m.target.PID = h.Dst, h.DstPID
+	m.Credited, m.source, r.message = true, r, m
 	m.setPath(&path)
 	if sh.forwarding == nil {
 		sh.forwarding = new(forwarding)
@@ -80,7 +83,7 @@ func (n *Node) receiveForOther(a *arrival, h *wire.Header) {
 		r.transit.Owner = r
 	}
 	sh.timers.Soon(&r.timer, r)
-	s.wake(n.router.Load().Admit(r.transit, &sh.forwarding.buffers, int(h.PayloadLength), &a.hop.Address.Router, &hop.Address.Router, n.now()))
+	s.wake(n.router.Load().Admit(r.transit, &sh.forwarding.buffers, int(h.PayloadLength), &a.hop.Address.Router, &hop.Address.Router, s.now()))
 	if r.transit.State() == router.Receiving {
 		s.receiveIntoBuffer(r)
 	}
@@ -156,7 +159,8 @@ func (s *section) receiveIntoBuffer(r *rxMessage) {
 	if r.abortCause != nil {
 		s.dropForwarded(r, closing)
 	} else if buffer, ok := pool.Buffer(r.transit, &r.shard.forwarding.buffers, length, numaNode); ok {
-		s.accept(r, lnd.Bytes(buffer))
+		r.dst = lnd.Bytes(buffer)
+		s.accept(r)
 	} else {
 		s.later(action{callIndirectly, func() { n.growRouter(r, length, numaNode) }})
 	}
@@ -187,7 +191,7 @@ func (s *section) forwardReceived(r *rxMessage, ok bool) {
 		s.dropForwarded(r, harmful)
 		return
 	}
-	r.transit.Received(n.now())
+	r.transit.Received(s.now())
 	m.Tx.Payload = r.dst
 	p := &m.path
 	if p.Local.Down() || p.Next.Down() || n.selector.Suspect(p.Local, p.Next) || n.phase.Load() >= stopping ||
@@ -211,7 +215,7 @@ func (s *section) endForwarding(r *rxMessage, forwarded bool) {
 }
 
 func (s *section) releaseBuffer(r *rxMessage, forwarded bool) {
-	s.wake(s.node.router.Load().Release(r.transit, &r.shard.forwarding.buffers, forwarded, s.node.now()))
+	s.wake(s.node.router.Load().Release(r.transit, &r.shard.forwarding.buffers, forwarded, s.now()))
 }
 
 // stopWaitingForBuffer drops a message if it waits for a buffer, and reports whether it did.
@@ -219,7 +223,7 @@ func (s *section) stopWaitingForBuffer(r *rxMessage, reason *dropReason) bool {
 	if r.transit.State() != router.Waiting {
 		return false
 	}
-	canceled, woken := s.node.router.Load().Cancel(r.transit, s.node.now())
+	canceled, woken := s.node.router.Load().Cancel(r.transit, s.now())
 	if s.wake(woken); canceled {
 		s.dropForwarded(r, reason)
 	}

@@ -64,7 +64,8 @@ func (s *section) waitLazily(r *rxMessage) {
 func (s *section) startCopy(r *rxMessage) {
 	if n := s.node; r.rx != nil && !r.accepted && r.rail != n.loop && n.portals.StartCopy(&r.match) {
 		r.scratch = make([]byte, r.header.PayloadLength)
-		s.accept(r, lnd.Bytes(r.scratch))
+		r.dst = lnd.Bytes(r.scratch)
+		s.accept(r)
 	}
 }
 
@@ -78,7 +79,7 @@ func (s *section) storeCopy(r *rxMessage) {
 	s.later(action{callIndirectly, func() {
 		dst.CopyFrom(payload)
 		s := r.shard.lock()
-		s.pathTo(r.rail, r.hop).CountReceived(wire.Put, dst.Len())
+		r.path.CountReceived(wire.Put, dst.Len())
 		s.conclude(r, nil)
 		s.unlock()
 	}})

@@ -16,18 +16,28 @@ import (
 // An answer can overtake the attempt's completion, so only settle ends a message.
 type message struct {
 	paths.Attempt
-	op     *ops.Op    // of a request
-	source *rxMessage // what a REPLY from a buffer answers, or a forwarded message came in
+	messageState
+
+	// Whoever makes a message sets these, so they are not cleared for the next.
+	target  wire.ProcessID
+	request selector.Request
+	path    selector.Path
 
 	// home is the shard that has op and source. The attempt is in the same one until the
 	// message is controlled: from then on it is touched only under the control lock.
 	home       *shard
-	controlled bool
-	queued     bool   // it is on its way to the control section
-	generation uint32 // counts the messages that have used this memory
+	next       *message // among the spares of home
+	generation uint32   // counts the messages that have used this memory
+}
+
+type messageState struct {
+	op     *ops.Op    // of a request
+	source *rxMessage // what a REPLY from a buffer answers, or a forwarded message came in
 
 	role       role
 	purpose    purpose
+	controlled bool
+	queued     bool // it is on its way to the control section
 	wantAnswer bool
 	exactGet   bool
 	needsIntro bool // it waits for the discovery of its peer
@@ -37,17 +47,13 @@ type message struct {
 	retry      ops.Retry
 	trouble    *trouble // nil until something goes wrong
 
-	target  wire.ProcessID
-	request selector.Request
-	path    selector.Path
-	rail    *peers.Rail   // of path
-	hop     *peers.Remote // likewise
+	rail *peers.Rail   // of path
+	hop  *peers.Remote // likewise
 
 	caller   *Op
 	then     func(outcome, error) // runs under the control lock, in place of Op.Done
 	debtor   *peers.Address       // whose share of Limits.Responses it uses
 	directRx lnd.Rx
-	next     *message // among a shard's spares
 }
 
 type trouble struct {
@@ -109,16 +115,19 @@ func opName(kind wire.MsgType, why purpose) string {
 
 func messageOf(a *paths.Attempt) *message { return a.Tx.Owner.(*message) }
 
-func (s *section) newMessage(home *shard, role role, target wire.ProcessID) *message {
-	s.hold(home).use()
+// newMessage returns a message of a shard that the section holds. The caller sets the whole
+// header, the target, the request and the path.
+func (s *section) newMessage(home *shard, role role) *message {
+	home.use()
 	m := home.spare
 	if m == nil {
-		m = new(message)
+		m = &message{home: home}
+		m.Tx.Owner = m
 	}
-	home.spare, m.next = m.next, nil
+	home.spare = m.next
 	home.messages++
 	home.mostMessages = max(home.mostMessages, home.messages)
-	m.Tx.Owner, m.home, m.role, m.target = m, home, role, target
+	m.role = role
 	m.retry.Left = uint8(max(s.node.config.RetryCount, 0))
 	return m
 }
@@ -138,8 +147,11 @@ func (s *section) holdMessage(m *message) {
 
 // needsControl reports whether the success of m is more than its own shard can deal with.
 func (n *Node) needsControl(m *message) bool {
-	return m.controlled ||
-		m.path.Route != nil && n.hasOtherRoutes(m) && !n.peers.WorkedAsUsual(&m.path, m.answerProvesRoute(), n.now())
+	return m.controlled || m.path.Route != nil && n.provesRoute(m)
+}
+
+func (n *Node) provesRoute(m *message) bool {
+	return n.hasOtherRoutes(m) && !n.peers.WorkedAsUsual(&m.path, m.answerProvesRoute(), n.now())
 }
 
 // A messageRef names a message that may end, and its memory be reused, before its turn comes.
@@ -176,7 +188,7 @@ func (s *section) finish(m *message, err *Error) {
 	if m.retry.Resent && err == nil {
 		s.node.counters.successfulResends.Add(1)
 	}
-	if m.routed() {
+	if m.then != nil && m.routed() {
 		result.routedFrom = m.rail
 	}
 	if m.directRx != nil && m.Tx.ID == 0 { // it was never handed over
@@ -206,18 +218,26 @@ func (s *section) finish(m *message, err *Error) {
 // discard gives back everything that an unplaced message holds.
 func (s *section) discard(m *message, succeeded bool) {
 	n, home := s.node, m.home
-	if o := m.op; o != nil {
+	switch {
+	case m.op != nil:
 		if m.purpose == purposeData {
 			home.operations--
-			n.room.Give(&home.room, o.Data.Len())
+			n.room.Give(&home.room, m.op.Data.Len())
 		}
-		home.ops.End(o)
-	} else if m.debtor != nil {
-		n.responses.Give(&home.responses, responseClaim(m.debtor), n.now(), succeeded)
+		home.ops.End(m.op)
+	case m.debtor == nil:
+	case succeeded && !m.controlled && n.responses.Keep(&m.Path.Responses):
+		m.Path.Review()
+	default:
+		n.responses.Give(&home.responses, responseClaim(m.debtor), s.now(), succeeded)
 	}
-	generation := m.generation + 1
-	*m = message{}
-	m.generation, m.next, home.spare = generation, home.spare, m
+	if m.exactGet {
+		m.Tx.Sink = lnd.Buffer{}
+	}
+	m.Tx.ID, m.Tx.Payload, m.Path, m.Credited, m.Request, m.Tx.Probe = 0, lnd.Buffer{}, nil, false, false, false
+	m.messageState = messageState{}
+	m.generation++
+	m.next, home.spare = home.spare, m
 	home.messages--
 }
 

@@ -120,7 +120,8 @@ func (s *section) receiveOwn(r *rxMessage) {
 	}
 	if h.Type == wire.Put {
 		r.use, r.scratch = forPush, make([]byte, min(h.PayloadLength, wire.MaxPingInfoSize))
-		s.accept(r, lnd.Bytes(r.scratch))
+		r.dst = lnd.Bytes(r.scratch)
+		s.accept(r)
 		return
 	}
 	answer := s.node.peers.PingInfo(r.rail, isNative(h.Handle))

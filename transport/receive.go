@@ -6,6 +6,7 @@ package transport
 
 import (
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/transport/internal/paths"
 	"github.com/lnetgo/lnetgo/transport/internal/peers"
 	"github.com/lnetgo/lnetgo/transport/internal/portal"
 	"github.com/lnetgo/lnetgo/transport/internal/router"
@@ -25,11 +26,23 @@ type arrival struct {
 // An unlink event uses one too. The lock of its shard guards it. That is the shard of the
 // last hop, of the operation that a REPLY answers, or of a forwarded message's next hop.
 type rxMessage struct {
+	rxState
+	// Whoever makes an rxMessage sets these, so they are not cleared for the next.
 	arrival
 	id     uint64
-	shard  *shard
 	header wire.Header
-	dst    lnd.Buffer
+	path   *paths.Path // by which a PUT or GET for this node came
+
+	// These are kept with the memory.
+	shard   *shard
+	timer   wheel.Timer[rxMessage]
+	match   portal.Message
+	event   *paddedEvent
+	transit *router.Transit
+}
+
+type rxState struct {
+	dst lnd.Buffer
 
 	use      use
 	accepted bool // a backend is storing its payload
@@ -42,12 +55,6 @@ type rxMessage struct {
 
 	scratch []byte   // a push, or the payload of a PUT that waits
 	message *message // the request that it answers, its own REPLY, or what it is forwarded as
-	timer   wheel.Timer[rxMessage]
-	match   portal.Message
-
-	// These are made when they are first needed, and kept with the memory.
-	event   *paddedEvent
-	transit *router.Transit
 }
 
 // A paddedEvent fills whole cache lines, so that shards share none.
@@ -71,33 +78,40 @@ const (
 func (sh *shard) newRxMessage(use use) *rxMessage {
 	sh.use()
 	r, id := sh.receiving.New(&sh.Serial)
-	r.id, r.shard, r.use = id, sh, use
-	r.match.ID, r.match.Owner = id, r
+	if r.shard == nil {
+		r.shard, r.match.Owner, r.match.Header = sh, r, &r.header
+	}
+	r.id, r.match.ID, r.use = id, id, use
 	return r
 }
 
 func (sh *shard) receive(a *arrival, h *wire.Header, use use) *rxMessage {
 	r := sh.newRxMessage(use)
-	r.arrival, r.header = *a, *h
+	r.arrival = *a
+	r.header = *h
 	return r
 }
 
 func (s *section) release(r *rxMessage) {
 	n, sh := s.node, r.shard
 	if r.owes {
-		n.responses.Give(&sh.responses, responseClaim(r.hop.Address), n.now(), r.err == nil)
+		n.responses.Give(&sh.responses, responseClaim(r.hop.Address), s.now(), r.err == nil)
 	}
-	sh.timers.Stop(&r.timer)
+	if !sh.timers.IsSoon(&r.timer) { // the next message in this memory may want it so
+		sh.timers.Stop(&r.timer)
+	}
 	sh.receiving.Free(r.id)
-	event, transit := r.event, r.transit
-	*r = rxMessage{}
-	r.event, r.transit = event, transit
+	r.rxState, r.rx = rxState{}, nil
 }
 
 // Arrived implements lnd.Handler.
 func (b *backend) Arrived(rx lnd.Rx) {
 	n, h := b.node, rx.Header()
-	a := arrival{rx: rx, from: rx.From(), rail: b.rail}
+	if h.Type == wire.Ack && n.receiveUsualAck(b.rail, rx, h) {
+		return
+	}
+	var a arrival
+	a.rx, a.from, a.rail = rx, rx.From(), b.rail
 	switch reason := n.identify(b, &a, h); {
 	case reason != nil:
 		n.drop(&a, h, reason)
@@ -124,7 +138,7 @@ func (n *Node) identify(b *backend, a *arrival, h *wire.Header) *dropReason {
 	case a.rail == n.loop:
 		a.hop, a.origin = n.peers.Self, n.peers.Self
 		return nil
-	case !n.running() || !b.awaitOpen():
+	case !n.running() || !a.rail.Ready() && !b.awaitOpen():
 		return closing
 	}
 	if a.hop = n.peers.Find(a.from); a.hop == nil {
@@ -137,10 +151,12 @@ func (n *Node) identify(b *backend, a *arrival, h *wire.Header) *dropReason {
 			return noRecord
 		}
 	}
-	n.heard(a.rail, a.hop)
-	if origin := (wire.ProcessID{NID: h.Src, PID: h.SrcPID}); origin == a.from {
+	if !n.peers.HeardAsUsual(a.rail, a.hop, n.now()) {
+		n.heard(a.rail, a.hop)
+	}
+	if h.Src == a.from.NID && h.SrcPID == a.from.PID {
 		a.origin = a.hop
-	} else if a.origin = n.recordNamedBy(a.hop, origin); a.origin == nil {
+	} else if a.origin = n.recordNamedBy(a.hop, wire.ProcessID{NID: h.Src, PID: h.SrcPID}); a.origin == nil {
 		return noRecord
 	}
 	return nil
@@ -168,14 +184,15 @@ func (n *Node) heard(r *peers.Rail, hop *peers.Remote) {
 }
 
 func (s *section) receiveRequest(a *arrival, h *wire.Header) {
-	n, sh, now := s.node, s.shard, s.node.now()
-	r := sh.receive(a, h, forBuffer)
+	n, sh := s.node, s.shard
+	r, now := sh.receive(a, h, forBuffer), s.now()
+	r.path = a.hop.From(&a.rail.Rail)
 	if !n.running() {
 		s.dropReceived(r, closing)
 		return
 	}
 	if h.Type == wire.Get || !h.Handle.IsNone() {
-		if r.owes = n.responses.Take(&sh.responses, responseClaim(a.hop.Address), now); !r.owes {
+		if r.owes = n.responses.TakeLeased(&r.path.Responses) || n.responses.Take(&sh.responses, responseClaim(a.hop.Address), now); !r.owes {
 			n.counters.refusedResponses.Add(1)
 			s.dropReceived(r, tooManyResponses)
 			return
@@ -185,7 +202,7 @@ func (s *section) receiveRequest(a *arrival, h *wire.Header) {
 		s.receiveOwn(r)
 		return
 	}
-	r.match.Header, r.match.Sender, r.match.Account = &r.header, a.origin, &a.hop.Address.Portal
+	r.match.Sender, r.match.Account = a.origin, &a.hop.Address.Portal
 	s.proceed(r, n.portals.Match(&r.match, now))
 }
 
@@ -218,7 +235,11 @@ func (s *section) proceed(r *rxMessage, outcome portal.Outcome) {
 // transfer moves the payload of a message that is bound to a buffer.
 func (s *section) transfer(r *rxMessage) {
 	b := r.match.Buffer
-	r.dst, r.noAck = b.Data.Slice(r.match.Offset, r.match.Length), b.NoAck
+	if r.noAck = b.NoAck; b.Contiguous {
+		r.dst = lnd.Bytes(b.Data.First()[r.match.Offset:][:r.match.Length])
+	} else {
+		r.dst = b.Data.Slice(r.match.Offset, r.match.Length)
+	}
 	switch {
 	case r.abortCause != nil:
 		s.countDropped(&r.arrival, &r.header)
@@ -229,13 +250,13 @@ func (s *section) transfer(r *rxMessage) {
 	case r.rx == nil:
 		s.storeCopy(r)
 	default:
-		s.accept(r, r.dst)
+		s.accept(r)
 	}
 }
 
-// accept has the backend store the payload. Received follows.
-func (s *section) accept(r *rxMessage, dst lnd.Buffer) {
-	r.dst, r.accepted = dst, true
+// accept has the backend store the payload in r.dst. Received follows.
+func (s *section) accept(r *rxMessage) {
+	r.accepted = true
 	s.later(action{acceptPayload, r})
 }
 
@@ -269,7 +290,14 @@ func (b *backend) Received(id uint64, result lnd.Result) {
 		s.unlock()
 		return
 	}
-	count := receiveCount{r.rail, r.hop, r.header.Type, r.dst.Len(), ok}
+	if r.use == forBuffer && ok {
+		r.path.CountReceived(wire.Put, r.dst.Len())
+		s.conclude(r, nil)
+		s.unlock()
+		return
+	}
+	var count receiveCount
+	count.rail, count.hop, count.kind, count.length, count.taken = r.rail, r.hop, r.header.Type, r.dst.Len(), ok
 	switch r.use {
 	case forReply:
 		s.replyReceived(r, &result)
@@ -283,7 +311,7 @@ func (b *backend) Received(id uint64, result lnd.Result) {
 	default:
 		s.conclude(r, r.failure(&result))
 	}
-	s.unlockCounting(count)
+	s.unlockCounting(&count)
 }
 
 // failure returns the Event.Err for the result of a receive.
@@ -315,15 +343,15 @@ func (s *section) count(c *receiveCount) {
 }
 
 // unlockCounting is unlock that also counts a message, whose last hop can be in another shard.
-func (s *section) unlockCounting(c receiveCount) {
+func (s *section) unlockCounting(c *receiveCount) {
 	sh := shardOf(c.hop)
 	if s.shard == sh || s.isControl() {
-		s.count(&c)
+		s.count(c)
 		s.unlock()
 		return
 	}
 	s.unlockThen(func() {
-		sh.lock().count(&c)
+		sh.lock().count(c)
 		sh.mu.Unlock()
 	})
 }

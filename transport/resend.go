@@ -17,7 +17,7 @@ func (s *section) settle(m *message) {
 	switch {
 	case m.State() == paths.Sending || m.queued || m.op != nil && m.op.State() == ops.Receiving:
 	case m.succeeded():
-		m.End(n.now())
+		m.End(s.now())
 		if m.exactGet && m.op.Length != m.op.Data.Len() {
 			s.finish(m, errorOf(m, lnd.StageResponse,
 				fmt.Errorf("%w: %d bytes came for an exact GET of %d", ErrBadReply, m.op.Length, m.op.Data.Len())))
@@ -33,10 +33,10 @@ func (s *section) settle(m *message) {
 		if m.path.Route != nil && n.hasOtherRoutes(m) && errors.Is(t.abortCause, ErrTimeout) { // its time may be too short for a review
 			n.peers.RequestOverdue(m.path, n.now()-m.op.StartedAt)
 		}
-		m.End(n.now())
+		m.End(s.now())
 		s.finish(m, errorOf(m, stage, t.abortCause))
 	case t.failure.Status != lnd.OK:
-		m.End(n.now())
+		m.End(s.now())
 		s.retry(m)
 	default:
 		t.moving = false

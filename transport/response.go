@@ -6,8 +6,10 @@ import (
 	"fmt"
 
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/selector"
 	"github.com/lnetgo/lnetgo/transport/internal/ops"
 	"github.com/lnetgo/lnetgo/transport/internal/paths"
+	"github.com/lnetgo/lnetgo/transport/internal/peers"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -21,19 +23,49 @@ func (n *Node) lockAwaited(h *wire.Header, kind wire.MsgType) (*section, *messag
 	}
 	s := sh.lock()
 	o := sh.ops.Find(id)
-	if o != nil && (n.needsControl(o.Owner.(*message)) || int(h.PayloadLength) > o.Data.Len()) {
-		s = s.escalate()
-		if o = sh.ops.Find(id); o != nil {
-			s.control(o.Owner.(*message))
-		}
+	if o == nil {
+		s.unlock()
+		return nil, nil
 	}
-	if o != nil && o.State() == ops.Open && n.running() {
-		if m := o.Owner.(*message); m.Tx.ID != 0 && m.Tx.Header.Type == kind && m.Tx.Header.Handle == h.Handle {
-			return s, m
+	m := o.Owner.(*message)
+	if n.needsControl(m) || int(h.PayloadLength) > o.Data.Len() {
+		if s = s.escalate(); sh.ops.Find(id) == nil {
+			s.unlock()
+			return nil, nil
 		}
+		s.control(m)
+	}
+	if sent := &m.Tx; o.State() == ops.Open && sent.ID != 0 && sent.Header.Type == kind && sent.Header.Handle == h.Handle && n.running() {
+		return s, m
 	}
 	s.unlock()
 	return nil, nil
+}
+
+// receiveUsualAck takes an ACK that comes straight back by the path of a healthy PUT, and
+// reports whether it did. The operation knows the peer, so that needs no look-up.
+func (n *Node) receiveUsualAck(r *peers.Rail, rx lnd.Rx, h *wire.Header) bool {
+	sh := n.shardNamedBy(h.Handle.Object)
+	if sh == nil || r == n.loop {
+		return false
+	}
+	from, s := rx.From(), sh.lock()
+	if o := sh.ops.Find(h.Handle.Object); o != nil && o.State() == ops.Open {
+		m := o.Owner.(*message)
+		if !m.controlled && m.State() == paths.Unanswered && m.rail == r && !m.routed() && m.hop.ID == from &&
+			h.Src == from.NID && h.SrcPID == from.PID && h.Dst == r.NID &&
+			m.Tx.Header.Type == wire.Put && m.Tx.Header.Handle == h.Handle && n.peers.HeardAsUsual(r, m.hop, s.now()) {
+			o.Answer(min(int(h.Length), o.Data.Len()))
+			m.Path.CountReceived(wire.Ack, 0)
+			m.End(s.now())
+			s.finish(m, nil)
+			defer rx.Drop()
+			s.unlock()
+			return true
+		}
+	}
+	sh.mu.Unlock()
+	return false
 }
 
 func (n *Node) receiveAck(a *arrival, h *wire.Header) {
@@ -44,9 +76,9 @@ func (n *Node) receiveAck(a *arrival, h *wire.Header) {
 	}
 	m.retry.Arrived = true
 	m.op.Answer(min(int(h.Length), m.op.Data.Len()))
-	s.settle(m)
 	defer a.rx.Drop()
-	s.unlockCounting(receiveCount{a.rail, a.hop, wire.Ack, 0, true})
+	s.settle(m)
+	s.unlockCounting(&receiveCount{a.rail, a.hop, wire.Ack, 0, true})
 }
 
 func (n *Node) receiveReply(a *arrival, h *wire.Header) {
@@ -63,12 +95,13 @@ func (n *Node) receiveReply(a *arrival, h *wire.Header) {
 		return
 	}
 	if m.State() < paths.Sending { // an earlier attempt is answered while the next one waits
-		m.End(n.now())
+		m.End(s.now())
 	}
 	r := m.home.receive(a, h, forReply)
 	r.message = m
 	m.op.StartReply(r.id)
-	s.accept(r, m.op.Data.Slice(0, length))
+	r.dst = m.op.Data.Slice(0, length)
+	s.accept(r)
 	s.unlock()
 }
 
@@ -91,11 +124,14 @@ func (s *section) replyReceived(r *rxMessage, result *lnd.Result) {
 // newResponse makes the ACK or REPLY that r is owed, to go back the way that r came.
 func (s *section) newResponse(kind wire.MsgType, r *rxMessage) *message {
 	n := s.node
-	m := s.newMessage(r.shard, roleResponse, wire.ProcessID{NID: r.header.Src, PID: r.header.SrcPID})
+	m := s.newMessage(r.shard, roleResponse)
+	m.target.NID, m.target.PID = r.header.Src, r.header.SrcPID
 	m.debtor, r.owes = r.hop.Address, false
 	h := &m.Tx.Header
+	*h = wire.Header{}
 	h.Type, h.Handle, h.SrcPID, h.DstPID = kind, r.header.Handle, n.config.PID, m.target.PID
-	if r.rail == n.loop {
+	if m.request = (selector.Request{}); r.rail == n.loop {
+		m.path = selector.Path{}
 		return m
 	}
 	m.request.Dst, m.request.Source, m.request.Response, m.request.IgnorePreferred = r.origin.Cell, r.rail.Cell, true, true
@@ -111,7 +147,7 @@ func (s *section) newResponse(kind wire.MsgType, r *rxMessage) *message {
 func (s *section) respond(m *message) {
 	n := s.node
 	inDoubt := m.rail != nil && m.directRx == nil &&
-		(m.rail.LinkDown() || m.hop.InDoubt(m.rail) || n.peers.ViaRemovedRoute(&m.request))
+		(m.rail.LinkDown() || m.hop.InDoubt(m.rail) || m.request.Via != nil && n.peers.ViaRemovedRoute(&m.request))
 	if inDoubt || n.phase.Load() >= stopping {
 		s.placeLater(m)
 	} else {
@@ -121,7 +157,7 @@ func (s *section) respond(m *message) {
 
 // reply answers a GET with r.dst.
 func (s *section) reply(r *rxMessage) {
-	s.pathTo(r.rail, r.hop).CountReceived(wire.Get, 0)
+	r.path.CountReceived(wire.Get, 0)
 	m := s.newResponse(wire.Reply, r)
 	m.Tx.Payload, m.Tx.Header.PayloadLength = r.dst, uint32(r.dst.Len())
 	if r.rx.Direct() {

@@ -63,6 +63,12 @@ func (s *section) reviewRoute(m *message, now time.Duration) time.Duration {
 // reviewPath repeats aborts, takes shares from a path that has stalled, and tests one whose
 // answers are overdue. It returns when to look again.
 func (s *section) reviewPath(p *paths.Path, now time.Duration) time.Duration {
+	n := s.node
+	if p.Hop.Cell == nil {
+		n.responses.EndLease(&p.Responses, &n.peers.Self.Address.Responses, now)
+	} else {
+		n.responses.EndLease(&p.Responses, &peers.RemoteOf(p.Hop.Cell).Address.Responses, now)
+	}
 	if p.Aborting {
 		p.Aborting = false
 		for a := range p.In(paths.Sending).All() {
@@ -71,7 +77,7 @@ func (s *section) reviewPath(p *paths.Path, now time.Duration) time.Duration {
 			}
 		}
 	}
-	if p.Rail == &s.node.loop.Rail {
+	if p.Rail == &n.loop.Rail {
 		return now + nudgeSeldom
 	}
 	next := now + nudgeSeldom

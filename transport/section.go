@@ -167,6 +167,12 @@ func (sh *shard) Send(a *paths.Attempt) { sh.holder().later(action{sendMessage, 
 func (sh *shard) Wake(woken share.Woken) { sh.holder().wake(woken) }
 
 func (s *section) wake(woken share.Woken) {
+	if woken.Any() {
+		s.wakeEach(woken)
+	}
+}
+
+func (s *section) wakeEach(woken share.Woken) {
 	for woken.Any() {
 		switch owner := woken.Next().Owner.(type) {
 		case *paths.Path:

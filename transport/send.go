@@ -137,7 +137,7 @@ func (m *message) setPath(path *selector.Path) {
 // launch writes the chosen path into the message, and starts the attempt.
 func (s *section) launch(m *message) {
 	n, h := s.node, &m.Tx.Header
-	now := n.now()
+	now := s.now()
 	if m.request.Dst == nil {
 		m.rail, m.hop, m.Credited = n.loop, n.peers.Self, false
 		h.Src, h.Dst, m.Tx.Peer = m.target.NID, m.target.NID, m.target
@@ -160,7 +160,9 @@ func (s *section) launch(m *message) {
 			peers.RemoteOf(m.path.Dst).Touch(now)
 		}
 	}
-	s.hold(shardOf(m.hop)).use()
+	if s.isControl() {
+		s.hold(shardOf(m.hop)).use()
+	}
 	m.hop.From(&m.rail.Rail).Start(&m.Attempt, now)
 }
 
@@ -184,7 +186,14 @@ func (b *backend) Sent(tx *lnd.Tx, result lnd.Result) {
 		s = s.escalate()
 		s.control(m)
 	}
-	now := n.now()
+	now := s.now()
+	if !m.controlled && m.op == nil {
+		s.attemptSucceeded(m, &result)
+		m.Complete(now)
+		s.finish(m, nil)
+		s.unlock()
+		return
+	}
 	m.Attempt.Sent(result.Epoch, now)
 	if !ok {
 		s.attemptFailed(m, &result) // first, so that its credits send no waiter the same way
@@ -193,7 +202,9 @@ func (b *backend) Sent(tx *lnd.Tx, result lnd.Result) {
 	if ok {
 		s.attemptSucceeded(m, &result)
 	}
-	s.settle(m)
+	if m.controlled || m.succeeded() {
+		s.settle(m)
+	}
 	s.unlock()
 }
 

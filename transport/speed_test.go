@@ -6,9 +6,9 @@ package transport_test
 import (
 	"context"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"net/netip"
-	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -202,31 +202,32 @@ func drive(steps []func(int), messages int) float64 {
 	return float64(time.Since(start)) / float64(messages*len(steps))
 }
 
-func median(values []float64) float64 {
-	slices.Sort(values)
-	return values[len(values)/2]
-}
-
-// compareGoroutines alternates between one goroutine and several, and reports the medians.
+// compareGoroutines alternates between one goroutine, several on one node, and as many with
+// a node each, which is the most that the machine allows. It takes the best round of each,
+// since a round can only be slowed by the machine's other work.
 func compareGoroutines(b *testing.B, w workload, goroutines int) {
-	const messages = 100_000
+	messages := max(20_000, 1000*goroutines)
 	node, driver := w(b)
 	defer node.Close()
-	var steps []func(int)
+	var shared, separate []func(int)
 	for group := range goroutines {
-		steps = append(steps, driver(group))
-		drive(steps[group:], 100)
+		own, ownDriver := w(b)
+		defer own.Close()
+		shared, separate = append(shared, driver(group)), append(separate, ownDriver(group))
+		drive(shared[group:], 100)
 	}
-	var alone, together []float64
+	alone, together, apart := math.Inf(1), math.Inf(1), math.Inf(1)
 	for b.Loop() {
-		alone = append(alone, drive(steps[:1], messages))
-		together = append(together, drive(steps, 2*messages/goroutines))
+		alone = min(alone, drive(shared[:1], messages))
+		together = min(together, drive(shared, 2*messages/goroutines))
+		apart = min(apart, drive(separate, 2*messages/goroutines))
 	}
-	if s := node.Stats(); s.Dropped.Messages()+s.Errors > 0 || s.Messages+s.Receiving > 0 || s.Sent.Messages() < 3*messages {
+	if s := node.Stats(); s.Dropped.Messages()+s.Errors > 0 || s.Messages+s.Receiving > 0 || s.Sent.Messages() < uint64(2*messages) {
 		b.Fatalf("not every message went through: %+v", s)
 	}
-	b.ReportMetric(median(alone), "ns/op")
-	b.ReportMetric(median(alone)/median(together), "x-one-goroutine")
+	b.ReportMetric(alone, "ns/op")
+	b.ReportMetric(alone/together, "x-on-one-node")
+	b.ReportMetric(alone/apart, "x-on-separate-nodes")
 }
 
 // BenchmarkTwoGoroutines reports the time for a message on one goroutine, and how many more

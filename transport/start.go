@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -100,7 +99,13 @@ type draft struct {
 // start uses or gives back.
 func (n *Node) start(op *Op, kind wire.MsgType, why purpose, hasRoom bool) error {
 	var d draft
-	d.Request, d.kind, d.purpose, d.data, d.target = &op.Request, kind, why, bufferOf(op.Data, op.Segments), op.target()
+	d.Request, d.kind, d.purpose = &op.Request, kind, why
+	if d.data = lnd.Bytes(op.Data); len(op.Segments) > 0 {
+		d.data = lnd.Gather(op.Segments)
+	}
+	if d.target.NID, d.target.PID = op.Target.NID, op.Target.PID; d.target.PID == 0 {
+		d.target.PID = wire.LustrePID
+	}
 	if err := op.check(kind, d.data.Len()); err != nil {
 		return err
 	}
@@ -142,7 +147,7 @@ func (n *Node) preselect(d *draft) *shard {
 		return shardOf(n.peers.Self)
 	}
 	dst := n.peers.Find(d.target)
-	if dst == nil || n.describe(d, dst) != nil || n.peers.ViaRemovedRoute(&d.request) {
+	if dst == nil || n.describe(d, dst) != nil || d.request.Via != nil && n.peers.ViaRemovedRoute(&d.request) {
 		return nil
 	}
 	needsIntro := d.Portal != wire.PingPortal
@@ -168,12 +173,12 @@ func (n *Node) describe(d *draft, dst *peers.Remote) error {
 	request.Dst, request.Exact, request.NUMANode = dst.Cell, d.OnlyTarget, int(d.Near)
 	// A node that kernels cannot discover shows them one NID, in pings too.
 	request.IgnorePreferred = d.Portal == wire.PingPortal && n.config.discoverable()
-	if d.Source.IsValid() && !d.Source.IsAny() {
+	if d.Source != (wire.NID{}) && d.Source.IsValid() && !d.Source.IsAny() { // the first test is the quickest
 		if request.Source = n.selector.Local(d.Source); request.Source == nil {
 			return fmt.Errorf("local NID %s: %w", d.Source, ErrNotFound)
 		}
 	}
-	if d.Via.IsValid() && d.Via != d.target.NID {
+	if d.Via != (wire.NID{}) && d.Via.IsValid() && d.Via != d.target.NID {
 		request.Via = n.selector.Lookup(wire.ProcessID{NID: d.Via, PID: wire.LustrePID})
 		if request.OnlyVia = d.onlyVia; d.onlyVia && request.Via == nil {
 			return fmt.Errorf("gateway %s: %w", d.Via, ErrNotFound)
@@ -246,11 +251,18 @@ func (s *section) startOp(op *Op, d *draft, hasRoom bool) (err error) {
 // newRequest makes the operation and the message of a draft.
 func (s *section) newRequest(home *shard, d *draft) *message {
 	n := s.node
-	m := s.newMessage(home, roleRequest, d.target)
-	m.op = home.ops.Start(&home.Serial, m, d.data, cmp.Or(d.Timeout, n.config.TransactionTimeout))
-	m.Request, m.purpose, m.request = true, d.purpose, d.request
-	if d.selected {
+	m, timeout := s.newMessage(home, roleRequest), d.Timeout
+	if timeout == 0 {
+		timeout = n.config.TransactionTimeout
+	}
+	m.op = home.ops.Start(&home.Serial, m, timeout)
+	m.op.Data = d.data
+	m.target = d.target
+	m.request = d.request
+	if m.Request, m.purpose = true, d.purpose; d.selected {
 		m.setPath(&d.path)
+	} else {
+		m.path = selector.Path{}
 	}
 	m.retry.Repeatable, m.retry.Once = d.Repeatable, d.NoResend
 	m.wantAnswer, m.exactGet = d.Ack || d.kind == wire.Get, d.Exact && d.kind == wire.Get
@@ -267,9 +279,10 @@ func (s *section) newRequest(home *shard, d *draft) *message {
 		h.Handle = n.handleOf(m)
 	}
 	if d.kind == wire.Put {
-		h.HdrData, h.PayloadLength, m.Tx.Payload = d.HdrData, uint32(d.data.Len()), d.data
+		m.Tx.Payload = d.data
+		h.HdrData, h.PayloadLength, h.Length = d.HdrData, uint32(d.data.Len()), 0
 	} else {
-		h.Length = uint32(d.data.Len())
+		h.HdrData, h.PayloadLength, h.Length = 0, 0, uint32(d.data.Len())
 	}
 	return m
 }

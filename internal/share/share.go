@@ -128,6 +128,26 @@ type Stock struct{ units int64 }
 // Units returns the number of units in the stock.
 func (s *Stock) Units() int64 { return s.units }
 
+// TakeStocked is Take for a claim with no account. It is small enough to be inlined, and
+// serves only from the stock.
+func (p *Pool) TakeStocked(stock *Stock, units int64) bool {
+	if stock.units < units || p.waiting.Load() > 0 {
+		return false
+	}
+	stock.units -= units
+	return true
+}
+
+// GiveStocked is Give for such a claim. It returns false, and does nothing, unless the
+// stock can simply keep the units.
+func (p *Pool) GiveStocked(stock *Stock, units int64) bool {
+	if stock.units > 2*p.batch || p.out.Load() > p.stockBelow || !p.stocked.Load() {
+		return false
+	}
+	stock.units += units
+	return true
+}
+
 // Take grants a claim, unless the pool or a share is used up or other claims wait for
 // the same. The stock may be nil.
 func (p *Pool) Take(stock *Stock, c Claim, now time.Duration) bool {

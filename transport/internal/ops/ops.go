@@ -78,11 +78,11 @@ type Table struct {
 // Len returns the number of operations.
 func (t *Table) Len() int { return t.slots.Len() }
 
-// Start adds an operation. Its time runs from the next tick, so that starting it
+// Start adds an operation, whose Data the caller sets. Its time runs from the next tick, so that starting it
 // reads no clock.
-func (t *Table) Start(serial *slots.Serial, owner any, data lnd.Buffer, timeout time.Duration) *Op {
+func (t *Table) Start(serial *slots.Serial, owner any, timeout time.Duration) *Op {
 	o, id := t.slots.New(serial)
-	o.ID, o.Owner, o.Data, o.timeout = id, owner, data, timeout
+	o.ID, o.Owner, o.timeout, o.StartedAt, o.state = id, owner, timeout, 0, Open
 	t.deadlines.Soon(&o.timer, o)
 	return o
 }
@@ -90,11 +90,14 @@ func (t *Table) Start(serial *slots.Serial, owner any, data lnd.Buffer, timeout 
 // Find returns the operation that a handle names, or nil. The id may come from a peer.
 func (t *Table) Find(id uint64) *Op { return t.slots.Find(id) }
 
-// End removes an operation. Its handle then names nothing.
+// End removes an operation. Its handle then names nothing. A timer that is set for the next
+// tick stays so, since the next operation in this memory would only set it again.
 func (t *Table) End(o *Op) {
-	t.deadlines.Stop(&o.timer)
+	if !t.deadlines.IsSoon(&o.timer) {
+		t.deadlines.Stop(&o.timer)
+	}
 	t.slots.Free(o.ID)
-	*o = Op{}
+	o.ID, o.Data = 0, lnd.Buffer{}
 }
 
 // Review has the next tick visit the operation.
@@ -105,6 +108,9 @@ func (t *Table) Review(o *Op) { t.deadlines.Soon(&o.timer, o) }
 // see the operation again, or wheel.Never. Both may end any operation.
 func (t *Table) Tick(now time.Duration, expired func(*Op), review func(*Op) time.Duration) {
 	t.deadlines.Expire(now, func(o *Op) *wheel.Timer[Op] { return &o.timer }, func(o *Op) {
+		if o.ID == 0 {
+			return
+		}
 		if o.StartedAt == 0 {
 			o.StartedAt = now
 		}

@@ -25,10 +25,10 @@ var one = share.Claim{Units: 1}
 
 // Take makes room for an operation, unless there is none or a caller waits for it.
 func (r *Room) Take(stock *Stock, length int) bool {
-	if !r.pools[0].Take(&stock[0], one, 0) {
+	if !r.pools[0].TakeStocked(&stock[0], 1) && !r.pools[0].Take(&stock[0], one, 0) {
 		return false
 	}
-	if !r.pools[1].Take(&stock[1], r.bytes(length), 0) {
+	if bytes := r.bytes(length); !r.pools[1].TakeStocked(&stock[1], bytes.Units) && !r.pools[1].Take(&stock[1], bytes, 0) {
 		wake(r.pools[0].Give(&stock[0], one, 0, false))
 		return false
 	}
@@ -43,8 +43,12 @@ func (r *Room) Cancel(length int) {
 
 // Give returns the room of an operation.
 func (r *Room) Give(stock *Stock, length int) {
-	wake(r.pools[0].Give(&stock[0], one, 0, true))
-	wake(r.pools[1].Give(&stock[1], r.bytes(length), 0, true))
+	if !r.pools[0].GiveStocked(&stock[0], 1) {
+		wake(r.pools[0].Give(&stock[0], one, 0, true))
+	}
+	if bytes := r.bytes(length); !r.pools[1].GiveStocked(&stock[1], bytes.Units) {
+		wake(r.pools[1].Give(&stock[1], bytes, 0, true))
+	}
 }
 
 // Wait is Take for a caller that can block. It returns false if done is closed first.

@@ -55,16 +55,27 @@ func (a *Attempt) State() State { return a.state }
 // become is the one place where the state changes. It keeps the lists and counts in step.
 func (a *Attempt) become(next State, into *list.List[Attempt]) {
 	if a.list != nil {
-		a.list.Remove(&a.link)
-		a.count(-1)
+		if a.list.Remove(&a.link); a.state != Sending {
+			a.count(-1)
+		}
 	}
 	if a.state, a.list = next, into; into != nil {
-		into.PushBack(&a.link, a)
-		a.count(1)
+		if into.PushBack(&a.link, a); next != Sending {
+			a.count(1)
+		}
 	}
 }
 
 func (a *Attempt) count(change int) {
+	if a.state == Unanswered {
+		a.Path.shard.Unanswered += change
+	} else {
+		a.countWaiting(change)
+	}
+}
+
+//go:noinline
+func (a *Attempt) countWaiting(change int) {
 	switch a.state {
 	case AwaitingPeerCredit:
 		a.Path.Hop.waiting += int32(change)
@@ -73,8 +84,6 @@ func (a *Attempt) count(change int) {
 		if waiting := r.waiting.Add(int64(change)); waiting > r.mostWaiting.Load() {
 			r.mostWaiting.Store(waiting)
 		}
-	case Unanswered:
-		a.Path.shard.Unanswered += change
 	}
 }
 
@@ -95,8 +104,7 @@ func (p *Path) Start(a *Attempt, now time.Duration) {
 		p.send(a)
 		return
 	}
-	h.SetCredits(p.Rail.PeerCredits)
-	if h.taken < h.credits {
+	if h.SetCredits(p.Rail.PeerCredits); h.taken < h.credits {
 		h.taken++
 		p.takeRailCredit(a, now)
 	} else {
@@ -113,7 +121,7 @@ func (p *Path) claim() share.Claim { return share.Claim{From: p.account, Units: 
 func (p *Path) takeRailCredit(a *Attempt, now time.Duration) {
 	a.peerCredit = true
 	p.use.addLoad(1)
-	if p.In(AwaitingRailCredit).Len() == 0 && p.Rail.credits.Take(&p.use.stock, p.claim(), now) {
+	if pool := &p.Rail.credits; p.In(AwaitingRailCredit).Len() == 0 && (pool.TakeLeased(&p.lease) || pool.Take(&p.use.stock, p.claim(), now)) {
 		a.railCredit = true
 		p.send(a)
 		return
@@ -176,9 +184,23 @@ func (a *Attempt) ReturnCredits(now time.Duration, succeeded, awaitsAnswer bool)
 	if a.countedUnanswered = awaitsAnswer; awaitsAnswer {
 		p.Hop.unanswered++
 	}
-	a.returnRailCredit(now, succeeded)
+	if a.railCredit && succeeded && p.Rail.credits.Keep(&p.lease) {
+		a.railCredit = false
+		p.use.addLoad(-1)
+		p.Review()
+	} else {
+		a.returnRailCredit(now, succeeded)
+	}
 	a.returnPeerCredit(now)
 	p.Hop.publishLoad()
+}
+
+// Complete is Sent, ReturnCredits and End for an attempt that has succeeded and awaits no answer.
+func (a *Attempt) Complete(now time.Duration) {
+	a.become(Unplaced, nil)
+	a.Path.Hop.attempts--
+	a.Path.Review() // which drops the path from the wheel if it is then idle
+	a.ReturnCredits(now, true, false)
 }
 
 func (a *Attempt) returnRailCredit(now time.Duration, progress bool) {
@@ -191,15 +213,16 @@ func (a *Attempt) returnRailCredit(now time.Duration, progress bool) {
 
 // returnPeerCredit gives the credit to the attempt that has waited longest, on any rail.
 func (a *Attempt) returnPeerCredit(now time.Duration) {
-	if !a.peerCredit {
-		return
+	if h := a.Path.Hop; a.peerCredit {
+		if a.peerCredit = false; h.waiting == 0 {
+			h.taken--
+		} else {
+			h.passOnCredit(now)
+		}
 	}
-	a.peerCredit = false
-	h := a.Path.Hop
-	if h.waiting == 0 {
-		h.taken--
-		return
-	}
+}
+
+func (h *Hop) passOnCredit(now time.Duration) {
 	var next *Attempt
 	for _, p := range h.paths {
 		if first := p.In(AwaitingPeerCredit).Front().Owner(); first != nil && (next == nil || int32(first.order-next.order) < 0) {
@@ -215,13 +238,16 @@ func (a *Attempt) End(now time.Duration) {
 	if was == Sending {
 		panic("paths: the backend still holds the attempt")
 	}
-	if a.become(Unplaced, nil); was <= Parked {
+	if was == Unplaced {
+		return
+	}
+	if a.become(Unplaced, nil); was == Parked {
 		return
 	}
 	p := a.Path
 	p.Hop.attempts--
-	if busy := &p.shard.busy; !busy.IsSoon(&p.timer) && p.Len() == 0 {
-		busy.Stop(&p.timer)
+	if !p.soon && p.Len() == 0 {
+		p.shard.busy.Stop(&p.timer)
 	}
 	if !a.Credited {
 		return
@@ -233,7 +259,9 @@ func (a *Attempt) End(now time.Duration) {
 		a.countedUnanswered = false
 		p.Hop.unanswered--
 	}
-	a.returnPeerCredit(now)
+	if a.peerCredit {
+		a.returnPeerCredit(now)
+	}
 	p.Hop.publishLoad()
 }
 
@@ -256,7 +284,7 @@ func (p *Path) ForfeitCredits(now time.Duration) (taken int) {
 // publishLoad tells the selector of the credits in use, not those left: backends differ
 // so much in their totals that TCP would otherwise always beat RDMA.
 func (h *Hop) publishLoad() {
-	if load := h.taken + h.waiting + h.unanswered; load != h.published {
+	if load := h.taken + h.waiting + h.unanswered; load != h.published && h.ranked.Load() {
 		h.published = load
 		h.Cell.SetCredits(-int(load))
 	}
@@ -264,9 +292,14 @@ func (h *Hop) publishLoad() {
 
 // addLoad publishes a rail's load in steps, since every shard writes the same word.
 func (u *railUse) addLoad(change int) {
-	u.load += change
+	if u.load += change; u.published != 0 || u.load >= u.rail.step {
+		u.publish()
+	}
+}
+
+func (u *railUse) publish() {
 	r, unpublished := u.rail, u.load-u.published
-	if unpublished == 0 || max(unpublished, -unpublished) < r.step && u.load > 0 || !r.ranked.Load() {
+	if max(unpublished, -unpublished) < r.step && u.load > 0 || !r.ranked.Load() {
 		return
 	}
 	u.published = u.load

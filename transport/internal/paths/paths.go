@@ -130,16 +130,16 @@ func (s *Shard) Busy() []*Path { return s.busy.All() }
 // Idle reports whether the shard has no use for a tick.
 func (s *Shard) Idle() bool { return s.busy.Len() == 0 }
 
-// Tick returns the stocks of credits, and calls review for each busy path that is due
-// or has had a new attempt. That returns when it wants to see the path again.
+// Tick returns the stocks of credits, and calls review for each path that is due
+// or has been used since the last tick. That returns when it wants to see the path again.
 func (s *Shard) Tick(now time.Duration, review func(*Path) time.Duration) {
 	s.busy.Expire(now, func(p *Path) *wheel.Timer[Path] { return &p.timer }, func(p *Path) {
-		if p.Len() == 0 {
-			return
+		p.soon = false
+		if s.wake(p.Rail.credits.EndLease(&p.lease, p.account, now)); p.Len() > 0 {
+			s.busy.At(&p.timer, p, now+wheel.Tick) // so that Busy lists it during the review
 		}
-		s.busy.At(&p.timer, p, now+wheel.Tick) // so that Busy lists it during the review
 		next := review(p)
-		if p.Len() > 0 && !s.busy.IsSoon(&p.timer) {
+		if p.Len() > 0 && !p.soon {
 			s.busy.At(&p.timer, p, next)
 		}
 	})
@@ -191,6 +191,7 @@ type Hop struct {
 	unanswered                      int32 // attempts that have returned their credit and await an answer
 	published                       int32
 	attempts                        int32
+	ranked                          atomic.Bool // selection compares the hop with others
 	paths                           []*Path
 }
 
@@ -200,6 +201,10 @@ func (h *Hop) SetCredits(total int) {
 		h.credits, h.fewest = int32(total), int32(total)
 	}
 }
+
+// Rank has the hop publish its load to the selector. That of a peer's only NI sways
+// nothing, unless the peer is a gateway. It needs no lock.
+func (h *Hop) Rank() { h.ranked.Store(true) }
 
 // Credits returns the hop's credits, those that are free (negative while attempts
 // wait), and the fewest that were.
@@ -217,11 +222,14 @@ func (h *Hop) Paths() []*Path { return h.paths }
 type Path struct {
 	Rail *Rail
 	Hop  *Hop
-	// NudgedAt and Aborting are for the caller's reviews.
-	NudgedAt time.Duration
-	Aborting bool
+	// These are for the caller's reviews.
+	NudgedAt  time.Duration
+	Aborting  bool
+	Responses share.Lease
 
-	waitsForRail bool // waiter is in the rail's queue, or has been woken and not yet served
+	lease        share.Lease // of the rail's credits
+	soon         bool        // the next tick visits it
+	waitsForRail bool        // waiter is in the rail's queue, or has been woken and not yet served
 	shard        *Shard
 	use          *railUse
 	account      *share.Account
@@ -237,6 +245,10 @@ func (h *Hop) From(r *Rail) *Path {
 			return p
 		}
 	}
+	return h.addPath(r)
+}
+
+func (h *Hop) addPath(r *Rail) *Path {
 	s := h.Address.Shard
 	p := &Path{Rail: r, Hop: h, shard: s, use: s.useOf(r), account: h.Address.accountWith(r)}
 	h.paths = append(slices.DeleteFunc(slices.Clone(h.paths), func(p *Path) bool { return p.Rail.closed() && p.Len() == 0 }), p)
@@ -256,4 +268,14 @@ func (p *Path) Len() int {
 }
 
 // Review has the next tick visit the path.
-func (p *Path) Review() { p.shard.busy.Soon(&p.timer, p) }
+func (p *Path) Review() {
+	if !p.soon {
+		p.schedule()
+	}
+}
+
+//go:noinline
+func (p *Path) schedule() {
+	p.soon = true
+	p.shard.busy.Soon(&p.timer, p)
+}

@@ -74,7 +74,9 @@ func (t *Table) setPeer(spec selector.PeerSpec, known *peerState, sponsor *Addre
 	}
 	known.primary = peer.NIs()[0]
 	for _, ni := range slices.Concat(peer.NIs(), dropped) { // the messages of a dropped NI then find the others
-		RemoteOf(ni).known.Store(known)
+		if RemoteOf(ni).known.Store(known); len(peer.NIs()) > 1 {
+			RemoteOf(ni).Rank()
+		}
 	}
 	for _, ni := range dropped {
 		t.forget(RemoteOf(ni))

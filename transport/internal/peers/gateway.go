@@ -227,6 +227,7 @@ func (t *Table) tendRoutes(now time.Duration) {
 
 func (t *Table) check(r *routing, g *gateway) {
 	p, linkLosses := t.at(g.nid), t.linkLosses // the selector keeps a gateway's record
+	p.Rank()
 	p.unchecked.Store(g.nids == nil)
 	r.checking++
 	t.Discover(p, nil, t.config.RouterPingTimeout, func(answer Answer, err error) {

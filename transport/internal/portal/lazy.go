@@ -72,6 +72,7 @@ func (t *Table) wait(p *portal, m *Message, now time.Duration) Outcome {
 
 func (t *Table) stopWaiting(m *Message) {
 	m.become(Outside, nil)
+	m.copied = false
 	t.refund(m)
 }
 
@@ -89,9 +90,14 @@ func (t *Table) offer(p *portal, b *Buffer, now time.Duration) (resolved []Resol
 			break
 		}
 		if m.state == Held && b.fits(m) {
-			t.stopWaiting(m)
 			p.served, p.servedAt = m.number, now
-			resolved = append(resolved, Resolved{m, t.take(b, m)})
+			outcome := t.take(b, m)
+			if outcome == TooLong {
+				t.stopWaiting(m)
+			} else {
+				t.refund(m)
+			}
+			resolved = append(resolved, Resolved{m, outcome})
 		}
 	}
 	return resolved
@@ -132,6 +138,7 @@ func (t *Table) EndCopy(m *Message, copied bool, now time.Duration) Outcome {
 	}
 	if outcome < Deferred {
 		m.become(Outside, nil)
+		m.copied = false
 	} else {
 		p.served, p.servedAt = m.number, now
 	}

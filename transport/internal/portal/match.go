@@ -16,7 +16,8 @@ type bucket struct {
 	buffers slots.Table[Buffer]
 	loose   list.List[Buffer]
 	exact   map[key]list.List[Buffer]
-	_       [40]byte // fills two cache lines, so that buckets share none
+	_       [32]byte // fills two cache lines, so that buckets share none
+	recent  *Buffer  // the first of the list in exact that was last searched, or nil
 }
 
 type key struct {
@@ -48,6 +49,7 @@ func (k *bucket) listOf(b *Buffer) list.List[Buffer] {
 }
 
 func (k *bucket) store(b *Buffer, buffers list.List[Buffer]) {
+	k.recent = nil
 	switch name := (key{b.MatchBits, uint64(b.Portal)}); {
 	case b.IgnoreBits != 0:
 		k.loose = buffers
@@ -62,8 +64,8 @@ func (k *bucket) store(b *Buffer, buffers list.List[Buffer]) {
 }
 
 // matchIn gives m to the first of the buffers that fits it. It needs their lock.
-func (t *Table) matchIn(buffers list.List[Buffer], m *Message) Outcome {
-	for link := buffers.Front(); link != nil; link = link.Next() {
+func (t *Table) matchIn(first *list.Link[Buffer], m *Message) Outcome {
+	for link := first; link != nil; link = link.Next() {
 		if b := link.Owner(); b.fits(m) {
 			return t.take(b, m)
 		}
@@ -77,7 +79,14 @@ func (t *Table) matchExact(m *Message) Outcome {
 		return NoMatch
 	}
 	k.mu.Lock()
-	outcome := t.matchIn(k.exact[key{m.Header.MatchBits, uint64(m.Header.Portal)}], m)
+	h, outcome := m.Header, NoMatch
+	if k.recent == nil || k.recent.MatchBits != h.MatchBits || k.recent.Portal != h.Portal {
+		buffers := k.exact[key{h.MatchBits, uint64(h.Portal)}]
+		k.recent = buffers.Front().Owner()
+	}
+	if k.recent != nil {
+		outcome = t.matchIn(&k.recent.link, m)
+	}
 	k.mu.Unlock()
 	return outcome
 }

@@ -24,8 +24,8 @@ const (
 	Delivering         // the caller runs the handler
 )
 
-// Message is an incoming PUT or GET, or an unlink event. The caller sets the first
-// fields, and may read the next once the message is bound to a buffer.
+// Message is an incoming PUT or GET, or an unlink event. It can be used again once it is
+// Outside. The caller sets the first fields, and may read the next once the message is bound to a buffer.
 type Message struct {
 	ID      uint64
 	Owner   any
@@ -54,10 +54,12 @@ type Message struct {
 // become is the one place where the state changes. It needs the lock of the list that
 // the message leaves, and of the one that it joins.
 func (m *Message) become(next State, into *list.List[Message]) {
-	m.state = next
-	if m.list == into {
-		return
+	if m.state = next; m.list != into {
+		m.move(into)
 	}
+}
+
+func (m *Message) move(into *list.List[Message]) {
 	if m.list != nil {
 		m.list.Remove(&m.link)
 	}
@@ -117,9 +119,11 @@ func (t *Table) Finish(m *Message) State {
 	if m.copied && b.Handler != nil {
 		b.backlog.copies.Remove(m.Account, &m.turn)
 	}
+	m.copied = false
 	switch {
 	case b.Handler == nil:
 		m.become(Outside, nil)
+		m.unlinks = false
 		b.freeIfDone()
 	case !b.delivering:
 		b.deliver(m)
@@ -149,7 +153,7 @@ func (t *Table) Delivered(m *Message) (next *Message, resumed [2]*Message) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	m.become(Outside, nil)
-	b.delivering = false
+	m.unlinks, b.delivering = false, false
 	if q := b.backlog; q != nil {
 		for i := range resumed {
 			first := q.paused.First(m.Account)

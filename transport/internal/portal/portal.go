@@ -216,7 +216,7 @@ func (t *Table) Match(m *Message, now time.Duration) Outcome {
 
 // matchAny needs the portal's lock.
 func (t *Table) matchAny(p *portal, m *Message) Outcome {
-	if outcome := t.matchIn(p.bucket.loose, m); outcome != NoMatch {
+	if outcome := t.matchIn(p.bucket.loose.Front(), m); outcome != NoMatch {
 		return outcome
 	}
 	return t.matchExact(m)
