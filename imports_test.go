@@ -147,6 +147,17 @@ func TestRestrictedImports(t *testing.T) {
 	}
 }
 
+func TestOnlyAProgramThatAsksForAFXDPLinksBPF(t *testing.T) {
+	g := readGraph(t)
+	for pkg := range g {
+		const driver = "rdma/internal/roce/afxdp"
+		if !within(pkg, "cmd/lnet", "rdma/xdp") && slices.Contains(g.reach(pkg), driver) ||
+			pkg != driver && slices.Contains(g[pkg], "github.com/cilium/ebpf") {
+			t.Errorf("%s links the BPF library", pkg)
+		}
+	}
+}
+
 // A program on transport and tcp carries no command line, YAML, metrics or
 // capture library.
 func TestSmallProgramsStaySmall(t *testing.T) {

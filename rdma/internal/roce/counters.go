@@ -27,6 +27,10 @@ func (d *device) Counters() map[string]uint64 {
 	if !a.closed {
 		dropped = a.link.Dropped()
 	}
+	var zeroCopy uint64
+	if c.link.ZeroCopy.Load() {
+		zeroCopy = 1
+	}
 	return map[string]uint64{
 		"path_mtu":           uint64(c.pathMTU.Load()),
 		"peer_traffic_class": uint64(c.peerClass.Load()),
@@ -38,6 +42,10 @@ func (d *device) Counters() map[string]uint64 {
 		"send_errors_total":      c.link.SendErrors.Load(),
 		"send_stalls_total":      c.rc.SendStall.Load(),
 		"segmentation_off_total": c.rc.SegmentationOff.Load(),
+
+		"xdp_packets_sent_total":     c.link.BypassSent.Load(),
+		"xdp_packets_received_total": c.link.BypassReceived.Load(),
+		"xdp_zero_copy":              zeroCopy,
 
 		"retransmits_total":     c.rc.Resent.Load(),
 		"ack_timeouts_total":    c.rc.Timeouts.Load(),

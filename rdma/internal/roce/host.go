@@ -27,7 +27,20 @@ func Interface(addr netip.Addr) (hostnet.Interface, error) {
 	if !ok || !addr.Is4() {
 		return nic, &verbs.HostError{Kind: verbs.ErrNoDevice, Detail: fmt.Sprintf("no interface of this host has the IPv4 address %s", addr)}
 	}
-	return nic, checkInterface(hostnet.Sysfs, nic.Name, addr)
+	return nic, CheckInterface(nic.Name, addr)
+}
+
+// CheckInterface is Interface for a caller that knows the interface.
+func CheckInterface(name string, addr netip.Addr) error {
+	return checkInterface(hostnet.Sysfs, name, addr)
+}
+
+// HostHasDevices reports whether the kernel has any RDMA device.
+func HostHasDevices() bool { return len(rdmaDevices(hostnet.Sysfs)) > 0 }
+
+func rdmaDevices(sysfs string) (dirs []string) {
+	dirs, _ = filepath.Glob(filepath.Join(sysfs, "class/infiniband/*"))
+	return dirs
 }
 
 // checkInterface refuses an address that the kernel's RDMA could be using. Its
@@ -56,8 +69,7 @@ func checkInterface(sysfs, name string, addr netip.Addr) error {
 // rdmaDeviceOf returns the RDMA device that has addr in a GID table, or would have
 // it once its interface is up, or else "".
 func rdmaDeviceOf(sysfs, name string, addr netip.Addr) string {
-	devices, _ := filepath.Glob(filepath.Join(sysfs, "class/infiniband/*"))
-	for _, dir := range devices {
+	for _, dir := range rdmaDevices(sysfs) {
 		device := filepath.Base(dir)
 		siblings, _ := filepath.Glob(filepath.Join(dir, "device/net", name))
 		index := hostnet.Attribute(sysfs, "class/net", name, "ifindex")

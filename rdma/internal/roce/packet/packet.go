@@ -21,15 +21,22 @@ type Config struct {
 	Returned func(to netip.Addr, packet []byte, cause syscall.Errno)
 }
 
-// Counters count what a Link has sent.
+// Counters count what a Link has carried.
 type Counters struct {
 	Sent       atomic.Uint64 // packets
 	SendErrors atomic.Uint64 // sends that the host refused, whose packets are lost
+
+	// These are of packets that did not pass through the kernel's network stack.
+	BypassSent, BypassReceived atomic.Uint64
+	ZeroCopy                   atomic.Bool // the card reads and writes our memory itself
 }
 
 // An Opener takes UDP port 4791 of an address. It fails with a *verbs.HostError
 // if the user can mend the cause.
 type Opener func(Config) (Link, error)
+
+// XDP opens a Link on AF_XDP. It is nil unless the program imports package rdma/xdp.
+var XDP Opener
 
 // A Link carries the packets of one local address. It is safe for concurrent use,
 // except that Receive and Wait each have one caller at a time.

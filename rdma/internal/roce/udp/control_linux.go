@@ -82,7 +82,16 @@ func (l *Link) SendControl(to netip.Addr, h *rocewire.Header, payload []byte) {
 			return
 		}
 	}
-	l.config.Counters.SendErrors.Add(1)
+	// Packets that wait for the ARP replies of dead hosts can fill the socket, and
+	// must not make a live host look dead. This one gets a socket of its own.
+	p, err := l.NewPath(to, 0)
+	if err != nil {
+		l.config.Counters.SendErrors.Add(1)
+		return
+	}
+	p.Add(h, payload, true)
+	p.Flush()
+	_ = p.Close()
 }
 
 func (c *control) close() error {

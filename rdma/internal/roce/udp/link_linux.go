@@ -133,6 +133,9 @@ func mayBindLowPort(addr netip.Addr) bool {
 // Receive implements packet.Link.
 func (l *Link) Receive() ([]packet.Datagram, bool) { return l.receiver.receive() }
 
+// Socket returns the descriptor that holds the port, for an ioctl.
+func (l *Link) Socket() int { return l.fd }
+
 // Privileged implements packet.Link.
 func (l *Link) Privileged() bool { return l.privileged }
 
