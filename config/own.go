@@ -12,6 +12,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/internal/units"
+	"github.com/lnetgo/lnetgo/rdma"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -49,6 +50,7 @@ var ownKeys = slices.Concat(
 		ownValue("router-check-interval", parseTime, func(n *nodeConfig) *time.Duration { return &n.RouterCheckInterval }),
 		ownValue("router-ping-timeout", parseTime, func(n *nodeConfig) *time.Duration { return &n.RouterPingTimeout }),
 		ownValue("hello-version", countUpTo(4), func(n *nodeConfig) *int { return &n.TCP.Version }),
+		ownValue("verbs", rdma.ParseVerbs, func(n *nodeConfig) *rdma.Verbs { return &n.RDMA.Verbs }),
 		ownValue("o2ib-keepalive", parseTime, func(n *nodeConfig) *time.Duration { return &n.RDMA.Keepalive }),
 		{"o2ib-queue-depth", func(n *nodeConfig) string { return strconv.Itoa(n.RDMA.QueueDepth) }, setQueueDepth},
 		{"o2ib-peer-credits", o2ibPeerCredits, setO2IBPeerCredits},

@@ -34,6 +34,7 @@ type adapter struct {
 	devicePort
 	account        *pinned.Account
 	sources, sinks *pinned.Pool
+	budget         verbs.Budget // nil but for RoCE in software
 	stopWatching   func()
 
 	ctx    context.Context // ends when the interface closes or leaves the adapter
@@ -49,6 +50,9 @@ func (n *ni) openAdapter(ctx context.Context, at devicePort) error {
 	defer n.memoryMu.Unlock()
 	a := &adapter{devicePort: at, account: pinned.NewAccount(n.stack, at.device, n.maxRegisteredBytes)}
 	a.ctx, a.cancel = context.WithCancel(n.ctx)
+	if software, ok := at.device.(verbs.SoftwareDevice); ok {
+		a.budget = software.Budget()
+	}
 	err := n.watchPort(a)
 	if err == nil {
 		err = n.withMemory(ctx, a.openPools)

@@ -5,17 +5,18 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/rdma/internal/host"
 	"github.com/lnetgo/lnetgo/rdma/internal/selfcheck"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
 // A CheckResult is the outcome of [Check] on one port, with what a bug report needs.
 type CheckResult struct {
+	Verbs  Verbs // never Auto
 	Device Device
 	Port   int
 	Addr   netip.Addr // the address that was used
@@ -51,20 +52,30 @@ func (r CheckResult) Err() error {
 // A port that fails is reported in its result. The error says why there was
 // nothing to check. A step that hangs fails when ctx ends.
 func Check(ctx context.Context, device string) ([]CheckResult, error) {
-	devices, err := Devices()
+	return Kernel.Check(ctx, device)
+}
+
+// Check is the function [Check] for these verbs. With UDP and XDP the devices are
+// those of [SoftwareDevices], and their packets stay within the host's kernel. Auto
+// is UDP if device names one of those, and otherwise Kernel, so that a host which
+// has lost its adapter does not pass.
+func (v Verbs) Check(ctx context.Context, device string) ([]CheckResult, error) {
+	if v == Auto {
+		software, _ := SoftwareDevices()
+		if v = Kernel; slices.ContainsFunc(software, func(d Device) bool { return d.Name == device }) {
+			v = UDP
+		}
+	}
+	results, err := v.portsToCheck(device)
 	if err != nil {
 		return nil, err
 	}
-	results, err := portsToCheck(devices, device)
-	if err != nil {
-		return nil, err
-	}
-	stack, err := host.Open()
+	stack, err := v.open(0)
 	if err != nil {
 		return nil, err
 	}
 	for i := range results {
-		results[i].Kernel = kernelRelease()
+		results[i].Verbs, results[i].Kernel = v, kernelRelease()
 		if err := results[i].checkAddress(stack); err != nil {
 			results[i].Steps = []CheckStep{{Name: "find the device by its address", Err: hostError(lnd.StageOpen, err)}}
 			continue
@@ -88,6 +99,17 @@ func (r CheckResult) checkAddress(stack verbs.Stack) error {
 			Cure: "give this port an address of its own, or make it the bond's active one"}
 	}
 	return nil
+}
+
+func (v Verbs) portsToCheck(name string) ([]CheckResult, error) {
+	if v.InSoftware() {
+		return v.softwarePortsToCheck(name)
+	}
+	devices, err := Devices()
+	if err != nil {
+		return nil, err
+	}
+	return portsToCheck(devices, name)
 }
 
 func portsToCheck(devices []Device, name string) (ports []CheckResult, err error) {

@@ -72,6 +72,8 @@ type conn struct {
 	windows   []verbs.Window // closed ones
 	sources   poolClient
 	sinks     poolClient
+
+	awaitsBudget bool // it has a place in the line for the adapter's budget
 }
 
 // newConn admits a connection on the present adapter. It was accepted from that

@@ -1,9 +1,11 @@
 package rdma
 
 import (
+	"maps"
 	"sync/atomic"
 
 	"github.com/lnetgo/lnetgo/internal/backend"
+	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
 // counters adds o2iblnd's own counters to those of every backend.
@@ -35,6 +37,9 @@ func (n *ni) Counters() map[string]uint64 {
 		"credit_requests_total":     c.creditRequests.Load(),
 		"bounced_bytes_total":       c.bouncedBytes.Load(),
 		"bounce_waits_total":        c.bounceWaits.Load(),
+	}
+	if software, ok := n.adapter.Load().device.(verbs.SoftwareDevice); ok {
+		maps.Copy(values, software.Counters())
 	}
 	c.AddTo(values)
 	n.endpoint.admission.Counters.AddTo(values)

@@ -24,6 +24,10 @@ func noListener(e *verbs.ConnError) bool {
 // rejected reads a reject, and amends the request if asking again could help.
 func (d *dial) rejected(e *verbs.ConnError) (f *failure, why o2ibwire.Reason, again bool) {
 	n, asked := d.ni, &d.request.Params
+	if e.Reason == verbs.ReasonBadMTU {
+		return failed(lnd.Rejected, lnd.StageConnect, fmt.Errorf("%s refused the connection: %w", d.peer.nid, ErrMTU),
+			fmt.Sprintf("give %s and the peer's interface the same MTU", d.ni.info.Device)), 0, false
+	}
 	if e.Reason != verbs.ReasonConsumer {
 		return failed(lnd.Rejected, lnd.StageConnect, fmt.Errorf("%s: %w", d.peer.nid, e), ""), 0, e.Reason == verbs.ReasonStale
 	}
@@ -123,6 +127,9 @@ func (d *dial) classify(err error) *failure {
 		return failed(lnd.Unreachable, stage, named, fmt.Sprintf("check that %s has a route to it", n.info.Device))
 	case e.Kind == verbs.ErrAddr:
 		return failed(lnd.AddressError, stage, named, fmt.Sprintf("check the address, and that the host answers on %s", n.info.Device))
+	case e.Kind == verbs.ErrUnreachable && errors.Is(err, syscall.ECONNREFUSED):
+		return failed(lnd.ConnectError, stage, fmt.Errorf("%s: %w: UDP port 4791 is closed", nid, ErrNoRoCE),
+			"check that it has a RoCE v2 device or an `lnet serve` on that address, and that no firewall rejects the port")
 	case e.Kind == verbs.ErrUnreachable:
 		return failed(lnd.Unreachable, stage, named, silentCure)
 	case noListener(e):

@@ -1,6 +1,7 @@
 // Package rdma is o2iblnd, LNet's backend for InfiniBand and RoCE: the networks
 // named o2ib. It speaks the kernel's protocol over its own verbs, with no cgo and
-// no libibverbs, on Mellanox adapters (mlx5) and on Soft-RoCE (rxe).
+// no libibverbs, on Mellanox adapters (mlx5), on Soft-RoCE (rxe) and, by RoCE v2 in
+// software, on any Ethernet interface; see [Verbs].
 //
 // Hand a [Driver] to a node; its zero value works.
 //

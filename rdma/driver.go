@@ -3,7 +3,6 @@ package rdma
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"math"
@@ -17,7 +16,6 @@ import (
 	"github.com/lnetgo/lnetgo/internal/linkwatch"
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/rdma/internal/host"
 	"github.com/lnetgo/lnetgo/rdma/internal/pinned"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 	"github.com/lnetgo/lnetgo/wire"
@@ -41,6 +39,8 @@ const (
 // Driver opens o2ib interfaces. The zero value has the kernel's defaults. It is
 // used by pointer, and must not change after its first Open.
 type Driver struct {
+	// Verbs says what carries the interfaces. The zero value is Auto.
+	Verbs Verbs
 	// Port is the rdma_cm service port, the same on both ends. Zero means
 	// DefaultPort.
 	Port int
@@ -57,7 +57,8 @@ type Driver struct {
 	// half of the processors, in place of waiting for interrupts.
 	BusyPoll bool
 	// TOS is the type of service, or traffic class, of the connections that we
-	// open, from 0 to 255. Zero leaves the system's default.
+	// open, from 0 to 255. Zero leaves the system's default. RoCE in software
+	// also gives it to the connections that it accepts.
 	TOS int
 	// Keepalive is how long a connection may send nothing before it sends a NOOP.
 	// Zero means 100 seconds, and a negative value never.
@@ -110,6 +111,7 @@ func (d *Driver) settings(c lnd.Config) (settings, error) {
 		name               string
 		value, least, most int64
 	}{
+		{"Verbs", int64(d.Verbs), 0, int64(XDP)},
 		{"Port", int64(d.Port), 1, math.MaxUint16},
 		{"QueueDepth", int64(d.QueueDepth), kernelDepth, maxDepth},
 		{"ConnsPerPeer", int64(d.ConnsPerPeer), 1, 64},
@@ -188,11 +190,7 @@ func (d *Driver) newStack(local netip.Addr) (verbs.Stack, error) {
 	if d.openStack != nil {
 		return d.openStack(local)
 	}
-	stack, err := host.Open()
-	if errors.Is(err, errors.ErrUnsupported) {
-		return nil, &lnd.Error{Stage: lnd.StageOpen, Err: err, Cure: "use a tcp NID"}
-	}
-	return stack, err
+	return d.Verbs.For(local).open(uint8(d.TOS))
 }
 
 func (d *Driver) add(n *ni) {

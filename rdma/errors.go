@@ -26,6 +26,10 @@ var (
 	ErrPortDown = errors.New("the RDMA port is down")
 	// ErrNoListener means that the peer's adapter answered, but no LNet is there.
 	ErrNoListener = errors.New("nothing listens")
+	// ErrNoRoCE means that the peer's host refused UDP port 4791. Only RoCE in software can tell.
+	ErrNoRoCE = errors.New("the host answers, but not to RoCE")
+	// ErrMTU means that the peer's link cannot carry our packets. A kernel never says so.
+	ErrMTU = errors.New("the MTU of the peer's link is less than ours")
 	// ErrProtocol means that the peer broke the rules of o2iblnd.
 	ErrProtocol = errors.New("o2iblnd protocol error")
 	// ErrShortReply means that a kernel answered a direct GET with less than the
@@ -67,6 +71,7 @@ var hostFaults = []struct {
 }{
 	{verbs.ErrNoDevice, lnd.ErrNoInterface, "`lnet devices` lists the o2ib NIDs of this host"},
 	{verbs.ErrUnsupportedDriver, lnd.ErrNoInterface, "use an mlx5 or rxe device, or a tcp NID"},
+	{verbs.ErrAddrInUse, lnd.ErrInUse, "use a second address"},
 	{verbs.ErrMemlock, lnd.ErrMemoryLock, verbs.MemlockCure},
 	{verbs.ErrPrivilege, lnd.ErrPrivilege, verbs.LowPortCure},
 	{lnd.ErrLimit, lnd.ErrLimit, "raise MaxRegisteredBytes (--limit registered-bytes)"},

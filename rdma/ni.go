@@ -89,7 +89,7 @@ func (n *ni) open(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	n.info.NUMANode = at.device.Info().Node
+	n.info.NUMANode, n.info.Verbs = at.device.Info().Node, verbsOf(at.device)
 	n.info.PeerCredits = max(4*kernelDepth, 2*n.askDepth*n.connsPerPeer)
 	n.info.Credits = max(256, 4*n.info.PeerCredits)
 	if err := n.openAdapter(ctx, at); err != nil {

@@ -222,4 +222,5 @@ func (c *conn) failAll(f *failure) {
 	c.sources.endRound(c)
 	c.sinks.endRound(c)
 	c.ni.driver.memlock.Leave(c)
+	c.leaveBudgetQueue()
 }

@@ -26,7 +26,7 @@ func (c *conn) postSinks() {
 	for t := c.accepted.head; t != nil && c.sends.hasRoom(2); t = c.accepted.head {
 		var err error
 		if t.receiving { // An abort clears this.
-			if err = c.openSink(t, true); err == errNoBounce {
+			if err = c.openSink(t, true); err == errNoBounce || err == errNoBudget {
 				break
 			}
 			if c.shouldWaitForMemory(t, err) {
@@ -35,6 +35,7 @@ func (c *conn) postSinks() {
 			}
 		}
 		memlock.Leave(c)
+		c.leaveBudgetQueue()
 		c.accepted.pop()
 		if err != nil {
 			c.report(t, lnd.Result{Status: lnd.LocalError, Err: hostError(lnd.StageTransfer, err)})
@@ -72,6 +73,9 @@ func (c *conn) shouldWaitForMemory(t *transfer, err error) bool {
 // openSink lets the peer write to t.data or a bounce buffer, and describes it in c.out.
 // The description is exact, since it is what sets the length of a PUT.
 func (c *conn) openSink(t *transfer, wait bool) error {
+	if !c.takeBudget(t, wait) {
+		return errNoBudget
+	}
 	sink := t.data.First()
 	region := c.adapter.account.Find(sink)
 	direct := region != nil && len(sink) == t.data.Len()
@@ -133,6 +137,7 @@ func (c *conn) grant(t *transfer, sink []byte, key uint32) (verbs.Remote, error)
 // closeSink ends a transfer into our memory, once the peer can no longer write.
 func (c *conn) closeSink(t *transfer, r lnd.Result) {
 	t.result = r
+	c.returnBudget(t)
 	c.setState(t, revoking)
 	switch window := t.window.(type) {
 	case nil:

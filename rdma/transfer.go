@@ -64,6 +64,7 @@ type transfer struct {
 	status   int32               // for our DONE or NAK
 	window   verbs.Window
 	loan     pinned.Loan
+	budgeted int  // bytes of the adapter's budget
 	direct   bool // the adapter has the caller's own memory
 
 	aborted   bool
@@ -136,6 +137,7 @@ func (c *conn) report(t *transfer, r lnd.Result) {
 func (c *conn) finish(t *transfer, r lnd.Result) {
 	c.report(t, r)
 	c.sinks.giveBack(&t.loan)
+	c.returnBudget(t)
 	if t.window != nil {
 		c.recycle(t.window)
 	}

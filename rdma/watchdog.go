@@ -92,6 +92,7 @@ func (c *conn) tick() {
 
 // checkSilence looks for an overdue send completion. A paused peer causes none:
 // its adapter acknowledges, and credits keep us within the buffers it has posted.
+// Only a peer that speaks RoCE in software falls silent when it is paused.
 func (c *conn) checkSilence() {
 	w := &c.watchdog
 	limit := silentAfter + 4*w.usualWait
@@ -117,6 +118,9 @@ func (c *conn) checkDeadlines() (waiting bool) {
 			continue
 		}
 		waiting = true
+		if w.age(t.since) > budgetLease {
+			c.returnBudget(t)
+		}
 		switch {
 		case t.aborted && w.age(t.abortedAt) > abortGrace:
 			f := transferFailure(lnd.Canceled, "the connection to %s was closed to stop a cancelled transfer", c.remote.NID)
@@ -127,6 +131,8 @@ func (c *conn) checkDeadlines() (waiting bool) {
 			c.timeOut(lnd.RemoteTimeout, "the answer to a PUT_REQ")
 		case t.state == awaitingData:
 			c.timeOut(lnd.RemoteTimeout, "its data")
+		case t == c.accepted.head && c.awaitsBudget:
+			c.timeOut(lnd.LocalTimeout, "room in the receive buffer")
 		case t == c.accepted.head && !c.ni.driver.memlock.IsFirst(c):
 			c.timeOut(lnd.LocalTimeout, "locked memory")
 		case t == c.accepted.head && c.sinks.queued, t == c.writes.head && c.sources.queued:

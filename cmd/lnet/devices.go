@@ -14,11 +14,13 @@ import (
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/devices"
 	"github.com/lnetgo/lnetgo/internal/units"
+	"github.com/lnetgo/lnetgo/rdma"
 )
 
 type devicesCommand struct {
 	check, json bool
 	timeout     time.Duration
+	verbs       rdma.Verbs
 }
 
 func newDevicesCommand() *cobra.Command {
@@ -32,15 +34,23 @@ they give on the nets tcp and o2ib, and the limit on locked memory.
 With --check it tests each RDMA device against itself: two queue pairs exchange
 sends and RDMA writes. That needs no second host and no privilege, and is safe
 beside a live mount. One write is refused on purpose, which the adapter counts
-as an access error.`,
+as an access error.
+
+An interface without an RDMA device carries o2ib by RoCE in software. To check
+that, name the interface or give --verbs udp.`,
 		Example: `  lnet devices
-  lnet devices --check mlx5_0`,
+  lnet devices --check mlx5_0
+  lnet devices --check eth0`,
 		Args: operands(0, 1, ""),
 		RunE: d.run,
 	}
 	fs := cmd.Flags()
 	fs.BoolVar(&d.check, "check", false, "test the RDMA devices, or only DEVICE")
 	fs.BoolVar(&d.json, "json", false, "print results as JSON")
+	fs.Func("verbs", "what to check: `auto|kernel|udp|xdp` (auto)", func(text string) (err error) {
+		d.verbs, err = rdma.ParseVerbs(text)
+		return err
+	})
 	fs.Var(durationFlag(&d.timeout), "timeout", "the bound on the whole check")
 	return cmd
 }
@@ -65,13 +75,13 @@ func (d *devicesCommand) run(cmd *cobra.Command, args []string) error {
 
 func printDevices(w io.Writer, r devices.Report) error {
 	if len(r.Interfaces) > 0 {
-		table := newTable(w, "INTERFACE\tSTATE\tMTU\tNIDS")
+		table := newTable(w, "INTERFACE\tSTATE\tMTU\tNIDS\tBY ROCE IN SOFTWARE")
 		for _, nic := range r.Interfaces {
 			state := "down"
 			if nic.Up {
 				state = "up"
 			}
-			fmt.Fprintf(table, "%s\t%s\t%d\t%s\n", nic.Name, state, nic.MTU, cmp.Or(joinNIDs(nic.NIDs), "-"))
+			fmt.Fprintf(table, "%s\t%s\t%d\t%s\t%s\n", nic.Name, state, nic.MTU, cmp.Or(joinNIDs(nic.NIDs), "-"), cmp.Or(joinNIDs(nic.Software), "-"))
 		}
 		table.Flush()
 		fmt.Fprintln(w)

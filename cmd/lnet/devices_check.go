@@ -10,12 +10,13 @@ import (
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/devices"
 	"github.com/lnetgo/lnetgo/internal/units"
+	"github.com/lnetgo/lnetgo/rdma"
 )
 
 func (d *devicesCommand) runCheck(cmd *cobra.Command, device string) error {
 	ctx, cancel := context.WithTimeoutCause(cmd.Context(), d.timeout, fmt.Errorf("the timeout of %v passed", d.timeout))
 	defer cancel()
-	reports, err := devices.Check(ctx, device, cmd.Root().Version)
+	reports, err := devices.Check(ctx, d.verbs, device, cmd.Root().Version)
 	switch {
 	case len(reports) == 0:
 		return withStatus(exitHost, err)
@@ -30,7 +31,11 @@ func (d *devicesCommand) runCheck(cmd *cobra.Command, device string) error {
 
 // printCheck always gives the versions: a pass on new hardware is worth reporting too.
 func printCheck(w io.Writer, r devices.CheckReport) {
-	fmt.Fprintf(w, "%s port %d at %s\n", r.Device, r.Port, r.Address)
+	if r.Verbs == rdma.Kernel.String() {
+		fmt.Fprintf(w, "%s port %d at %s\n", r.Device, r.Port, r.Address)
+	} else {
+		fmt.Fprintf(w, "%s at %s, by RoCE in software\n", r.Device, r.Address)
+	}
 	for _, s := range r.Steps {
 		if s.Error != "" {
 			fmt.Fprintf(w, "  FAILED  %s: %s\n", s.Name, s.Error)

@@ -15,7 +15,7 @@ func TestExportHoldsEveryFlag(t *testing.T) {
 		"port": {"$PORT", "accept_port: $PORT"}, "bulk-port": {"$PORT", "accept_port_bulk: $PORT"}, "accept": {"all", "accept: all"},
 		"allow": {"127.0.0.1@tcp --allow '$NET.[1-2]@tcp'", `allow: .*127.0.0.1@tcp $NET.\[1-2\]@tcp`}, "allow-nat": {"true", "allow-nat: True"},
 		"conns-per-peer": {"3", "conns_per_peer: 3"}, "credits": {"77", " credits: 77"}, "peer-credits": {"33", "peer_credits: 33"},
-		"repin": {"true", "repin: True"}, "busy-poll": {"false", "!busy-poll"}, "limit": {"peers=1000,handshakes=9", "peers: 1000$"},
+		"verbs": {"udp", "verbs: udp"}, "repin": {"true", "repin: True"}, "busy-poll": {"false", "!busy-poll"}, "limit": {"peers=1000,handshakes=9", "peers: 1000$"},
 		"timeout": {"3s", " timeout: 3s"}, "json": {"true", "json: True"}, "verbose": {"false", "verbose: False"}, "forward": {"true", "enable: 1"},
 		"selftest": {"true", "selftest: True"}, "selftest-from": {"$B@tcp --selftest-from $C@tcp", "selftest-from: $B@tcp $C@tcp"},
 		"control": {"./own.sock", "control: .*own.sock"}, "metrics": {"$B:$PORT", "metrics: $B:$PORT"}, "watch": {"$B@tcp", "watch: $B@tcp"},

@@ -11,6 +11,8 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/control"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/config"
+	"github.com/lnetgo/lnetgo/rdma"
+	_ "github.com/lnetgo/lnetgo/rdma/xdp" // for --verbs xdp
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -56,6 +58,11 @@ func addNodeFlags(cmd *cobra.Command, listen bool, timeout time.Duration, timeou
 	fs.Var(routesFlag(cmd, &f.timeout, &f.Routes), "route", "reach NET through a router; repeatable")
 	fs.Var(countFlag(&f.Port, 1, 65535), "port", "the TCP port (988) and rdma_cm service (987), the same on both ends")
 	fs.Var(countFlag(&f.BulkPort, 1, 65535), "bulk-port", "the TCP port of bulk connections, as accept_port_bulk (the same as --port)")
+	fs.Func("verbs", "what carries o2ib: `auto|kernel|udp|xdp`; udp and xdp are RoCE in software (auto)", func(text string) error {
+		_, err := rdma.ParseVerbs(text)
+		f.Own = append(f.Own, config.Setting{Name: "verbs", Value: text})
+		return err
+	})
 	fs.Var(textFlag(&f.Accept, "secure|all"), "accept", "which source ports may connect (secure; all on a port above 1023)")
 	fs.Var(nidListFlag(&f.Allow), "allow", "the only NIDs that may connect, as a Lustre NID list; repeatable")
 	ownSwitch("allow-nat", "believe a peer whose NID is not the address it connects from")
@@ -70,6 +77,7 @@ func addNodeFlags(cmd *cobra.Command, listen bool, timeout time.Duration, timeou
 		cmd.Flags().AddFlag(flag)
 	})
 	_ = cmd.RegisterFlagCompletionFunc("accept", cobra.FixedCompletions([]string{"secure", "all"}, cobra.ShellCompDirectiveNoFileComp))
+	_ = cmd.RegisterFlagCompletionFunc("verbs", cobra.FixedCompletions([]string{"auto", "kernel", "udp", "xdp"}, cobra.ShellCompDirectiveNoFileComp))
 	_ = cmd.RegisterFlagCompletionFunc("limit", completeLimit)
 	return f
 }

@@ -73,9 +73,9 @@ func TestOneShotDoesWithoutTheFilesOtherNetworks(t *testing.T) {
 	s := newSite(t)
 	s.listen("lnet serve $P --nid $A@tcp")
 	s.write("lustre.conf", `options lnet networks="o2ib(lo),tcp(lo)"`)
-	s.want(lnetPing+"--config lustre.conf $A@tcp", exitOK, "^warning: going on without 127.0.0.1@o2ib: ")
-	s.want(lnetPing+"--config lustre.conf $A@o2ib", exitHost)
-	s.want("lnet serve $P --config lustre.conf", exitHost)
+	s.want(lnetPing+"--verbs kernel --config lustre.conf $A@tcp", exitOK, "^warning: going on without 127.0.0.1@o2ib: ")
+	s.want(lnetPing+"--verbs kernel --config lustre.conf $A@o2ib", exitHost)
+	s.want("lnet serve $P --verbs kernel --config lustre.conf", exitHost)
 }
 
 func TestOneShotsDoNoHarm(t *testing.T) {

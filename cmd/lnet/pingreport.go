@@ -17,6 +17,7 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/ping"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/internal/units"
+	"github.com/lnetgo/lnetgo/rdma"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -89,6 +90,10 @@ func (p *pingCommand) report(cmd *cobra.Command, results []*ping.Result) error {
 		printSweep(w, results, p.quiet)
 	case results[0].Sent > 0:
 		printSummary(w, &results[0].Series)
+	}
+	inSoftware := func(r *ping.Result) bool { return r.Verbs != "" && r.Verbs != rdma.Kernel.String() }
+	if i := slices.IndexFunc(results, inSoftware); i >= 0 && !p.json {
+		fmt.Fprintf(w, "o2ib ran on RoCE in software (verbs: %s)\n", results[i].Verbs)
 	}
 	return errors.Join(pingVerdict(results), w.Flush())
 }
@@ -198,6 +203,7 @@ func nidOrDash(nid wire.NID) string {
 type seriesJSON struct {
 	NID      string   `json:"nid"`
 	Name     string   `json:"name,omitempty"`
+	Verbs    string   `json:"verbs,omitempty"`
 	OK       bool     `json:"ok"`
 	Sent     int      `json:"sent"`
 	Received int      `json:"received"`
@@ -213,7 +219,7 @@ type rttJSON struct {
 }
 
 func seriesToJSON(s *ping.Series) seriesJSON {
-	j := seriesJSON{NID: targetName(s.Target), Name: s.Name, OK: s.OK(), Sent: s.Sent, Received: s.Received, Error: lossReason(s)}
+	j := seriesJSON{NID: targetName(s.Target), Name: s.Name, Verbs: s.Verbs, OK: s.OK(), Sent: s.Sent, Received: s.Received, Error: lossReason(s)}
 	if us := units.Microseconds; s.OK() {
 		j.RTT = &rttJSON{us(s.Fastest), us(s.Percentile(50)), us(s.Percentile(99)), us(s.Slowest)}
 	}

@@ -45,7 +45,8 @@ func (e *HostError) Unwrap() error { return e.Kind }
 // NoDevices returns the error for a host without any RDMA device.
 func NoDevices() error {
 	return &HostError{Kind: ErrNoDevice, Detail: "this host has none",
-		Cure: "load the adapter's driver (mlx5_ib), or make a Soft-RoCE device with 'rdma link add rxe0 type rxe netdev INTERFACE'"}
+		Cure: "load the adapter's driver (mlx5_ib), or make a Soft-RoCE device with 'rdma link add rxe0 type rxe netdev INTERFACE'; " +
+			"--verbs udp needs no device"}
 }
 
 // Failures to connect, one for each rdma_cm event. They come wrapped in a *ConnError.
@@ -62,6 +63,7 @@ const (
 	ReasonTimeout    = 4  // the peer gave up
 	ReasonNoListener = 8  // nothing listens on the port
 	ReasonStale      = 10 // it remembers an older connection of this queue pair
+	ReasonBadMTU     = 26 // its link cannot carry our packets
 	ReasonConsumer   = 28 // the program refused; see the private data
 )
 

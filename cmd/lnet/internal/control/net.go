@@ -45,6 +45,9 @@ func (c *Controller) localNI(ni *transport.InterfaceStatus, verbose int) lnetyam
 	if ni.Device != "" {
 		m.Add("interfaces", fields("0", ni.Device))
 	}
+	if ni.Verbs != "" && (verbose > 0 || ni.Verbs != rdma.Kernel.String()) {
+		m.Add("verbs", ni.Verbs)
+	}
 	if verbose == 0 {
 		return m
 	}

@@ -17,6 +17,7 @@ type CheckReport struct {
 	Address  netip.Addr `json:"address"`
 	OK       bool       `json:"ok"`
 	Steps    []Step     `json:"steps"`
+	Verbs    string     `json:"verbs"`
 	Driver   string     `json:"driver"`
 	Firmware string     `json:"firmware"`
 	Board    string     `json:"board"`
@@ -36,8 +37,8 @@ type Step struct {
 
 // Check tests the named device, or with "" every usable one. The error is the first
 // failure or, if there are no reports, why there was nothing to test.
-func Check(ctx context.Context, device, version string) (reports []CheckReport, err error) {
-	results, err := rdma.Check(ctx, device)
+func Check(ctx context.Context, verbs rdma.Verbs, device, version string) (reports []CheckReport, err error) {
+	results, err := verbs.Check(ctx, device)
 	for _, r := range results {
 		reports, err = append(reports, describeCheck(r, version)), cmp.Or(err, r.Err())
 	}
@@ -47,7 +48,7 @@ func Check(ctx context.Context, device, version string) (reports []CheckReport, 
 func describeCheck(r rdma.CheckResult, version string) CheckReport {
 	report := CheckReport{
 		Device: r.Device.Name, Port: r.Port, Address: r.Addr, OK: r.Err() == nil,
-		Driver: r.Device.Driver, Firmware: r.Device.Firmware, Board: r.Device.Board, Kernel: r.Kernel,
+		Verbs: r.Verbs.String(), Driver: r.Device.Driver, Firmware: r.Device.Firmware, Board: r.Device.Board, Kernel: r.Kernel,
 		Version: version + " " + runtime.Version(), Memlock: memlockLimit(),
 	}
 	for _, p := range r.Device.Ports {

@@ -3,6 +3,7 @@
 package devices
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -26,6 +27,8 @@ type Interface struct {
 	Up   bool       `json:"up"`
 	MTU  int        `json:"mtu"`
 	NIDs []wire.NID `json:"nids"`
+	// Software lists the o2ib NIDs that it gives by RoCE in software, which no kernel can use.
+	Software []wire.NID `json:"software_nids"`
 }
 
 // A Device is an RDMA device.
@@ -60,12 +63,23 @@ func List(name string) (Report, error) {
 	}
 	if name == "" {
 		nics, err := hostnet.Interfaces()
-		return Describe(nics, devices), err
+		r := Describe(nics, devices)
+		return r, cmp.Or(err, r.addSoftware())
 	}
 	if devices = slices.DeleteFunc(devices, func(d rdma.Device) bool { return d.Name != name }); len(devices) == 0 {
 		return Report{}, fmt.Errorf("no RDMA device is named %q; 'lnet devices' lists them", name)
 	}
 	return Describe(nil, devices), nil
+}
+
+func (r *Report) addSoftware() error {
+	devices, err := rdma.SoftwareDevices()
+	for _, d := range devices {
+		if i := slices.IndexFunc(r.Interfaces, func(nic Interface) bool { return nic.Name == d.Name }); i >= 0 {
+			r.Interfaces[i].Software = describeDevice(d).Ports[0].NIDs
+		}
+	}
+	return err
 }
 
 // memlockLimit returns nil if there is no limit.
@@ -90,7 +104,7 @@ func Describe(links hostnet.List, devices []rdma.Device) Report {
 		r.Devices = append(r.Devices, device)
 	}
 	for _, link := range links {
-		nic := Interface{Name: link.Name, Up: link.Up, MTU: link.MTU, NIDs: []wire.NID{}}
+		nic := Interface{Name: link.Name, Up: link.Up, MTU: link.MTU, NIDs: []wire.NID{}, Software: []wire.NID{}}
 		for _, a := range link.Addrs {
 			addr := a.Addr()
 			if addr.Is4() || addr.IsGlobalUnicast() || addr.IsLoopback() {

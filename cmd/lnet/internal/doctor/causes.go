@@ -27,6 +27,8 @@ const (
 	WrongInterface   Code = "wrong-interface"
 	NoRDMADevice     Code = "no-rdma-device"
 	PortDown         Code = "port-down"
+	SmallBuffer      Code = "small-buffer"
+	NoRoCE           Code = "no-roce"
 	LowMemlock       Code = "low-memlock"
 	NoRoute          Code = "no-route"
 	HostDown         Code = "host-down"
@@ -165,6 +167,9 @@ func diagnose(err error, v evidence) Finding {
 	case errors.Is(err, rdma.ErrNoListener):
 		return certain(NothingListening, "check there that ko2iblnd is loaded, that `lnetctl net show` lists the NID, and its service option",
 			"RDMA reaches the host, but nothing listens on %s", v.portName())
+	}
+	if f, ok := diagnoseSoftware(err); ok {
+		return f
 	}
 	for _, known := range selfEvident {
 		if errors.Is(err, known.err) {

@@ -124,7 +124,7 @@ func Run(ctx context.Context, o Options) *Report {
 	r := o.Drivers.RDMA
 	e := &exam{
 		Options: o, ctx: ctx, deadline: time.Now().Add(o.Timeout - min(o.Timeout/10, closeAllowance)),
-		rdma: &rdma.Driver{Port: cmp.Or(r.Port, rdma.DefaultPort), QueueDepth: r.QueueDepth, TOS: r.TOS},
+		rdma: &rdma.Driver{Verbs: r.Verbs, Port: cmp.Or(r.Port, rdma.DefaultPort), QueueDepth: r.QueueDepth, TOS: r.TOS},
 		pid:  transport.NewUserPID(),
 	}
 	e.tcp = e.tcpDriver(cmp.Or(o.Drivers.TCP.Port, tcp.DefaultPort))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"math"
 	"net/netip"
 	"os/exec"
 	"slices"
@@ -36,11 +37,12 @@ func parseFirewall(text []byte) (f firewall) {
 	return f
 }
 
-// packet is the SYN of a peer's dial.
+// packet is the SYN of a peer's dial, or the first UDP packet of a flow.
 type packet struct {
 	from, to netip.Addr
 	port     int
 	device   string
+	udp      bool
 }
 
 // blocks names the input chain that stops p. A rule that it cannot read is taken
@@ -148,19 +150,23 @@ func (p packet) lookUp(vmap object, sure bool) (action, target string, _ bool) {
 // header.
 func (p packet) field(left any) (value any, known bool) {
 	var name string
+	transport, sourcePort := "tcp", highestPrivilegedPort
+	if p.udp {
+		transport, sourcePort = "udp", math.MaxUint16
+	}
 	expression, _ := left.(object)
 	for kind, v := range expression {
 		body, _ := v.(object)
 		if name = fmt.Sprint(kind, " ", body["key"]); kind == "payload" {
-			if protocol, ok := body["protocol"].(string); ok && !slices.Contains([]string{"tcp", "th", "ether", p.family()}, protocol) {
+			if protocol, ok := body["protocol"].(string); ok && !slices.Contains([]string{transport, "th", "ether", p.family()}, protocol) {
 				return nil, true
 			}
 			name = fmt.Sprint(body["field"])
 		}
 	}
 	value, known = map[string]any{
-		"dport": float64(p.port), "sport": float64(highestPrivilegedPort), "saddr": p.from, "daddr": p.to,
-		"protocol": "tcp", "nexthdr": "tcp", "meta l4proto": "tcp", "meta iifname": p.device, "meta iif": p.device,
+		"dport": float64(p.port), "sport": float64(sourcePort), "saddr": p.from, "daddr": p.to,
+		"protocol": transport, "nexthdr": transport, "meta l4proto": transport, "meta iifname": p.device, "meta iif": p.device,
 		"meta nfproto": map[string]string{"ip": "ipv4", "ip6": "ipv6"}[p.family()], "ct state": "new", "ct status": "",
 	}[name]
 	return value, known

@@ -23,7 +23,7 @@ func TestRDMA(t *testing.T) {
 	const from, to = ample + "--nid 10.0.0.1@o2ib ", "10.0.0.2@o2ib"
 
 	t.Run("NoDevice", func(t *testing.T) {
-		u.doctor(t, ample+"10.0.0.9@o2ib").want(t, 3, "fail no-rdma-device", `rdma link add`)
+		u.doctor(t, ample+"--verbs kernel 10.0.0.9@o2ib").want(t, 3, "fail no-rdma-device", `rdma link add`)
 	})
 	g.SoftRoCE(t, "eth0")
 	t.Run("NothingListening", func(t *testing.T) {

@@ -137,6 +137,9 @@ func (e *exam) checkInterface(ni config.NI) {
 	start := time.Now()
 	p, trouble := e.openInterface(ni)
 	if trouble != nil {
+		if trouble.Code == SourcePort && ni.Net.Type() == wire.O2IB {
+			trouble.Code = Other // the privilege that is missing is that of AF_XDP
+		}
 		severity := Warned
 		switch {
 		case e.needs(ni.Net):
@@ -151,6 +154,9 @@ func (e *exam) checkInterface(ni config.NI) {
 		return
 	}
 	text := fmt.Sprintf("%s on %s, MTU %d", ni.NID, p.device, e.mtuOf(p.device))
+	if p.inSoftware() {
+		defer e.checkSoftware(p)
+	}
 	if !p.ni.Info().Shared {
 		e.step("interface", Passed, time.Since(start), "%s", text)
 		return

@@ -26,6 +26,9 @@ func (e *exam) checkRDMA() (usable bool, nids []wire.NID) {
 	start := time.Now()
 	devices, err := rdma.Devices()
 	took := time.Since(start)
+	if wanted && err == nil && e.needsNoDevice(devices) {
+		return true, nil
+	}
 	trouble := Finding{
 		Code: NoRDMADevice, Local: true, Cause: "this host has no RDMA device",
 		Cure: "load the adapter's driver (mlx5_ib), make a Soft-RoCE device with `rdma link add rxe0 type rxe netdev INTERFACE`, or use a tcp NID",

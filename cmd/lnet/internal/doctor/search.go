@@ -25,6 +25,8 @@ func (e *exam) investigate(c *contact) Finding {
 	case e.interrupted():
 	case turnedDown(c.err):
 		return e.searchNets(c, f)
+	case f.Code == FirewallDrops && c.inSoftware():
+		return e.investigateSilence(c, f)
 	case !isRDMA(c.hop.NID) && slices.Contains([]Code{NothingListening, FirewallDrops, FirewallRejects, NotLNet}, f.Code):
 		return e.searchPorts(c, f)
 	}

@@ -120,8 +120,12 @@ func (e *exam) stagesOf(c *contact) []stage {
 	}
 	hop := c.hop.NID
 	if isRDMA(hop) {
+		resolved := "the address and route"
+		if c.inSoftware() {
+			resolved = "the route" // ARP comes with the request
+		}
 		return []stage{
-			{"connect", lnd.Resolved, fmt.Sprintf("resolved the address and route of %s", hop.Addr())},
+			{"connect", lnd.Resolved, fmt.Sprintf("resolved %s of %s", resolved, hop.Addr())},
 			{"handshake", lnd.Established, fmt.Sprintf("rdma_cm port %d accepted %s, queue depth %d", e.rdma.Port, port, c.counter("queue_depth"))},
 		}
 	}

@@ -20,6 +20,7 @@ const maxSamples = 1 << 16
 type Series struct {
 	rails.Path
 	Name             string // the host name that gave the target, if any
+	Verbs            string // what carries the local NI, if that is on o2ib
 	Sent, Received   int
 	Answer           transport.PingResult // the latest
 	Err              error                // the latest
@@ -70,7 +71,7 @@ func (s *Series) addSample(d time.Duration) {
 }
 
 func (s *Series) merge(path *Series) {
-	s.Sent += path.Sent
+	s.Sent, s.Verbs = s.Sent+path.Sent, addVerbs(s.Verbs, path.Verbs)
 	for _, d := range path.samples {
 		s.addSample(d)
 	}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -130,8 +131,32 @@ func inParallel[T any](ctx context.Context, width int, items []T, do func(T)) {
 	wg.Wait()
 }
 
+// verbsOf returns the verbs of the local NIs that a path can leave by. Several differ
+// only on a host with RDMA devices for some of its addresses.
+func (p *pinger) verbsOf(path rails.Path) string {
+	sources := []wire.NID{path.Local}
+	if !path.Local.IsValid() {
+		sources = rails.Sources(p.node, path.Target.NID)
+	}
+	var verbs string
+	for _, ni := range p.node.Interfaces() {
+		if slices.Contains(sources, ni.NID) {
+			verbs = addVerbs(verbs, ni.Verbs)
+		}
+	}
+	return verbs
+}
+
+func addVerbs(list, verbs string) string {
+	if strings.Contains(list, verbs) {
+		return list
+	}
+	return strings.TrimPrefix(list+","+verbs, ",")
+}
+
 // ping runs one series.
 func (p *pinger) ping(ctx context.Context, s *Series) {
+	s.Verbs = p.verbsOf(s.Path)
 	for {
 		next := time.After(p.Interval)
 		answer, err := s.Measure(ctx, p.node, p.Timeout, s.connected)
