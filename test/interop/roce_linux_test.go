@@ -1,0 +1,74 @@
+package interop
+
+import (
+	"fmt"
+	"syscall"
+	"testing"
+
+	"github.com/lnetgo/lnetgo/internal/testbed/cmdtest"
+	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
+)
+
+// This is TestMatrix with our side on a host that has no RDMA device, for a kernel
+// with default options and for one with deep queues and four connections.
+func TestRoCEInSoftware(t *testing.T) {
+	vmtest.EachRelease(t, func(t *testing.T, r vmtest.Release) {
+		for name, options := range map[string]vmtest.ModuleOptions{"Default": {}, tunings[1].name: tunings[1].options} {
+			t.Run(name, func(t *testing.T) {
+				t.Parallel()
+				lab := nstest.New(t)
+				sw, us, k := lab.Switch(t), lab.Host(t, "us"), bootKernel(t, lab, "kernel", r, options)
+				us.Plug(t, sw, "10.0.0.1/24", "10.0.0.3/24", "10.0.0.4/24")
+				k.Plug(t, sw, "10.0.0.2/24")
+				k.SoftRoCE(t, "eth0")
+				k.Load(t, "lnet_selftest")
+				k.AddNet(t, "o2ib", "eth0")
+				us.WriteFile(t, "/run/tuned.conf", fmt.Appendf(nil, "options lnet accept=secure\noptions ko2iblnd %s\n", options["ko2iblnd"]))
+				plain := cmdtest.User{On: us.Launcher}
+				site := &tunedSite{kernel: k, net: "o2ib", plain: plain, tuned: plain.With("--config", "/run/tuned.conf")}
+
+				t.Run("OneShot", site.testOneShot)
+				t.Run("Unprivileged", func(t *testing.T) { cmdtest.User{On: us.Launcher, UID: 65534}.Ping(t, site.nid(2)) })
+				t.Run("XDP", func(t *testing.T) {
+					verifiedLoad(t, plain.With("--verbs", "xdp"), site.nid(2)+" --selftest --op put,get --size 1M --depth 2 --count 2")
+				})
+				t.Run("CleanExit", func(t *testing.T) { site.testExit(t, syscall.SIGTERM, "put") })
+				t.Run("Killed", func(t *testing.T) { site.testExit(t, syscall.SIGKILL, "get") })
+				k.Unload(t, ownCopyWarning)
+			})
+		}
+	})
+}
+
+// client .2 -- tcp -- .1 lnet serve --forward, with no RDMA device .1 -- o2ib -- .2 server
+func TestMountThroughRoCEInSoftware(t *testing.T) {
+	modern.Need(t)
+	const mgs, nearSide, farSide = "10.0.1.2@o2ib", "10.0.0.1@tcp", "10.0.1.1@o2ib"
+	lab := nstest.New(t)
+	router, client, server := lab.Host(t, "router"), bootKernel(t, lab, "client", modern, nil), bootKernel(t, lab, "server", modern, nil)
+	for subnet, k := range []*vmtest.Kernel{client, server} {
+		sw := lab.Switch(t)
+		router.Plug(t, sw, fmt.Sprintf("10.0.%d.1/24", subnet))
+		k.Plug(t, sw, fmt.Sprintf("10.0.%d.2/24", subnet))
+	}
+	cmdtest.As(router.Launcher, nearSide, farSide).Listen(t, "serve", "--forward", "--verbs", "udp")
+	server.SoftRoCE(t, "eth0")
+	server.AddNet(t, "o2ib", "eth0")
+	server.Lnetctl(t, "route add --net tcp --gateway "+farSide)
+	server.ServeFileSystem(t, "test", mgs)
+	client.AddNet(t, "tcp", "eth0")
+	client.Lnetctl(t, "route add --net o2ib --gateway "+nearSide)
+	awaitRoute(t, client, mgs)
+
+	// Direct I/O makes every byte cross the router, in both directions.
+	client.Sh(t, fmt.Sprintf(`head -c 8M /dev/urandom >/run/data
+dd if=/run/data of=%[1]s/data bs=1M oflag=direct
+dd if=%[1]s/data bs=1M iflag=direct | cmp - /run/data
+umount %[1]s`, client.Mount(t, "test", mgs)))
+	if forwarded := cmdtest.Stats(t, router.Launcher)["route_length"]; forwarded < 16<<20 {
+		t.Errorf("the router has forwarded only %d bytes", forwarded)
+	}
+	client.CheckLog(t)
+	server.CheckLog(t)
+}
