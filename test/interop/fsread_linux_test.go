@@ -89,8 +89,13 @@ ldlm.namespaces.mdt-*.lock_count ldlm.namespaces.filter-*.lock_count ldlm.namesp
 	check := func(name string, test func(t *testing.T)) {
 		t.Run(name, func(t *testing.T) {
 			test(t)
+			last := before
 			testproc.Eventually(t, func() error {
 				if now := state(t); now != before {
+					if now != last { // in case the whole test's time runs out first
+						t.Logf("the servers still have\n%s", now)
+					}
+					last = now
 					return fmt.Errorf("the servers had\n%sand have\n%s", before, now)
 				}
 				return nil
