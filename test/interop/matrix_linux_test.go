@@ -84,7 +84,9 @@ func TestMatrix(t *testing.T) {
 				if tuning.routed {
 					t.Run("Routed", site.testRouted)
 				}
-				site.kernel.Unload(t, ownCopyWarning)
+				if !t.Failed() { // A kernel that has crashed never finishes unloading.
+					site.kernel.Unload(t, ownCopyWarning)
+				}
 			})
 		}
 	})
