@@ -104,6 +104,17 @@ func TestReleases(t *testing.T) {
 	t.Run("DialsTheBulkPort", testDialsTheBulkPort)
 	t.Run("ListensOnTheBulkPort", testListensOnTheBulkPort)
 	t.Run("LimitsAndKernels", testLimitsAndKernels)
+	t.Run("FirewallDropsTheBulkPort", func(t *testing.T) {
+		host.Firewall(t, "tcp dport 1990 drop")
+		n, l := open(t, &tcp.Driver{BulkPort: 1990}, client(loopbackNID())), listen(t, loopbackNID(), 988)
+		n.start(l.id, 1)
+		l.hear().answer().wantPut(1)
+		l.hear().answer()
+		l.hear().answer()
+		if n.awaitCounter("connections", 3); n.counter("dials_total") != 4 {
+			t.Errorf("it dialled %d times, want once in vain", n.counter("dials_total"))
+		}
+	})
 }
 
 // The node has the options of a site's newest hosts.
