@@ -75,7 +75,7 @@ func (r *Responder) open() (err error) {
 			return err
 		}
 	}
-	return errors.Join(r.publishFaults(), r.node.SetLazy(dataPortal, true))
+	return errors.Join(r.publishFaults(), r.node.SetLazyFor(dataPortal, verifiedBits, ^uint64(kindMask)))
 }
 
 // attach posts a buffer that Close will withdraw.

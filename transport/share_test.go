@@ -376,8 +376,9 @@ func TestWhateverOneAddressDoesTheOthersComplete(t *testing.T) {
 						use("9")
 						c.node(fmt.Sprint(200+step)).burst("9", 1)
 					})
-					// The server can have replies for the rogue ahead of these, until the router gives up on it.
-					c.within(6*time.Second, func() { use("12@tcp1") })
+					// The server can have answers for the rogue ahead of these, until the router gives up
+					// on it, which it does for each size of buffer.
+					c.within(3*6*time.Second, func() { use("12@tcp1") })
 				}
 			})
 		})

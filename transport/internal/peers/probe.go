@@ -195,6 +195,9 @@ func (t *Table) tendPaths(now time.Duration) {
 	}
 	for passed := 0; r.due.Len() > 0 && passed < min(r.due.Holders(), 2*MaxProbes); {
 		w := r.due.Turn()
+		if t.review(w, now); w.state != due { // its peer NI may have gone while it waited
+			continue
+		}
 		claim := share.Claim{From: &w.hop.payer().accounts().probes, Units: 1}
 		if r.budget > 0 && r.probes.Take(nil, claim, now) {
 			r.budget--
