@@ -7,13 +7,16 @@ import (
 	"math"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/doctor"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/internal/units"
+	"github.com/lnetgo/lnetgo/ptlrpc"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -25,16 +28,20 @@ type doctorCommand struct {
 func newDoctorCommand() *cobra.Command {
 	d := doctorCommand{netNumbers: []uint16{0, 1, 2, 3, 4, 5, 6, 7}}
 	cmd := &cobra.Command{
-		Use:   "doctor [NID]",
-		Short: "Find out why a peer cannot be reached",
+		Use:   "doctor [NID | MOUNT-SOURCE]",
+		Short: "Find out why a peer cannot be reached, or whether this host can mount",
 		Long: `Doctor checks this host, then walks each stage of reaching NID, and ends with the
-likely cause and the cure. It exits 0 unless a stage fails.
+likely cause and the cure. It exits 0 unless a stage fails. Given a mount source,
+it also asks the MGS for the file system, and pings each of its servers.
 
-It is safe beside a live mount: it contacts only NID, the NIDs that it lists and
-the gateways to it, and never makes a peer dial back. A peer that turns its NID
+Where this host has a kernel LNet, its NIs, routes and ports are what is judged.
+
+It is safe beside a live mount: it contacts only those nodes, the NIDs that they list
+and the gateways to them, and never makes a peer dial back. A peer that turns its NID
 down is asked for other network numbers, and logs an error for each wrong one.`,
 		Example: `  lnet doctor
   lnet doctor 192.0.2.1@tcp
+  lnet doctor mgs1@tcp:mgs2@tcp:/scratch
   lnet doctor --config /etc/lnet.conf 198.51.100.1@o2ib`,
 		Args: operands(0, 1, ""),
 		RunE: d.run,
@@ -62,25 +69,39 @@ func parseNetNumbers(text string) (numbers []uint16, err error) {
 	return numbers, nil
 }
 
-func (d *doctorCommand) options(cmd *cobra.Command, args []string) (o doctor.Options, err error) {
-	if len(args) > 0 {
-		target, err := oneTarget(cmd, d.timeout, args[0])
-		if o.Target = target.ProcessID; err != nil {
-			return o, err
-		} else if o.Target.NID == wire.LoopbackNID() {
-			return o, usagef("%s leads to no other node; without a NID, doctor checks this host", args[0])
-		}
-	}
-	p, nis, err := plan.ForDiagnosis(d.nodeFlags.options(cmd))
+// options also returns the target as the verdict names it.
+func (d *doctorCommand) options(cmd *cobra.Command, args []string) (o doctor.Options, name string, err error) {
+	start := time.Now()
+	list, err := readTargets(cmd, d.timeout, args...)
 	if err != nil {
-		return o, err
+		return o, "", err
 	}
-	o.NIs, o.Routes, o.Drivers, o.NetNumbers, o.Timeout, o.Logger = nis, p.Routes, p.Drivers, d.netNumbers, d.timeout, p.Logger
-	return o, nil
+	switch nodes := list.Nodes(); {
+	case len(nodes) == 0:
+	case slices.Contains(list.NIDs(), wire.LoopbackNID()):
+		return o, "", usagef("%s leads to no other node; without a NID, doctor checks this host", wire.LoopbackNID())
+	case list.FileSystem != "":
+		if err := ptlrpc.CheckFileSystemName(list.FileSystem); err != nil {
+			return o, "", withStatus(exitUsage, err)
+		}
+		o.Target, o.MGS, o.FileSystem, name = nodes[0][0].ProcessID, nodes, list.FileSystem, "The file system "+list.FileSystem
+	case len(nodes) > 1:
+		return o, "", usagef("%q names %d nodes; give one or a mount source, or use 'lnet ping'", args[0], len(nodes))
+	default:
+		o.Target, name = nodes[0][0].ProcessID, nodes[0][0].String()
+	}
+	showNames(cmd, list.Targets)
+	p, err := plan.ForDiagnosis(d.nodeFlags.options(cmd))
+	if err != nil {
+		return o, "", err
+	}
+	o.NIs, o.Routes, o.Drivers, o.Origin, o.Kernel = p.NIs, p.Routes, p.Drivers, p.Origin, p.Kernel
+	o.NetNumbers, o.Timeout, o.Logger = d.netNumbers, max(d.timeout-time.Since(start).Truncate(100*time.Millisecond), time.Millisecond), p.Logger
+	return o, name, nil
 }
 
 func (d *doctorCommand) run(cmd *cobra.Command, args []string) error {
-	o, err := d.options(cmd, args)
+	o, name, err := d.options(cmd, args)
 	if err != nil {
 		return err
 	}
@@ -91,7 +112,7 @@ func (d *doctorCommand) run(cmd *cobra.Command, args []string) error {
 	}
 	report := doctor.Run(cmd.Context(), o)
 	if !d.json {
-		text.printVerdict(o.Target, report)
+		text.printVerdict(name, report)
 	} else if err := printJSON(w, doctorDocument(o.Target, report)); err != nil {
 		return err
 	}
@@ -125,11 +146,11 @@ func (t doctorText) printStep(s doctor.Step) {
 	if s.Took > 0 {
 		took = units.Duration(s.Took)
 	}
-	fmt.Fprintf(t.w, "%s  %-11s %8s  %s\n", t.paint(s.Outcome, fmt.Sprintf("%-4s", mark)), s.Stage, took, s.Detail)
+	fmt.Fprintf(t.w, "%s  %-12s %8s  %s\n", t.paint(s.Outcome, fmt.Sprintf("%-4s", mark)), s.Stage, took, s.Detail)
 }
 
 // printVerdict puts the gravest last, where the eye is.
-func (t doctorText) printVerdict(target wire.ProcessID, r *doctor.Report) {
+func (t doctorText) printVerdict(name string, r *doctor.Report) {
 	for _, severity := range []doctor.Outcome{doctor.Noted, doctor.Warned, doctor.Failed} {
 		for _, f := range r.Findings {
 			if f.Severity == severity {
@@ -141,13 +162,18 @@ func (t doctorText) printVerdict(target wire.ProcessID, r *doctor.Report) {
 		return
 	}
 	verdict := "This host is ready for LNet"
-	if target.NID.IsValid() {
-		verdict = targetName(target) + " can be reached"
+	if name != "" {
+		verdict = name + " can be reached"
 	}
 	if len(r.Findings) > 0 && r.Findings[0].Severity == doctor.Warned {
 		fmt.Fprintf(t.w, "\n%s, but see above.\n", verdict)
+	} else if len(r.Untested) > 0 {
+		fmt.Fprintf(t.w, "\n%s.\n", verdict)
 	} else {
 		fmt.Fprintf(t.w, "\n%s, and nothing is amiss.\n", verdict)
+	}
+	if len(r.Untested) > 0 {
+		fmt.Fprintf(t.w, "Not tested: %s.\n", strings.Join(r.Untested, "; "))
 	}
 }
 
@@ -164,6 +190,7 @@ type doctorJSON struct {
 	OK       bool          `json:"ok"`
 	Steps    []stepJSON    `json:"steps"`
 	Findings []findingJSON `json:"findings"`
+	Untested []string      `json:"untested"`
 }
 
 type stepJSON struct {
@@ -183,7 +210,7 @@ type findingJSON struct {
 
 func doctorDocument(target wire.ProcessID, r *doctor.Report) doctorJSON {
 	_, failed := r.Failure()
-	j := doctorJSON{OK: !failed, Steps: []stepJSON{}, Findings: []findingJSON{}}
+	j := doctorJSON{OK: !failed, Steps: []stepJSON{}, Findings: []findingJSON{}, Untested: append([]string{}, r.Untested...)}
 	if target.NID.IsValid() {
 		j.NID = targetName(target)
 	}

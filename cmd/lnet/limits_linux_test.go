@@ -81,8 +81,8 @@ func TestServeAnswersAmidStalledHandshakes(t *testing.T) {
 	counters += b.Run(t, lnet, "stats", "show")
 	for _, row := range documentedLimits(t) {
 		onTCP, _, _ := strings.Cut(row[len(row)-1], "on o2ib")
-		if name := strings.Trim(onTCP, " `;"); name != "" {
-			numberAfter(t, name, counters)
+		for _, name := range regexp.MustCompile("`(\\w+)`").FindAllStringSubmatch(onTCP, -1) {
+			numberAfter(t, name[1], counters)
 		}
 	}
 	if lines := strings.Count(server.Stop(t).Stderr, "\n"); lines > stalled/10 {

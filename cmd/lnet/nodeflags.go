@@ -72,6 +72,9 @@ func addNodeFlags(cmd *cobra.Command, listen bool, timeout time.Duration, timeou
 	ownSwitch("repin", "move an unhealthy preferred NI in place of failing the send")
 	ownSwitch("busy-poll", "spend a core for the lowest latency")
 	fs.Var(listFlag(&f.Own, "NAME=VALUE", parseLimit), "limit", "set a limit; 'lnet help limits' lists them")
+	if !listen {
+		fs.BoolVar(&f.NoKernel, "no-kernel", false, "ignore the routes and ports of this host's kernel LNet")
+	}
 	fs.VisitAll(func(flag *pflag.Flag) {
 		flag.Annotations = map[string][]string{nodeFlagMark: nil}
 		cmd.Flags().AddFlag(flag)

@@ -118,7 +118,7 @@ func pingVerdict(results []*ping.Result) error {
 	}
 	for _, s := range silent {
 		if len(silent) == 1 && untried == 0 || status != exitFailure && statusOf(s.Err) == status {
-			return withStatus(status, fmt.Errorf("%s: %s", seriesName(s), lossDiagnosis(s)))
+			return withStatus(status, fmt.Errorf("%s: %s", seriesName(s), lossReason(s)))
 		}
 	}
 	switch {
@@ -259,7 +259,7 @@ func pingDocument(results []*ping.Result) map[string][]pingJSON {
 func lossReason(s *ping.Series) string {
 	switch {
 	case s.Err != nil:
-		return reasonOf(s.Err)
+		return doctor.Explain(s.Err, s.Local)
 	case s.Sent == 0:
 		return "interrupted"
 	}
@@ -268,11 +268,3 @@ func lossReason(s *ping.Series) string {
 
 // reasonOf returns an error's stage, cause and cure, without its target.
 func reasonOf(err error) string { return doctor.Explain(err, wire.NID{}) }
-
-// lossDiagnosis is lossReason with this host's evidence, which is too slow for a sweep.
-func lossDiagnosis(s *ping.Series) string {
-	if s.Err == nil {
-		return lossReason(s)
-	}
-	return doctor.Explain(s.Err, s.Local)
-}

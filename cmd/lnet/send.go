@@ -67,6 +67,7 @@ func (s *sendCommand) run(cmd *cobra.Command, args []string) error {
 		return s.raw.put(cmd, s.nodeFlags, target, source)
 	}
 
+	s.NoKernel = true // its peer is an 'lnet recv', on no kernel's port
 	xfer.WidenPipe(input)
 	s.noBar = isTerminal(input) // it would draw over what is typed
 	node, err := s.start(cmd, target.NID)

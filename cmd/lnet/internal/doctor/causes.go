@@ -50,6 +50,15 @@ const (
 	NotForwarding    Code = "not-forwarding"
 	NoWayBack        Code = "no-way-back"
 	AsymmetricRoute  Code = "asymmetric-route"
+	BadConfig        Code = "bad-config"
+	PortTaken        Code = "port-taken"
+	SourcePortFilter Code = "source-port-filter"
+	Lossy            Code = "lossy"
+	RouteDown        Code = "route-down"
+	Unhealthy        Code = "unhealthy"
+	NoMGS            Code = "no-mgs"
+	NoFileSystem     Code = "no-file-system"
+	ServerDown       Code = "server-down"
 	Unfinished       Code = "unfinished"
 	Other            Code = "other"
 )
@@ -234,8 +243,9 @@ func Explain(err error, source wire.NID) string {
 	}
 	target := failed.Target.NID
 	v := evidence{rdma: isRDMA(target)}
-	if source.Net() == target.Net() {
-		v.gather(readHost(), source.Addr(), target.Addr())
+	// The tables say nothing of a refusal, and a sweep can have thousands of those.
+	if source.Net() == target.Net() && !errors.Is(err, syscall.ECONNREFUSED) {
+		v.gather(readHost(), source, target.Addr())
 	}
 	stage, what, _ := split(err)
 	f := diagnose(err, v)

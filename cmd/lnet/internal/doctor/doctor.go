@@ -2,9 +2,10 @@
 // host, walks the stages of reaching the peer, and names causes and cures.
 // [Explain] gives the same diagnosis of one error, and sends nothing.
 //
-// It talks to the backends directly, with no transport.Node, since a node would
-// push its NIDs to the peer, resend, and go on probing what has failed. So a peer
-// learns nothing that could make it dial back, and sees each attempt once.
+// The walk talks to the backends directly, since a transport.Node would push its NIDs
+// to the peer, resend, and go on probing what has failed. The stages that need a node
+// start one with discovery and resends off. So a peer learns nothing that could make
+// it dial back.
 package doctor
 
 import (
@@ -16,7 +17,10 @@ import (
 	"sync"
 	"time"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/kernel"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/config"
+	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/rdma"
 	"github.com/lnetgo/lnetgo/tcp"
@@ -28,6 +32,12 @@ import (
 type Options struct {
 	// Target is the peer. If it is zero, only this host is checked.
 	Target wire.ProcessID
+	// MGS and FileSystem are those of a mount source, or empty. Target is then any of its NIDs.
+	MGS        [][]targets.Target
+	FileSystem string
+	// Origin says whose configuration the NIs and routes are. Kernel is set if it is the kernel's.
+	Origin string
+	Kernel *kernel.LNet
 	// NIs are the local interfaces. With none, IP routing chooses.
 	NIs    []config.NI
 	Routes []transport.Route
@@ -68,6 +78,8 @@ type Step struct {
 type Report struct {
 	Steps    []Step
 	Findings []Finding
+	// Untested names what could be amiss although every step passed.
+	Untested []string
 }
 
 // Failure returns the first finding that is a fault, if there is one.
@@ -101,9 +113,12 @@ type exam struct {
 	host        hostnet.List
 	kernel      hostnet.KernelLNet
 	privileged  bool
-	hostAtFault bool     // a local NI that is wanted does not work
-	probes      []*probe // the local NIs that work
-	closing     sync.WaitGroup
+	hostAtFault bool // a local NI that is wanted does not work
+	portTaken   bool // by something that is not LNet
+	// spared reports that the MGS has answered, so that a mount gets past a dead rail or gateway.
+	spared  bool
+	probes  []*probe // the local NIs that work
+	closing sync.WaitGroup
 
 	mu       sync.Mutex
 	report   Report
@@ -128,13 +143,12 @@ func Run(ctx context.Context, o Options) *Report {
 		pid:  transport.NewUserPID(),
 	}
 	e.tcp = e.tcpDriver(cmp.Or(o.Drivers.TCP.Port, tcp.DefaultPort))
+	e.tcp.BulkPort = o.Drivers.TCP.BulkPort
 	// A system call on a wedged adapter can outlast any context.
 	closed := make(chan struct{})
 	go func() {
 		defer close(closed)
-		if e.checkHost(); o.Target.NID.IsValid() {
-			e.walk()
-		}
+		e.examine()
 		if ctx.Err() == nil {
 			e.finish(nil)
 		}
@@ -152,6 +166,22 @@ func Run(ctx context.Context, o Options) *Report {
 	case <-time.After(closeAllowance):
 	}
 	return e.finish(&Finding{Code: Unfinished, Severity: Failed, Cause: "the run was interrupted"})
+}
+
+func (e *exam) examine() {
+	if !e.checkOrigin() {
+		return
+	}
+	all := (&targets.List{Targets: slices.Concat(e.MGS...)}).NIDs()
+	if i := slices.IndexFunc(all, e.leadsTo); i >= 0 {
+		e.Target = lustreAt(all[i])
+	}
+	switch e.checkHost(); {
+	case e.FileSystem != "" && len(e.probes) > 0:
+		e.examineMount()
+	case e.Target.NID.IsValid():
+		e.walk()
+	}
 }
 
 // finish closes the report, unless it is closed, with any reason why it is incomplete.
@@ -188,7 +218,7 @@ func (e *exam) record(change func(*Report)) {
 }
 
 func (e *exam) step(stage string, outcome Outcome, took time.Duration, format string, args ...any) {
-	s := Step{stage, outcome, took, fmt.Sprintf(format, args...)}
+	s := Step{stage, outcome, took, escape.Line(fmt.Sprintf(format, args...))}
 	e.record(func(r *Report) {
 		if r.Steps = append(r.Steps, s); e.OnStep != nil {
 			e.OnStep(s)
@@ -197,9 +227,20 @@ func (e *exam) step(stage string, outcome Outcome, took time.Duration, format st
 }
 
 func (e *exam) find(severity Outcome, f Finding) {
-	f.Severity = severity
+	if e.spared && severity == Failed && slices.Contains([]Code{DeadRail, GatewayDown, NotForwarding, BadNIDList}, f.Code) {
+		severity = Warned
+	}
+	f.Severity, f.Cause, f.Cure = severity, escape.Line(f.Cause), escape.Line(f.Cure)
 	e.hostAtFault = e.hostAtFault || f.Local && severity == Failed
 	e.record(func(r *Report) { r.add(f) })
+}
+
+func (e *exam) untested(what string) {
+	e.record(func(r *Report) {
+		if !slices.Contains(r.Untested, what) {
+			r.Untested = append(r.Untested, what)
+		}
+	})
 }
 
 // share returns a context with a part of the time that is left, so that one

@@ -126,8 +126,8 @@ func TestKernel(t *testing.T) {
 			own.Lnetctl(t, "ping "+overRDMA)
 			const state = "lnetctl peer show --nid 10.0.0.1@tcp1; rdma resource show cm_id; lctl --net tcp1 conn_list | grep 12345-10.0.0.1@"
 			before := k.Sh(t, state)
-			inGuest.doctor(t, ample+overTCP).want(t, 0, "note nid-owned", `kernel LNet already owns 10.0.0.1@tcp1`, `^skip rail: `+overRDMA, `^ok dial-back`)
-			inGuest.doctor(t, ample+overRDMA).want(t, 3, "fail nid-owned", `ko2iblnd`)
+			inGuest.doctor(t, ample+overTCP).want(t, 0, "note nid-owned, note nid-owned", `kernel LNet already owns 10.0.0.1@tcp1`, `^skip rail: `+overRDMA, `^ok dial-back`)
+			inGuest.doctor(t, ample+overRDMA).want(t, 3, "fail nid-owned, note nid-owned", `ko2iblnd`)
 			inGuest.doctor(t, ample).want(t, 0, "note nid-owned, note nid-owned")
 			if after := k.Sh(t, state); after != before {
 				t.Errorf("the server's view of the client went from\n%s\nto\n%s", before, after)

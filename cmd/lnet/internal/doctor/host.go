@@ -7,9 +7,12 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/kernel"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/config"
 	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/lnd"
@@ -35,6 +38,7 @@ func (e *exam) checkHost() {
 			e.find(Failed, Finding{Code: NoInterface, Local: true, Cause: "no network interface is up and has an address", Cure: "see `ip address`"})
 		}
 	}
+	e.checkPort(nis)
 	for _, ni := range nis {
 		if ni.Net.Type() == wire.TCP || ni.Net.Type() == wire.O2IB && usable {
 			e.checkInterface(ni)
@@ -53,8 +57,9 @@ func asNIs(nids []wire.NID) (nis []config.NI) {
 }
 
 // firstHops returns the target, or the gateways that lead to it.
-func (e *exam) firstHops() (hops []wire.NID) {
-	target := e.Target.NID
+func (e *exam) firstHops() []wire.NID { return e.hopsTo(e.Target.NID) }
+
+func (e *exam) hopsTo(target wire.NID) (hops []wire.NID) {
 	if !target.IsValid() {
 		return nil
 	}
@@ -82,7 +87,11 @@ func (e *exam) needs(net wire.Net) bool {
 
 // sourcesByRouting leaves a hop without an IP route for the route stage to report.
 func (e *exam) sourcesByRouting() (nids []wire.NID) {
-	for _, hop := range e.firstHops() {
+	hops := e.firstHops()
+	for _, nid := range (&targets.List{Targets: slices.Concat(e.MGS...)}).NIDs() {
+		hops = append(hops, e.hopsTo(nid)...)
+	}
+	for _, hop := range hops {
 		if addr, err := rails.SourceAddr(hop.Addr()); err == nil {
 			nids = append(nids, wire.NIDFromAddr(hop.Net(), addr))
 		}
@@ -116,18 +125,6 @@ func (e *exam) checkPrivilege() {
 
 const highestPrivilegedPort = 1023
 
-func (e *exam) checkKernel() {
-	start := time.Now()
-	e.kernel = hostnet.ReadKernelLNet(hostnet.Sysfs)
-	text := "not loaded"
-	if k := &e.kernel; k.Loaded {
-		if text = fmt.Sprintf("loaded, with accept=%s on port %d", k.Accept, k.Port); k.NIDs != nil {
-			text += "; it has " + joinNIDs(k.NIDs)
-		}
-	}
-	e.step("kernel LNet", Passed, time.Since(start), "%s", text)
-}
-
 func (e *exam) driverFor(net wire.Net) lnd.Driver {
 	return config.Drivers{TCP: e.tcp, RDMA: e.rdma}.For(net)
 }
@@ -146,8 +143,11 @@ func (e *exam) checkInterface(ni config.NI) {
 			severity = Failed
 		case trouble.Code == NIDOwned:
 			severity = Noted
-		case len(e.NIs) > 0:
+		case len(e.NIs) > 0 && (e.Kernel == nil || e.Kernel.State != kernel.Running): // it could not start
 			severity = Failed
+		}
+		if trouble.Code == NIDOwned && severity == Noted {
+			trouble.Cure = ""
 		}
 		e.step("interface", severity, time.Since(start), "%s", trouble.Cause)
 		e.find(severity, *trouble)
@@ -157,7 +157,7 @@ func (e *exam) checkInterface(ni config.NI) {
 	if p.inSoftware() {
 		defer e.checkSoftware(p)
 	}
-	if !p.ni.Info().Shared {
+	if !p.ni.Info().Shared || e.portTaken {
 		e.step("interface", Passed, time.Since(start), "%s", text)
 		return
 	}
@@ -166,17 +166,14 @@ func (e *exam) checkInterface(ni config.NI) {
 		owner = "kernel LNet"
 	}
 	e.step("interface", Noted, time.Since(start), "%s; %s owns it, so we use the PID %s", text, owner, e.pid)
-	e.find(Noted, certain(NIDOwned, "to run `lnet serve` here, give it another address or --port",
+	e.find(Noted, certain(NIDOwned, "",
 		"%s already owns %s; ping, doctor and bench work beside it", owner, ni.NID))
 }
 
 // openInterface adds a probe, or says why it cannot.
 func (e *exam) openInterface(ni config.NI) (*probe, *Finding) {
 	if !ni.NID.IsValid() {
-		return nil, &Finding{
-			Code: NoInterface, Local: true, Cure: "`lnet devices` lists this host's interfaces",
-			Cause: fmt.Sprintf("%s(%s): the interface is missing, is down or has no address", ni.Net, ni.Interface),
-		}
+		return nil, e.whyNoAddress(ni)
 	}
 	p, err := e.openProbe(e.driverFor(ni.Net), ni.NID)
 	if err != nil {
@@ -193,6 +190,20 @@ func (e *exam) openInterface(ni config.NI) (*probe, *Finding) {
 	}
 	e.probes = append(e.probes, p)
 	return p, nil
+}
+
+func (e *exam) whyNoAddress(ni config.NI) *Finding {
+	device, _, _ := strings.Cut(ni.Interface, ":")
+	state, cure := "is up but has no address", "start LNet after the interface is configured; see `ip address show "+device+"`"
+	switch link, exists := e.host.Named(device); {
+	case !exists:
+		state, cure = "does not exist", "check its name and its driver; `lnet devices` lists this host's interfaces"
+	case !link.Enabled:
+		state, cure = "is down", "run `ip link set "+device+" up`, before LNet starts"
+	case device == ni.Interface && slices.ContainsFunc(link.Addrs, func(a hostnet.Addr) bool { return a.Addr().IsGlobalUnicast() }):
+		state = "is up but has no address that " + ni.Net.String() + " can use"
+	}
+	return &Finding{Code: NoInterface, Local: true, Cure: cure, Cause: fmt.Sprintf("%s(%s): %[2]s %s", ni.Net, ni.Interface, state)}
 }
 
 func (e *exam) mtuOf(device string) int {
@@ -220,7 +231,7 @@ func (e *exam) checkSourceRouting() {
 			}
 			seen[a.Addr()] = true
 			start := time.Now()
-			if f := findDetour(e.host, a.Addr(), stranger); f != nil && f.Code == SharedSubnet {
+			if f := findDetour(e.host, wire.NIDFromAddr(p.id.NID.Net(), a.Addr()), stranger); f != nil && f.Code == SharedSubnet {
 				e.step("subnet", Warned, time.Since(start), "%s shares %s, and %s does not send by it", a.device, a.Masked(), a.Addr())
 				e.find(Warned, *f)
 			} else if f == nil {

@@ -92,7 +92,7 @@ func (e *exam) checkMemlock() {
 		e.step("memlock", Passed, time.Since(start), "%s", size)
 	default:
 		e.step("memlock", Warned, time.Since(start), "%s", size)
-		e.find(Warned, certain(LowMemlock, "raise it with `ulimit -l unlimited`, memlock in /etc/security/limits.conf, or LimitMEMLOCK=infinity",
+		e.find(Warned, certain(LowMemlock, "raise it with `ulimit -l unlimited`, memlock in /etc/security/limits.conf, LimitMEMLOCK=infinity or, under Slurm, srun --propagate=NONE",
 			"only %s of memory may be locked, which leaves RDMA room for few connections and transfers", size))
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/lnetgo/lnetgo/internal/hostnet"
+	"github.com/lnetgo/lnetgo/wire"
 )
 
 type neighbourState uint8
@@ -60,17 +61,18 @@ func strangerIn(host hostnet.List, a attachment) (netip.Addr, bool) {
 	return addr, a.Contains(addr)
 }
 
-// findDetour returns a finding if packets from source to peer would leave by
-// another interface than the one that has source. LNet binds only to an address,
+// findDetour returns a finding if packets from local to peer would leave by
+// another interface than the one that has local. LNet binds only to an address,
 // and leaves the choice of interface to IP routing.
-func findDetour(host hostnet.List, source, peer netip.Addr) *Finding {
+func findDetour(host hostnet.List, local wire.NID, peer netip.Addr) *Finding {
+	source := local.Addr()
 	own, mates := subnetMates(host, source)
 	route, err := hostnet.RouteFrom(source, peer)
 	if err != nil || route.Local || route.Device == own.device || own.device == "" || own.device == "lo" {
 		return nil
 	}
 	f := certain(WrongInterface,
-		fmt.Sprintf("put the network on %s, or route by %s: `ip route add %s dev %[2]s`", route.Device, own.device, peer),
+		fmt.Sprintf("put the network on %s, with networks=%[4]s(%[1]s), or route by %[2]s: `ip route add %[3]s dev %[2]s`", route.Device, own.device, peer, local.Net()),
 		"the wrong interface: LNet uses %s (%s), but IP routing reaches %s by %s", own.device, source, peer, route.Device)
 	if slices.ContainsFunc(mates, func(a attachment) bool { return a.device == route.Device }) {
 		f = certain(SharedSubnet,
@@ -82,9 +84,9 @@ func findDetour(host hostnet.List, source, peer netip.Addr) *Finding {
 }
 
 // gather adds what this host's tables say of the way from source to peer.
-func (v *evidence) gather(host hostnet.List, source, peer netip.Addr) {
+func (v *evidence) gather(host hostnet.List, source wire.NID, peer netip.Addr) {
 	v.detour = findDetour(host, source, peer)
-	if route, err := hostnet.RouteFrom(source, peer); err == nil && !route.Local && !route.Gateway.IsValid() {
+	if route, err := hostnet.RouteFrom(source.Addr(), peer); err == nil && !route.Local && !route.Gateway.IsValid() {
 		v.neighbour = neighbour(route.Index, peer)
 	}
 }

@@ -25,8 +25,9 @@ type result struct {
 	status int
 	text   string
 
-	OK    bool
-	Steps []struct {
+	OK       bool
+	Untested []string
+	Steps    []struct {
 		Stage, Status, Detail string
 		Time                  float64 `json:"time_us"`
 	}
@@ -72,6 +73,7 @@ func (u user) doctor(t *testing.T, words string) result {
 	for _, f := range r.Findings {
 		r.text += fmt.Sprintf("%s %s%s: %s; %s\n", f.Severity, map[bool]string{true: "likely "}[f.Likely], f.Code, f.Cause, f.Cure)
 	}
+	r.text += "untested: " + strings.Join(r.Untested, "; ")
 	t.Logf("lnet doctor %s\n%s", words, r.text)
 	return r
 }

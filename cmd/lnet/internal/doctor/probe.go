@@ -92,35 +92,45 @@ func (p *probe) trace(progress lnd.Progress) {
 	}
 }
 
-// ping sends that many bytes of filler and then a ping, on the same connection.
-func (p path) ping(ctx context.Context, filler int) *contact {
-	c := &contact{path: p}
+// exchange sends any filler and then a ping, on the same connection. Silence gives
+// os.ErrDeadlineExceeded.
+func (p path) exchange(ctx context.Context, filler []byte) (*exchange, error) {
 	x := &exchange{hop: p.hop.NID, done: make(chan error, 1)}
 	p.mu.Lock()
 	p.lastID += 2
 	id := p.lastID
 	p.pending[id] = x
 	p.mu.Unlock()
+	defer func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		delete(p.pending, id)
+	}()
 
-	unreachables := countUnreachables()
-	c.began = time.Now()
-	if filler > 0 {
+	if len(filler) > 0 {
 		// A REPLY that nobody awaits is read and dropped, and can match no portal.
-		p.send(id-1, wire.Header{Type: wire.Reply, Handle: wire.NoHandle()}, make([]byte, filler))
+		p.send(id-1, wire.Header{Type: wire.Reply, Handle: wire.NoHandle()}, filler)
 	}
 	p.send(id, wire.Header{
 		Type: wire.Get, Portal: wire.PingPortal, MatchBits: wire.PingMatchBits, Length: wire.MaxPingInfoSize,
 		Handle: wire.Handle{Interface: p.cookie, Object: id},
 	}, nil)
 	select {
-	case c.err = <-x.done:
+	case err := <-x.done:
+		return x, err
 	case <-ctx.Done():
-		c.err = os.ErrDeadlineExceeded
+		return x, os.ErrDeadlineExceeded
 	}
-	c.ended = time.Now()
+}
+
+// ping is an exchange with that many bytes of filler, and all that was seen of it.
+func (p path) ping(ctx context.Context, filler int) *contact {
+	unreachables := countUnreachables()
+	c := &contact{path: p, began: time.Now()}
+	x, err := p.exchange(ctx, make([]byte, filler))
+	c.err, c.ended = err, time.Now()
 
 	p.mu.Lock()
-	delete(p.pending, id)
 	c.dial, c.via = p.dials[p.hop.NID], x.via
 	p.mu.Unlock()
 	switch c.err {

@@ -8,8 +8,6 @@ import (
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/config"
-	"github.com/lnetgo/lnetgo/internal/o2ibwire"
-	"github.com/lnetgo/lnetgo/internal/units"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -74,7 +72,9 @@ func (e *exam) checkRails(first *contact) []path {
 		ways, why := e.pathsTo(ni.NID, first)
 		switch {
 		case len(ways) == 0:
-			e.step("rail", Skipped, 0, "%s: %s", ni.NID, why)
+			if e.step("rail", Skipped, 0, "%s: %s", ni.NID, why); e.named(ni.NID.Net()) {
+				e.untested("the rail to " + ni.NID.String())
+			}
 		case ni.Status == wire.StatusDown && ni.NID != e.Target.NID:
 			e.step("rail", Failed, 0, "%s: the peer reports it down", ni.NID)
 			e.find(Failed, certain(DeadRail, "check that link there; `lnetctl net show -v` names its interface", "the peer's rail %s is down", ni.NID))
@@ -152,40 +152,4 @@ func (e *exam) probeByRouting(nid wire.NID) (probes []*probe, why string) {
 		return nil, trouble.Cause
 	}
 	return []*probe{p}, ""
-}
-
-// fillerSize fills packets of any MTU. Over RDMA anything larger would move only
-// into a buffer that the peer has posted for it.
-func fillerSize(hop wire.NID) int {
-	if isRDMA(hop) {
-		return o2ibwire.MaxImmediate
-	}
-	return 64 << 10
-}
-
-// checkLarge sends a large message with a ping behind it, whose answer proves that
-// both arrived. A router would not keep their order, so it goes only one hop.
-func (e *exam) checkLarge(paths []path) {
-	if !e.hasTime("large") {
-		return
-	}
-	ctx, cancel := e.share(lastShare)
-	defer cancel()
-	for _, c := range inParallel(paths, func(p path) *contact { return directPath(p.probe, p.hop).ping(ctx, fillerSize(p.hop.NID)) }) {
-		hop, mtu := c.hop.NID, e.mtuOf(c.device)
-		way := fmt.Sprintf("%s from %s to %s", units.Size(int64(fillerSize(hop))), c.id.NID, hop)
-		if c.err == nil {
-			e.step("large", Passed, c.took(), "%s", way)
-			continue
-		}
-		_, what, _ := split(c.err)
-		e.step("large", Failed, c.took(), "%s: %s", way, what)
-		headers := 28 // of IP and ICMP
-		if hop.Addr().Is6() {
-			headers = 48
-		}
-		e.find(Failed, likely(MTUMismatch,
-			fmt.Sprintf("set one MTU on both hosts and every switch port between them; `ping -M do -s %d %s` must pass", mtu-headers, hop.Addr()),
-			"an MTU mismatch: small messages reach %s and large ones stall, so the path carries less than the %d bytes of %s", hop, mtu, c.device))
-	}
 }

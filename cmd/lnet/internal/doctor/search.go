@@ -27,10 +27,30 @@ func (e *exam) investigate(c *contact) Finding {
 		return e.searchNets(c, f)
 	case f.Code == FirewallDrops && c.inSoftware():
 		return e.investigateSilence(c, f)
+	case !isRDMA(c.hop.NID) && f.Code == FirewallDrops && e.answersHighPort(c):
+		return certain(SourcePortFilter, fmt.Sprintf("let TCP pass between ports 512-1023 here and port %d there, in both directions", e.tcp.Port),
+			"TCP port %d is open, but a filter drops packets to or from our source port: LNet dials from 1023 downwards", e.tcp.Port)
 	case !isRDMA(c.hop.NID) && slices.Contains([]Code{NothingListening, FirewallDrops, FirewallRejects, NotLNet}, f.Code):
 		return e.searchPorts(c, f)
 	}
 	return f
+}
+
+// answersHighPort connects from a source port above 1023, as LNet does not.
+func (e *exam) answersHighPort(c *contact) bool {
+	if !e.privileged {
+		return false
+	}
+	ctx, cancel := e.share(0.3)
+	defer cancel()
+	start := time.Now()
+	conn, err := new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPortFrom(c.id.NID.Addr(), 0), netip.AddrPortFrom(c.hop.NID.Addr(), uint16(e.tcp.Port)))
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	e.step("source port", Noted, time.Since(start), "port %d answers a source port above 1023", e.tcp.Port)
+	return true
 }
 
 // tryFrom pings hop from an NI that lasts only for that.

@@ -41,6 +41,8 @@ func (e *exam) checkSoftware(p *probe) {
 	severity := Warned
 	if e.rdma.Verbs != rdma.Auto {
 		severity = Noted
+	} else if e.Kernel != nil { // its configuration cannot work
+		severity = Failed
 	}
 	e.step("RDMA", severity, 0, "%s has no RDMA device, so it uses RoCE in software (--verbs %s)", p.id.NID, p.ni.Info().Verbs)
 	e.find(severity, certain(NoRDMADevice,

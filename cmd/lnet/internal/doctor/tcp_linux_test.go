@@ -28,12 +28,13 @@ func healthy(t *testing.T) {
 	for _, target := range []string{peer, "fd00::2@tcp1"} {
 		r := root(a.Launcher).doctor(t, ample+target)
 		r.want(t, 0, "", `^ok large: 64 KiB from fd00::1@tcp1`, `^ok rail: 10.0.0.1@tcp to 10.0.0.2@tcp`, `^note dial-back: nothing listens`)
-		const want = "privilege, kernel LNet, interface, route, connect, acceptor, HELLO, ping, discovery, dial-back, rail, rail, large, large"
+		const want = "config, privilege, kernel LNet, interface, route, connect, acceptor, HELLO, ping, discovery, dial-back, " +
+			"rail, rail, large, large, large back, large back, loss, loss"
 		if r.stages() != want {
 			t.Errorf("the stages are %s", r.stages())
 		}
 		for _, s := range r.Steps {
-			if s.Time <= 0 {
+			if s.Time <= 0 && s.Stage != "config" {
 				t.Errorf("%s took %v us", s.Stage, s.Time)
 			}
 		}

@@ -23,6 +23,7 @@ const (
 
 // walk takes the stages in order, as far as they pass.
 func (e *exam) walk() {
+	e.checkKernelView()
 	var c *contact
 	if hops := e.firstHops(); hops[0] == e.Target.NID {
 		c = e.reachDirectly()
@@ -34,7 +35,10 @@ func (e *exam) walk() {
 	}
 	e.checkDiscovery(c)
 	e.checkDialBack(c)
-	e.checkLarge(e.checkRails(c))
+	paths := e.checkLarge(e.checkRails(c))
+	open := e.checkWayBack(paths)
+	e.checkLoss(paths)
+	e.checkEndToEnd(open)
 }
 
 // probesOn returns the local NIs on a network.
@@ -53,12 +57,12 @@ func (e *exam) checkRoute(hop wire.NID) *probe {
 	candidates := e.probesOn(hop.Net())
 	switch {
 	case len(candidates) > 0:
-	case e.driverFor(hop.Net()) == nil:
+	case e.driverFor(hop.Net()) == nil && (e.Kernel == nil || e.named(hop.Net())):
 		f := certain(NoRoute, fmt.Sprintf("name a router with --route %s=GATEWAY", hop.Net()), "%s is neither a tcp nor an o2ib network", hop.Net())
 		f.Local = true
 		return fail(f)
 	case len(e.NIs) > 0 && !e.named(hop.Net()):
-		return fail(certain(NoRoute, fmt.Sprintf("check the network number, add an NI on %s, or add --route %[1]s=GATEWAY", hop.Net()),
+		return fail(certain(NoRoute, e.routeCure(hop.Net()),
 			"no local NI is on %s, and no LNet route leads there", hop.Net()))
 	case e.hostAtFault: // the check of the interface has said why
 		return nil
@@ -66,7 +70,7 @@ func (e *exam) checkRoute(hop wire.NID) *probe {
 		_, err := rails.SourceAddr(hop.Addr())
 		return fail(diagnose(cmp.Or(err, rails.ErrNoIPRoute), evidence{}))
 	}
-	straight := slices.IndexFunc(candidates, func(p *probe) bool { return findDetour(e.host, p.id.NID.Addr(), hop.Addr()) == nil })
+	straight := slices.IndexFunc(candidates, func(p *probe) bool { return findDetour(e.host, p.id.NID, hop.Addr()) == nil })
 	p := candidates[max(straight, 0)]
 	route, err := hostnet.RouteFrom(p.id.NID.Addr(), hop.Addr())
 	way := fmt.Sprintf("%s to %s", p.id.NID, hop)
@@ -81,7 +85,7 @@ func (e *exam) checkRoute(hop wire.NID) *probe {
 	default:
 		way += ", on the link of " + route.Device
 	}
-	if f := findDetour(e.host, p.id.NID.Addr(), hop.Addr()); f != nil {
+	if f := findDetour(e.host, p.id.NID, hop.Addr()); f != nil {
 		e.step("route", Warned, time.Since(start), "%s and not of %s", way, p.device)
 		e.find(Warned, *f)
 	} else {
@@ -195,6 +199,6 @@ func (e *exam) explain(c *contact) Finding {
 	if v.rdma {
 		v.port = e.rdma.Port
 	}
-	v.gather(e.host, c.id.NID.Addr(), c.hop.NID.Addr())
+	v.gather(e.host, c.id.NID, c.hop.NID.Addr())
 	return diagnose(c.err, v)
 }

@@ -31,6 +31,10 @@ type Options struct {
 	Files  []config.File
 	Routes []transport.Route
 
+	// NoKernel keeps a node that does not listen, and has no Files, from taking the
+	// routes and ports of this host's kernel LNet.
+	NoKernel bool
+
 	Port, BulkPort       int
 	Accept               tcp.AcceptPolicy
 	Allow                wire.NIDList
@@ -62,8 +66,8 @@ type Plan struct {
 	spare []wire.NID
 }
 
-// Start runs the node. It falls back on the NIs that the targets need: on a host with a live mount,
-// the kernel has the o2ib NIDs of the site's file.
+// Start runs the node. It falls back on the NIs that the targets need: on a host with
+// a live mount, the kernel has the o2ib NIDs of the site's file.
 func (p *Plan) Start(ctx context.Context) (*transport.Node, error) {
 	node, err := transport.New(ctx, p.Config)
 	if exit.Status(err) != exit.Host || len(p.spare) == 0 {
@@ -105,7 +109,7 @@ func (p *Plan) spareNIs(targets []wire.NID) (spare []wire.NID) {
 // New plans a node that is fit to reach the targets. Options override the files.
 func New(options Options, targets ...wire.NID) (*Plan, error) {
 	o := &options
-	settings, err := o.settings()
+	settings, err := o.settings(o.followKernel(targets))
 	if err != nil {
 		return nil, err
 	}
@@ -135,24 +139,6 @@ func New(options Options, targets ...wire.NID) (*Plan, error) {
 	return p, nil
 }
 
-// ForDiagnosis is New for a caller that opens the NIs itself. It returns them apart,
-// with those whose interface is missing, and keeps every route.
-func ForDiagnosis(options Options) (*Plan, []config.NI, error) {
-	p := &Plan{options: &options}
-	settings, err := options.settings()
-	if err != nil {
-		return nil, nil, err
-	}
-	nis := settings.NIs
-	settings.NIs = slices.DeleteFunc(slices.Clone(nis), func(ni config.NI) bool { return !ni.NID.IsValid() })
-	if p.Config, p.Drivers, err = settings.NodeConfig(); err != nil {
-		return nil, nil, err
-	}
-	p.Routes = overrideRoutes(settings.Routes, options.Routes)
-	p.applyOptions()
-	return p, nis, nil
-}
-
 // overrideRoutes puts routes in place of the old ones to the same networks.
 func overrideRoutes(old, routes []transport.Route) []transport.Route {
 	return append(slices.DeleteFunc(slices.Clone(old), func(old transport.Route) bool {
@@ -160,14 +146,15 @@ func overrideRoutes(old, routes []transport.Route) []transport.Route {
 	}), routes...)
 }
 
-// settings reads --config, and puts the NIs of --networks and --nid in place of its own.
-func (o *Options) settings() (*config.Settings, error) {
+// settings reads --config, or else takes file, and puts the NIs of --networks and --nid
+// in place of its own.
+func (o *Options) settings(file *config.Settings) (*config.Settings, error) {
 	for _, nid := range o.NIDs {
 		if err := checkNet(nid.Net()); err != nil {
 			return nil, err
 		}
 	}
-	file, named := new(config.Settings), new(config.Settings)
+	named := new(config.Settings)
 	if len(o.Files) > 0 || o.Networks != "" {
 		host, err := config.LocalHost()
 		if err != nil {
