@@ -17,11 +17,12 @@
 //
 // # Callbacks
 //
-// Op.Done, Buffer.Handler and Config.OnChange run on the goroutine that learned
-// the news, usually a backend's reader, and never inside a call of yours. They
-// hold up that connection, so they must not block: there, the calls that take a
-// context return [ErrInvalid]. Any other call may be made. One Buffer's events come
-// one at a time and in order; other callbacks can run at the same time.
+// Op.Done and Buffer.Handler run on the goroutine that learned the news, usually a
+// backend's reader, and hold up that connection while they do. Config.OnChange has a
+// goroutine of its own. None runs inside a call of yours. From a callback, the same
+// node's calls that take a context return [ErrInvalid], and any other call may be made.
+// One Buffer's events come one at a time, and those of one connection in order. Other
+// callbacks can run at the same time.
 //
 // # Identity
 //
