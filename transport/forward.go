@@ -124,10 +124,11 @@ func (n *Node) chooseNextHop(a *arrival, h *wire.Header, request *selector.Reque
 }
 
 // harmsPingPortal reports a request that a kernel's portal 0 cannot bear. A kernel does not
-// check a GET's offset into its ping buffer, and holds a PUT that is no push for ever, with
-// the connection that it came by.
+// check a GET's offset into its ping buffer, nor does 2.12 a push's. It holds a PUT that is no
+// push for ever, with the connection that it came by.
 func harmsPingPortal(h *wire.Header) bool {
-	return h.Portal == wire.PingPortal && (h.Type == wire.Get && h.Offset != 0 || h.Type == wire.Put && h.MatchBits != wire.PingMatchBits)
+	request := h.Type == wire.Get || h.Type == wire.Put
+	return request && h.Portal == wire.PingPortal && (h.Offset != 0 || h.Type == wire.Put && h.MatchBits != wire.PingMatchBits)
 }
 
 // isBadPush reports a push whose payload is not whole ping info. A kernel believes the sizes

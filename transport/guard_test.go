@@ -21,6 +21,7 @@ func TestRouterForwardsNothingThatHarmsAKernel(t *testing.T) {
 		"a ping":                {ping, nil, 1},
 		"a push":                {push, info, 1},
 		"a ping with an offset": {changed(ping, func(h *wire.Header) { h.Offset = 1 << 20 }), nil, 0},
+		"a push with an offset": {changed(push, func(h *wire.Header) { h.Offset = 1 << 20 }), info, 0},
 		"a push of other bits":  {changed(push, func(h *wire.Header) { h.MatchBits = 7 }), info, 0},
 		"an empty push":         {push, nil, 0},
 		"a cut-off push":        {push, info[:len(info)-8], 0},
