@@ -103,14 +103,16 @@ type Ended struct {
 
 // End ends whatever sessions the members are in, for a console that has gone. It
 // stops all their tests first. A member that others are still loading is left alone,
-// with an error. The result leaves out those that were in no session.
+// with an error, and so is a kernel whose RPCs are stuck. The result leaves out those
+// that were in no session.
 func End(ctx context.Context, node *transport.Node, members []wire.NID, timeout time.Duration) ([]Ended, error) {
 	var mu sync.Mutex
 	var stopped []wire.NID
-	remotes, names := make(map[wire.NID]remote), make(map[wire.NID]string)
+	remotes, names, kernels := make(map[wire.NID]remote), make(map[wire.NID]string), make(map[wire.NID]bool)
 	stopErr := each(ctx, distinct(members), func(ctx context.Context, nid wire.NID) error {
 		r := remote{node: node, nid: nid, id: srpc.NoSessionID(), features: srpc.FeatureBulkLength, timeout: timeout}
-		if _, err := r.discover(ctx); err != nil {
+		info, err := r.discover(ctx)
+		if err != nil {
 			return err
 		}
 		reply, err := r.ask(ctx, srpc.Message{Service: srpc.Debug}, nil)
@@ -125,13 +127,13 @@ func End(ctx context.Context, node *transport.Node, members []wire.NID, timeout 
 		}
 		mu.Lock()
 		defer mu.Unlock()
-		stopped, remotes[nid], names[nid] = append(stopped, nid), r, reply.Name
+		stopped, remotes[nid], names[nid], kernels[nid] = append(stopped, nid), r, reply.Name, !info.Native
 		return nil
 	})
 	var ended []Ended
 	err := each(ctx, stopped, func(ctx context.Context, nid wire.NID) error {
 		r := remotes[nid]
-		if err := r.removeIfIdle(ctx); err != nil {
+		if err := r.removeIfIdle(ctx, kernels[nid]); err != nil {
 			return err
 		}
 		mu.Lock()
@@ -180,7 +182,7 @@ func (r remote) rpcsDuring(ctx context.Context, length time.Duration, counter fu
 	return counter(&after) - counter(&before), err
 }
 
-func (r remote) removeIfIdle(ctx context.Context) error {
+func (r remote) removeIfIdle(ctx context.Context, kernel bool) error {
 	const (
 		consoleRPCs   = 8 // ours, perhaps by several NIDs, and the keepalives of the old one
 		maxReferences = 256
@@ -188,6 +190,12 @@ func (r remote) removeIfIdle(ctx context.Context) error {
 	rpcs, err := r.rpcsDuring(ctx, time.Second, func(c *srpc.Counters) uint32 {
 		return c.RPCsReceived + uint32(c.BulkGet+c.BulkPut)
 	})
+	idle := true
+	if err == nil && rpcs <= consoleRPCs && kernel {
+		// Bulk for a client that has fallen silent moves no other counter. One message may be
+		// our own request, and the count is negative after a reset of the statistics under load.
+		idle, err = r.await(ctx, func(c *srpc.Counters) bool { return int32(c.MessagesAllocated) <= 1 })
+	}
 	switch {
 	case errors.Is(err, srpc.NoSession): // it has expired, or was ended by another of its NIDs
 		return nil
@@ -195,6 +203,8 @@ func (r remote) removeIfIdle(ctx context.Context) error {
 		return err
 	case rpcs > consoleRPCs:
 		return errors.New("other nodes are still loading it, so its session is left alone; name all the members")
+	case !idle:
+		return errLeftToExpire
 	}
 	for range maxReferences {
 		if remains, err := r.remove(ctx); !remains {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/bench/selftest/internal/srpc"
 	"github.com/lnetgo/lnetgo/lnd/lndtest"
+	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/transport/transporttest"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -126,5 +127,35 @@ func TestKernelThatIsStillAtWorkKeepsItsSession(t *testing.T) {
 			t.Errorf("got %v", err)
 		}
 		must(t, errorOf(s.on(nodes[0]).counters(t.Context())))
+	})
+}
+
+func TestEndWaitsForTheBulkOfAKernel(t *testing.T) {
+	inLab(t, func(t *testing.T, network *transporttest.Network) {
+		nodes := []wire.NID{member(t, network, "tcp", MemberConfig{})}
+		s, err := Open(t.Context(), network.Client("tcp"), nodes, patience)
+		must(t, err)
+		defer s.Close()
+		must(t, s.Serve(t.Context(), nodes, Work{}, 1))
+
+		// It asks for writes, and offers no data for them.
+		stalled := network.Client("tcp")
+		var request [srpc.Size]byte
+		(&srpc.Message{Service: srpc.BRW, Features: srpc.FeatureBulkLength, Operation: srpc.Write, Check: srpc.CheckNone, Length: 8}).Encode(&request)
+		for range 4 {
+			must(t, errorOf(stalled.Put(t.Context(), transport.Request{
+				Target: wire.ProcessID{NID: nodes[0]}, Portal: srpc.TestPortal, MatchBits: uint64(srpc.BRW), Data: request[:],
+			})))
+		}
+		r := s.on(nodes[0])
+		if err := r.removeIfIdle(t.Context(), true); !errors.Is(err, errLeftToExpire) {
+			t.Fatalf("with bulk under way: %v", err)
+		}
+		time.Sleep(2 * rpcTimeout)
+		must(t, errorOf(r.counters(t.Context())))
+		must(t, r.removeIfIdle(t.Context(), true))
+		if _, err := r.counters(t.Context()); !errors.Is(err, srpc.NoSession) {
+			t.Errorf("once it is idle: %v", err)
+		}
 	})
 }
