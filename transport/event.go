@@ -2,6 +2,7 @@ package transport
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"sync"
 
@@ -20,6 +21,9 @@ type Event struct {
 	// Initiator is the sending node, by its primary NID, and Source the NID that
 	// it used. Sender is the last hop, and Target the NID that was addressed.
 	Initiator, Source, Sender, Target wire.ProcessID
+	// SenderAddr is the address at the other end of the last hop's connection, or zero if
+	// there is none. It need not be that of Sender, which is only what that host claims.
+	SenderAddr netip.Addr
 
 	Portal    uint32
 	MatchBits uint64
@@ -132,7 +136,7 @@ func (r *rxMessage) describe(n *Node) *Event {
 		if h.Type == wire.Get {
 			e.Kind, e.Requested = EventGet, int(h.Length)
 		}
-		e.Offset, e.Length, e.Err = r.match.Offset, r.match.Length, r.err
+		e.SenderAddr, e.Offset, e.Length, e.Err = r.senderAddr, r.match.Offset, r.match.Length, r.err
 		if b.Contiguous {
 			e.Data = slices.Clip(r.dst.First())
 		}

@@ -5,6 +5,8 @@ package transport
 //	Arrived -> identify -> match -> (wait) -> Rx.Accept -> Received -> conclude -> deliver -> acknowledge
 
 import (
+	"net/netip"
+
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport/internal/paths"
 	"github.com/lnetgo/lnetgo/transport/internal/peers"
@@ -31,7 +33,9 @@ type rxMessage struct {
 	arrival
 	id     uint64
 	header wire.Header
-	path   *paths.Path // by which a PUT or GET for this node came
+	// These say how a PUT or GET for this node came.
+	path       *paths.Path
+	senderAddr netip.Addr
 
 	// These are kept with the memory.
 	shard   *shard
@@ -60,7 +64,7 @@ type rxState struct {
 // A paddedEvent fills whole cache lines, so that shards share none.
 type paddedEvent struct {
 	Event
-	_ [56]byte
+	_ [32]byte
 }
 
 // use is what becomes of an incoming message.
@@ -186,7 +190,7 @@ func (n *Node) heard(r *peers.Rail, hop *peers.Remote) {
 func (s *section) receiveRequest(a *arrival, h *wire.Header) {
 	n, sh := s.node, s.shard
 	r, now := sh.receive(a, h, forBuffer), s.now()
-	r.path = a.hop.From(&a.rail.Rail)
+	r.path, r.senderAddr = a.hop.From(&a.rail.Rail), a.rx.RemoteAddr()
 	if !n.running() {
 		s.dropReceived(r, closing)
 		return

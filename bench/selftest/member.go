@@ -19,7 +19,8 @@ type MemberConfig struct {
 	// Consoles, unless it is empty, lists the only NIDs that may control the node.
 	// A Multi-Rail console sends from all of its NIDs. A message counts as a listed
 	// console's if it came from there directly, or through one of the node's gateways
-	// to the console's network.
+	// to the console's network. A host that connects from another address than its
+	// NID's needs that address on the list too.
 	Consoles wire.NIDList
 	// Logger is told of sessions, refusals and bad data.
 	Logger *slog.Logger
@@ -136,7 +137,14 @@ func (m *Member) listed(e *transport.Event) bool {
 // list of consoles makes that matter. Only the last hop is known for certain.
 func (m *Member) genuine(e *transport.Event) bool {
 	hop, consoles := e.Sender, m.config.Consoles
-	if consoles.IsEmpty() || hop.NID == e.Source.NID || consoles.Contains(hop.NID) {
+	if consoles.IsEmpty() {
+		return true
+	}
+	// Any host of a subnet may claim the NID of another, since a kernel can have several addresses.
+	if from := wire.NIDFromAddr(hop.NID.Net(), e.SenderAddr); e.SenderAddr.IsValid() && from != hop.NID && !consoles.Contains(from) {
+		return false
+	}
+	if hop.NID == e.Source.NID || consoles.Contains(hop.NID) {
 		return true
 	}
 	return !hop.PID.IsUser() && slices.ContainsFunc(m.node.Routes(), func(r transport.RouteStatus) bool {
@@ -181,12 +189,13 @@ func (m *Member) dispatch(e *transport.Event) {
 	}
 	switch {
 	case e.Portal == srpc.TestPortal:
-		m.tests.serve(&request, &back)
+		m.tests.serve(&request, &back, e)
 	case m.genuine(e):
 		m.startHandler(request, back, m.listed(e))
 	default: // an answer would go to a node that never asked
 		m.counts.dropped.Add(1)
-		m.log.Warn("dropped a selftest request whose last hop is not a gateway to its source", "source", e.Source.NID, "hop", e.Sender.NID)
+		m.log.Warn("dropped a selftest request that came neither from its source's address nor through a gateway to it",
+			"source", e.Source.NID, "hop", e.Sender.NID, "address", e.SenderAddr, "setting", "Consoles (--selftest-from)")
 	}
 }
 

@@ -1,6 +1,8 @@
 package selftest
 
 import (
+	"errors"
+	"net/netip"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -44,6 +46,50 @@ func TestConsoleCountsOnlyDirectlyOrThroughOurGateway(t *testing.T) {
 		}
 		time.Sleep(time.Second)
 		must(t, errorOf(s.Counters(t.Context(), node.NIDs()))) // nobody has replaced the session
+	})
+}
+
+// The TCP backend lets a host claim another NID of its subnet.
+func TestConsoleCountsOnlyFromAListedAddress(t *testing.T) {
+	inLab(t, func(t *testing.T, network *transporttest.Network) {
+		node, console := network.Node("10.0.0.1@tcp"), network.Client("10.0.0.2@tcp")
+		m, err := Serve(node, MemberConfig{Consoles: wire.MustParseNIDList("10.0.0.[2,22]@tcp")})
+		must(t, err)
+		defer m.Close()
+		s, err := Open(t.Context(), console, node.NIDs(), patience)
+		must(t, err)
+		defer s.Close()
+		must(t, s.Serve(t.Context(), node.NIDs(), Work{}, 1))
+
+		var e transport.Event
+		must(t, errorOf(node.Attach(transport.Buffer{Portal: 40, Options: transport.OpPut, Handler: func(got *transport.Event) {
+			if got.Kind == transport.EventPut {
+				e = *got
+			}
+		}})))
+		must(t, errorOf(console.Put(t.Context(), transport.Request{Target: node.ID(), Portal: 40, HdrData: s.Token(), Ack: true})))
+		if want := console.ID().NID.Addr(); e.SenderAddr != want {
+			t.Fatalf("the event names %v, not %v", e.SenderAddr, want)
+		}
+		for address, want := range map[string]bool{"10.0.0.2": true, "10.0.0.22": true, "10.0.0.3": false} {
+			e.SenderAddr = netip.MustParseAddr(address)
+			if _, got := m.SessionOf(&e); got != want {
+				t.Errorf("from %s: obeyed is %v", address, got)
+			}
+		}
+
+		// Nor do test RPCs in the console's name keep its session.
+		s.stopKeepalive()
+		e.SenderAddr = netip.MustParseAddr("10.0.0.3")
+		e.Portal, e.MatchBits, e.Data = srpc.TestPortal, uint64(srpc.Ping), make([]byte, srpc.Size)
+		(&srpc.Message{Service: srpc.Ping, Magic: srpc.PingMagic}).Encode((*[srpc.Size]byte)(e.Data))
+		for range 10 {
+			m.dispatch(&e)
+			time.Sleep(time.Second)
+		}
+		if _, err := s.Counters(t.Context(), node.NIDs()); !errors.Is(err, srpc.NoSession) {
+			t.Errorf("10 s after the console's last word: %v", err)
+		}
 	})
 }
 

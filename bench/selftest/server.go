@@ -46,6 +46,7 @@ type servedRPC struct {
 	work      Work
 	replyID   uint64
 	bigEndian bool
+	renews    bool // it is the console's own
 	reply     srpc.Message
 	data      [srpc.Size]byte
 	checked   []byte
@@ -137,7 +138,7 @@ func (s *testServer) roomToCheck(r *servedRPC) bool {
 	return true
 }
 
-func (s *testServer) serve(request *srpc.Message, back *transport.Request) {
+func (s *testServer) serve(request *srpc.Message, back *transport.Request, e *transport.Event) {
 	var r *servedRPC
 	if request.Service != srpc.Ping || request.Magic == srpc.PingMagic {
 		r = s.take(back.Via)
@@ -146,6 +147,7 @@ func (s *testServer) serve(request *srpc.Message, back *transport.Request) {
 		s.member.counts.dropped.Add(1)
 		return
 	}
+	r.renews = r.session.id.Leased() && r.session.isConsole(e.Source) && s.member.genuine(e)
 	r.op.Request, r.replyID, r.bigEndian = *back, request.ReplyID, request.BigEndian
 	r.reply = srpc.Message{Service: request.Service, Reply: true, Features: request.Features, Magic: request.Magic, Sequence: request.Sequence}
 	var valid bool
@@ -206,8 +208,8 @@ func (r *servedRPC) bulkMoved(op *transport.Op) {
 
 func (r *servedRPC) answer(status srpc.Status) {
 	m := r.server.member
-	if s := r.session; status == srpc.OK && s.id.Leased() && s.isConsole(r.op.Target) {
-		s.silence.Store(0) // its keepalives may be waiting behind its own load
+	if status == srpc.OK && r.renews {
+		r.session.silence.Store(0) // its keepalives may be waiting behind its own load
 	}
 	r.reply.Status = status
 	r.reply.Encode(&r.data)
