@@ -134,7 +134,7 @@ func (t *Table) All() []*Op {
 
 // Trim gives up the memory of a burst, if the table is empty.
 func (t *Table) Trim() {
-	if t.Len() == 0 {
+	if t.Len() == 0 && t.deadlines.Len() == 0 { // End can leave a timer running, which must keep its wheel
 		t.slots.Trim()
 		t.deadlines = wheel.Wheel[Op]{}
 	}
