@@ -2,6 +2,7 @@ package interop
 
 import (
 	"fmt"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -94,7 +95,7 @@ func TestKernelRecordsOfUs(t *testing.T) {
 			serve := from(append(nids, "fd00::2@tcp6")...).Listen(t, "serve", "--route", "tcp1="+kernel)
 			knows := func(count int) {
 				testproc.Eventually(t, func() error {
-					if out := k.Try(t, "lnetctl", "peer", "show", "--nid", nid(59)).Output(); strings.Count(out, "- nid: 10.") != count {
+					if out := k.Try(t, "lnetctl", "peer", "show", "--nid", nid(59)).Output(); len(listedNID.FindAllString(out, -1)) != count {
 						return fmt.Errorf("want %d NIDs:\n%s", count, out)
 					}
 					return nil
@@ -107,7 +108,9 @@ func TestKernelRecordsOfUs(t *testing.T) {
 		})
 		// The router holds replies for a PID that it cannot dial.
 		run("ClientDiesBehindTheRouter", func(t *testing.T) {
-			serve := cmdtest.As(far.Launcher, "10.0.1.2@tcp1").Listen(t, "serve", "--route", "tcp=10.0.1.1@tcp1")
+			beyond := cmdtest.As(far.Launcher, "10.0.1.2@tcp1")
+			beyond.Ping(t, "10.0.1.1@tcp1") // The router calls a network down until it is pinged from there.
+			serve := beyond.Listen(t, "serve", "--route", "tcp=10.0.1.1@tcp1")
 			client := from(nid(20)).With("--route", "tcp1="+kernel)
 			bench := client.Start(t, "bench", "10.0.1.2@tcp1", "--op", "get", "--depth", "16", "--time", "10m", "--timeout", cmdtest.Timeout)
 			testproc.Eventually(t, func() error {
@@ -132,10 +135,13 @@ func startPutNowhere(t *testing.T, u cmdtest.User, nid string) *testproc.Process
 	return u.Start(t, "send", nid, "/dev/null", "--portal", "40", "--match", "1", "--no-ack", "--timeout", cmdtest.Timeout)
 }
 
+// listedNID matches an IPv4 entry in lnetctl's list of a peer's NIs, however a release indents it.
+var listedNID = regexp.MustCompile(`- +nid: 10\.`)
+
 // discovers returns a check that the kernel can discover a peer with so many NIDs.
 func discovers(t *testing.T, k *vmtest.Kernel, nid string, nids int) func() error {
 	return func() error {
-		if r := k.Try(t, "lnetctl", "discover", "--force", nid); r.Status != 0 || strings.Count(r.Output(), "- nid:") != nids {
+		if r := k.Try(t, "lnetctl", "discover", "--force", nid); r.Status != 0 || len(listedNID.FindAllString(r.Output(), -1)) != nids {
 			return fmt.Errorf("want %d NIDs:\n%s", nids, r.Output())
 		}
 		return nil
