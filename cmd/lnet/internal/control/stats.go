@@ -51,7 +51,8 @@ func (c *Controller) showStats(*Request) (document, error) {
 	failures(lnd.AddressError, lnd.Unreachable, lnd.ConnectError, lnd.Rejected, lnd.Unexpected)
 	m = append(m, fields("repins", s.Repins, "peers", s.Peers, "peers_expired", s.PeersExpired,
 		"refused_peers", s.Refused.Peers, "refused_peer_nids", s.Refused.PeerNIDs, "refused_operations", s.Refused.Operations,
-		"refused_responses", s.Refused.Responses, "refused_lazy", s.Refused.Lazy, "refused_router_buffers", s.Refused.RouterBuffers)...)
+		"refused_responses", s.Refused.Responses, "refused_lazy", s.Refused.Lazy, "refused_router_buffers", s.Refused.RouterBuffers,
+		"refused_changes", s.Refused.Changes, "probes_delayed", s.ProbesDelayed, "credits_forfeited", s.CreditsForfeited)...)
 	return fields("statistics", m), nil
 }
 

@@ -81,6 +81,8 @@ func collectStats(out chan<- prometheus.Metric, s *transport.Stats) {
 	emit(out, "response_timeouts_total", "ACKs and REPLYs that never came.", s.ResponseTimeouts)
 	emit(out, "repins_total", "Moves of an unhealthy preferred NI.", s.Repins)
 	emit(out, "peers_expired_total", "Idle peers that were forgotten.", s.PeersExpired)
+	emit(out, "probes_delayed_total", "Recovery pings that had to wait for others.", s.ProbesDelayed)
+	emit(out, "credits_forfeited_total", "Credits of local NIs that were taken from a stalled peer.", s.CreditsForfeited)
 	emit(out, "peers", "Known peers.", s.Peers)
 	emit(out, "operations", "Unfinished PUTs and GETs.", s.Operations)
 	emit(out, "messages_sending", "Messages that are being sent.", s.Messages)
@@ -92,6 +94,7 @@ func collectLimits(out chan<- prometheus.Metric, s *transport.Stats, c transport
 	r, l := &s.Refused, &c.Limits
 	for limit, n := range map[string]uint64{
 		"peers": r.Peers, "peer-nids": r.PeerNIDs, "operations": r.Operations, "responses": r.Responses, "lazy": r.Lazy, "router-buffers": r.RouterBuffers,
+		"changes": r.Changes,
 	} {
 		emit(out, "refused_total", "What a limit turned away.", n, "limit", limit)
 	}
