@@ -215,6 +215,7 @@ func compareGoroutines(b *testing.B, w workload, goroutines int) {
 		defer own.Close()
 		shared, separate = append(shared, driver(group)), append(separate, ownDriver(group))
 		drive(shared[group:], 100)
+		drive(separate[group:], 100)
 	}
 	alone, together, apart := math.Inf(1), math.Inf(1), math.Inf(1)
 	for b.Loop() {
