@@ -3,7 +3,7 @@ package share
 import "time"
 
 // maxLease bounds a Lease, and so what an idle holder can keep until the next EndLease.
-const maxLease = 128
+const maxLease = 255
 
 // Lease is a cache of single units that stay charged to one account, which spares a busy
 // holder all accounting. It is not safe for concurrent use. Leases keep units only while
