@@ -195,8 +195,7 @@ func (s *section) forwardReceived(r *rxMessage, ok bool) {
 	r.transit.Received(s.now())
 	m.Tx.Payload = r.dst
 	p := &m.path
-	if p.Local.Down() || p.Next.Down() || n.selector.Suspect(p.Local, p.Next) || n.phase.Load() >= stopping ||
-		m.routed() && (peers.MayLoop(p) || p.Route != nil && !p.Route.Alive()) {
+	if n.inDoubt(p) || n.phase.Load() >= stopping || m.routed() && peers.MayLoop(p) {
 		s.placeLater(m)
 	} else {
 		s.launch(m)

@@ -18,6 +18,14 @@ import (
 
 var errLoop = errors.New("the next hop is the router that the message came from")
 
+// inDoubt reports whether a path that was chosen with no lock must be chosen again. Whoever
+// finds a path bad marks it before taking its shard to move its messages, so a message that
+// asks under the shard's lock either sees the mark or is moved.
+func (n *Node) inDoubt(p *selector.Path) bool {
+	return p.Local.Down() || p.Next.Down() || n.selector.Suspect(p.Local, p.Next) ||
+		p.Route != nil && (!p.Route.Alive() || p.Dst.Avoids(p.Route))
+}
+
 // placeLater has the control section choose the path of an unplaced message.
 func (s *section) placeLater(m *message) {
 	if m.controlled = true; s.isControl() {

@@ -117,6 +117,11 @@ func (n *Node) start(op *Op, kind wire.MsgType, why purpose, hasRoom bool) error
 		} else {
 			s = n.lockControl()
 		}
+		if d.selected && n.inDoubt(&d.path) {
+			if d.selected, home = false, nil; !s.isControl() {
+				s = s.escalate()
+			}
+		}
 		err := s.startOp(op, &d, hasRoom)
 		if s.unlockAside(); err != ErrBusy { //nolint:errorlint // startOp returns it bare
 			return err
