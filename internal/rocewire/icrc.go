@@ -20,6 +20,8 @@ const (
 
 	// afterOnes is the CRC of the eight leading bytes.
 	afterOnes = 0x2144df1c
+	// foldSize is the block of the vector code.
+	foldSize = 128
 )
 
 // An Envelope is what the ICRC covers of the IPv4 and UDP headers.
@@ -33,6 +35,7 @@ type Envelope struct {
 // holds the masked headers, which on the stack would escape to the heap.
 type ICRC struct {
 	headers [IPv4Size + UDPSize + BTHSize]byte
+	residue [2 * foldSize]byte
 }
 
 func (c *ICRC) sum(e *Envelope, packet []byte) uint32 {
@@ -45,7 +48,7 @@ func (c *ICRC) sum(e *Envelope, packet []byte) uint32 {
 	be.PutUint32(h[24:], uint32(UDPSize+len(packet))<<16|0xffff)
 	*(*[BTHSize]byte)(h[28:]) = [BTHSize]byte(packet)
 	h[32] = 0xff
-	return crc32.Update(crc32.Update(afterOnes, crc32.IEEETable, h[:]), crc32.IEEETable, packet[BTHSize:len(packet)-ICRCSize])
+	return c.update(crc32.Update(afterOnes, crc32.IEEETable, h[:]), packet[BTHSize:len(packet)-ICRCSize])
 }
 
 // Seal writes the ICRC at the end of an encoded packet.

@@ -2,6 +2,7 @@ package rocewire
 
 import (
 	"bytes"
+	"hash/crc32"
 	"math/rand/v2"
 	"net/netip"
 	"os"
@@ -152,6 +153,33 @@ func TestRecoverIDCatchesEverySingleBitError(t *testing.T) {
 			t.Errorf("%v allocations", n)
 		}
 	}
+}
+
+func TestUpdateAgreesWithPackageCRC32(t *testing.T) {
+	var icrc ICRC
+	random, data := rand.NewChaCha8([32]byte{}), make([]byte, MaxPacket+7)
+	_, _ = random.Read(data)
+	for size := range MaxPacket {
+		crc, part := uint32(random.Uint64()), data[size%8:][:size]
+		if got, want := icrc.update(crc, part), crc32.Update(crc, crc32.IEEETable, part); got != want {
+			t.Fatalf("%d bytes give %#x, want %#x", size, got, want)
+		}
+	}
+}
+
+func BenchmarkICRC(b *testing.B) {
+	var icrc ICRC
+	packet := (&Header{Opcode: WriteMiddle}).Encode(make([]byte, MaxPacket), make([]byte, MaxMTU))
+	b.Run("Seal", func(b *testing.B) {
+		for b.Loop() {
+			icrc.Seal(&Envelope{}, packet)
+		}
+	})
+	b.Run("crc32", func(b *testing.B) {
+		for b.Loop() {
+			crc32.ChecksumIEEE(packet[BTHSize:][:MaxMTU])
+		}
+	})
 }
 
 func TestArithmetic(t *testing.T) {
