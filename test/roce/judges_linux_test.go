@@ -83,7 +83,7 @@ func checkWithTshark(t *testing.T, file string, mtu int) (packets int) {
 		case 0x06:
 			ok = ok && payload == mtu+reth
 		case 0x11:
-			ok = ok && v["checksum"] == 0 && (v["syndrome"] == 0x1f || v["syndrome"] == 0x60)
+			ok = ok && (v["syndrome"] == 0x1f || v["syndrome"] == 0x60)
 		case 0x64:
 			isREQ := v["attributeid"] == 0x10
 			ok = ok && v["checksum"] == 0 && (!isREQ || v["dport"] == 987 && 128<<v["pppmtu"] == mtu)

@@ -16,6 +16,7 @@ type cq struct {
 	wake   chan struct{}
 	// parked says that its goroutine waits on wake, and onLink that it waits on the link.
 	parked, onLink atomic.Bool
+	emptyPolls     int // in a row; its goroutine has this to itself
 
 	mu      sync.Mutex
 	entries []verbs.Completion // its capacity is the queue's size
@@ -69,10 +70,15 @@ func (c *cq) take(batch []verbs.Completion) (int, error) {
 
 func (c *cq) Poll(batch []verbs.Completion) (int, error) {
 	n, err := c.take(batch)
-	if n == 0 && err == nil && c.device.adapter.reader.poll(c) {
+	if n > 0 || err != nil {
+		c.emptyPolls = 0
+		return n, err
+	}
+	// The two polls around Arm leave the system call to the Wait that follows them.
+	if c.emptyPolls++; c.emptyPolls > 2 && c.device.adapter.reader.poll(c) {
 		return c.take(batch)
 	}
-	return n, err
+	return 0, nil
 }
 
 func (c *cq) Arm() error {

@@ -136,7 +136,7 @@ func (r *reader) lead(c *cq) (woken bool) {
 		switch {
 		case c != nil && c.woken():
 			if spinUntil != 0 {
-				r.spinRest, r.lastRest = 0, 0
+				r.endSpin(now() < spinUntil)
 			}
 			return true
 		case more:
@@ -146,10 +146,12 @@ func (r *reader) lead(c *cq) (woken bool) {
 		case r.wakeUps.Load() != wakeUps, r.reads.Load() != reads:
 			return false
 		case spinUntil != 0 && now() < spinUntil:
+			if packets == 0 {
+				yield() // what we wait for may need this processor
+			}
 		default:
-			if spinUntil != 0 && packets == 0 {
-				r.lastRest = min(2*r.lastRest+1, maxSpinRest)
-				r.spinRest = r.lastRest
+			if spinUntil != 0 {
+				r.endSpin(false)
 			}
 			if spinUntil = 0; r.sleep(c) {
 				return true
@@ -169,6 +171,15 @@ func (r *reader) planSpin(c *cq) time.Duration {
 		return now() + spinTime
 	}
 	return 0
+}
+
+// endSpin makes spins rare while they seldom pay, as on a busy host or a long path.
+func (r *reader) endSpin(paid bool) {
+	if paid {
+		r.lastRest -= (r.lastRest + 7) / 8
+	} else {
+		r.spinRest, r.lastRest = r.lastRest, min(2*r.lastRest+1, maxSpinRest)
+	}
 }
 
 func (r *reader) sleep(c *cq) (woken bool) {

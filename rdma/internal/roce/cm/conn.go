@@ -152,6 +152,9 @@ func (c *Conn) Peer() *rocewire.CM {
 	return &c.Request
 }
 
+// PeerIsOurs reports whether the peer is another Manager.
+func (c *Conn) PeerIsOurs() bool { return c.Peer().GUID&ownGUIDMask == ownGUID }
+
 // receive reports whether the message fitted.
 func (c *Conn) receive(now time.Duration, msg *rocewire.CM) bool {
 	fromPeer := msg.LocalID == c.remoteID

@@ -28,6 +28,9 @@ const (
 	AnswersPerSecond = 1000
 )
 
+// Our GUIDs begin with a locally administered prefix, and have 40 random bits.
+const ownGUID, ownGUIDMask = 0x02676f << 40, 0xffffff << 40
+
 // A Host is what a Manager needs of its owner. It must not call the Manager.
 type Host interface {
 	// Send sends a message, and keeps no reference to it.
@@ -91,9 +94,8 @@ type Manager struct {
 // New returns a Manager whose GUID, ids and PSNs come from random. A GUID made
 // from the MAC address could be another stack's, whose connections a server would end.
 func New(addr netip.Addr, host Host, random *rand.Rand) *Manager {
-	const locallyAdministered, group = 0x02 << 56, 0x01 << 56
 	return &Manager{
-		addr: addr, host: host, random: random, guid: random.Uint64()&^group | locallyAdministered,
+		addr: addr, host: host, random: random, guid: ownGUID | random.Uint64()&^ownGUIDMask,
 		conns: map[uint32]*Conn{}, requests: map[remoteID]*Conn{}, queues: map[remoteQP]*Conn{},
 		timed: map[*Conn]struct{}{}, halfOpen: map[netip.Addr]int{},
 	}

@@ -54,6 +54,9 @@ type Terms struct {
 	Retries    uint8
 	AckTimeout time.Duration
 	RNRRetries uint8 // 7 is endless
+	// JoinACKs lets an ACK end a segmented send, which saves a trip through the kernel.
+	// It suits only a peer that takes UDP checksums, and soon resends if the ACK is lost.
+	JoinACKs bool
 }
 
 // A state is how far a queue pair has come.

@@ -57,6 +57,9 @@ type responder struct {
 	repeats  int    // of the NAK, that are left
 	repeatAt time.Duration
 
+	joinedACK bool // the last ACK ended a segmented send, and no packet has come since
+	lostACKs  int  // such ACKs in a row that a duplicate has followed
+
 	owesCNP bool
 	nextCNP time.Duration
 }
@@ -89,7 +92,13 @@ func (q *QP) flushRecvs() {
 
 func (q *QP) receiveRequest(now time.Duration, h *rocewire.Header, payload []byte) {
 	r := &q.resp
-	switch ahead := rocewire.Distance(h.PSN, r.expected); {
+	ahead := rocewire.Distance(h.PSN, r.expected)
+	if r.joinedACK {
+		if r.joinedACK, r.lostACKs = false, r.lostACKs+1; ahead >= 0 {
+			r.lostACKs = 0
+		}
+	}
+	switch {
 	case ahead < 0:
 		q.counters.Duplicates.Add(1)
 		if r.owed == 0 {
@@ -242,7 +251,8 @@ func (q *QP) addAnswers(out Output) (count int) {
 		case rocewire.SyndromeSequence:
 			q.counters.NAKsSent.Add(1)
 		}
-		out.Add(h, nil, true)
+		mayJoin := q.terms.JoinACKs && r.owed == ack && r.lostACKs < maxStrikes && !q.req.segmentation.off()
+		r.joinedACK = out.Add(h, nil, !mayJoin)
 		r.owed = 0
 		count++
 	}

@@ -77,7 +77,7 @@ func (e *end) Add(h *rocewire.Header, payload []byte, alone bool) bool {
 		e.t.Fatalf("%+v is outside the window", h)
 	case op == rocewire.Acknowledge && h.Syndrome < rocewire.SyndromeRNR && h.Syndrome != rocewire.NoCredits:
 		e.t.Fatalf("credits in %+v", h)
-	case !op.IsRequest() && !alone:
+	case !op.IsRequest() && !alone && !e.terms.JoinACKs:
 		e.t.Fatalf("%+v may be segmented", h)
 	}
 	joined := e.inRun && !alone

@@ -79,6 +79,22 @@ func TestResponderSequence(t *testing.T) {
 	e.wantAnswer(start, rnr, 2)
 }
 
+func TestACKsStopJoiningIfTheyAreLost(t *testing.T) {
+	terms := testTerms()
+	terms.JoinACKs = true
+	e := newEnd(t, terms)
+	for n := range maxStrikes + 1 {
+		request := requestPacket(rocewire.WriteOnly, n, 0)
+		e.take(start, request)
+		e.postWrite(1)
+		if out := e.transmit(start); len(out) != 2 || out[1].joined != (n < maxStrikes) {
+			t.Fatalf("after %d losses: %+v", n, out)
+		}
+		e.take(start, answer(ack, n), request)
+		e.wantAnswer(start, ack, n)
+	}
+}
+
 func TestRequesterFails(t *testing.T) {
 	for syndrome, want := range map[uint8]verbs.Status{
 		rocewire.SyndromeInvalidRequest: verbs.RemoteInvalidRequest, rocewire.SyndromeAccess: verbs.RemoteAccess,

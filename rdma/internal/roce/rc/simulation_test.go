@@ -53,7 +53,7 @@ func newSimulation(t testing.TB, seed uint64, messages int, f func(*rand.Rand) f
 	random := rand.New(rand.NewPCG(seed, 0))
 	s := &simulation{faults: f(random), random: random, now: time.Second}
 	terms := testTerms()
-	terms.MTU = 256 << random.IntN(5)
+	terms.MTU, terms.JoinACKs = 256<<random.IntN(5), seed%2 == 0
 	terms.SendPSN, terms.RecvPSN = rocewire.Mask24-random.Uint32N(40), rocewire.Mask24-random.Uint32N(40)
 	for i := range s.sides {
 		d := &side{end: newEnd(t, terms)}
