@@ -141,7 +141,9 @@ func (w *Writer) segment(half *writerHalf, tcp layers.TCP, data []byte) {
 	from, to := half.from, half.opposite.from
 	tcp.SrcPort, tcp.DstPort = layers.TCPPort(from.Port()), layers.TCPPort(to.Port())
 	tcp.Seq, tcp.Ack, tcp.Window = half.seq, half.opposite.seq, 1<<16-1
-	half.seq += uint32(len(data)) + uint32(bitIf(tcp.SYN, 1))
+	if half.seq += uint32(len(data)); tcp.SYN {
+		half.seq++
+	}
 	half.unacked, half.opposite.unacked = half.unacked+len(data), 0
 
 	ethernet := layers.Ethernet{SrcMAC: macOf(from.Addr()), DstMAC: macOf(to.Addr()), EthernetType: layers.EthernetTypeIPv4}
