@@ -7,7 +7,10 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/lnd/lndtest"
 	"github.com/lnetgo/lnetgo/rdma/internal/roce"
@@ -55,7 +58,7 @@ func TestSoftwareConformance(t *testing.T) {
 				return
 			}
 			lndtest.Run(t, lndtest.Backend{
-				NIDs: suiteNIDs, NewDriver: func(*testing.T) lnd.Driver { return &Driver{Verbs: test.verbs} },
+				SurvivesGoexit: true, NIDs: suiteNIDs, NewDriver: func(*testing.T) lnd.Driver { return &Driver{Verbs: test.verbs} },
 				SetLink: func(t *testing.T, nid wire.NID, up bool) {
 					if up {
 						ports[nid].Outer.Up(t)
@@ -127,6 +130,20 @@ func TestSoftware(t *testing.T) {
 		defer ports[nidB].Attach(r)
 		rx.Accept(r.lastID.Add(1), lnd.Bytes(make([]byte, wire.MTU)))
 		c.reaches(a, wire.MTU)
+	})
+	run("IdleConnectionsSleep", func(r *rig) {
+		a, b := r.open(nidA), r.open(nidB)
+		a.reaches(b, wire.MTU)
+		testproc.Eventually(r, func() error {
+			var before, after unix.Rusage
+			r.must(unix.Getrusage(unix.RUSAGE_SELF, &before))
+			time.Sleep(300 * time.Millisecond)
+			r.must(unix.Getrusage(unix.RUSAGE_SELF, &after))
+			if used, wakeUps := after.Utime.Nano()+after.Stime.Nano()-before.Utime.Nano()-before.Stime.Nano(), after.Nvcsw-before.Nvcsw; used > 3e6 || wakeUps > 20 {
+				return fmt.Errorf("the idle process used %v and woke %d times", time.Duration(used), wakeUps)
+			}
+			return nil
+		})
 	})
 	run("PeerFailures", func(r *rig) {
 		a, err := r.tryOpen(new(Driver), lnd.Config{NID: nidA, Timeout: 20 * time.Second})

@@ -19,7 +19,7 @@ func TestRoCEInSoftware(t *testing.T) {
 				t.Parallel()
 				lab := nstest.New(t)
 				sw, us, k := lab.Switch(t), lab.Host(t, "us"), bootKernel(t, lab, "kernel", r, options)
-				us.Plug(t, sw, "10.0.0.1/24", "10.0.0.3/24", "10.0.0.4/24")
+				us.Plug(t, sw, "10.0.0.1/24", "10.0.0.3/24", "10.0.0.4/24").SetMTU(t, 9000)
 				k.Plug(t, sw, "10.0.0.2/24")
 				k.SoftRoCE(t, "eth0")
 				k.Load(t, "lnet_selftest")
@@ -49,7 +49,7 @@ func TestMountThroughRoCEInSoftware(t *testing.T) {
 	router, client, server := lab.Host(t, "router"), bootKernel(t, lab, "client", modern, nil), bootKernel(t, lab, "server", modern, nil)
 	for subnet, k := range []*vmtest.Kernel{client, server} {
 		sw := lab.Switch(t)
-		router.Plug(t, sw, fmt.Sprintf("10.0.%d.1/24", subnet))
+		router.Plug(t, sw, fmt.Sprintf("10.0.%d.1/24", subnet)).SetMTU(t, 9000)
 		k.Plug(t, sw, fmt.Sprintf("10.0.%d.2/24", subnet))
 	}
 	cmdtest.As(router.Launcher, nearSide, farSide).Listen(t, "serve", "--forward", "--verbs", "udp")

@@ -70,7 +70,7 @@ func BenchmarkRoCESelftest(b *testing.B) {
 	lnet := testenv.Build(b, "./cmd/lnet")
 	lab := nstest.New(b)
 	sw, console := lab.Switch(b), lab.Host(b, "console")
-	console.Plug(b, sw, "10.0.0.3/24")
+	console.Plug(b, sw, "10.0.0.3/24").SetMTU(b, 9000)
 	var guests [2]*vmtest.Guest
 	for i := range guests {
 		g := vmtest.Boot(b, lab, fmt.Sprint("guest", i))

@@ -102,11 +102,11 @@ func checkWithTshark(t *testing.T, file string, mtu int) (packets int) {
 
 // The guest's kernel has the connection manager and the queue pairs, and checks each ICRC.
 func TestAgainstSoftRoCE(t *testing.T) {
-	s := newSite(t, 1500)
+	s := newSite(t, 9000)
 	guest := vmtest.Boot(t, s.lab, "guest")
 	guest.Plug(t, s.sw, "10.0.0.3/24")
 	guest.SoftRoCE(t, "eth0")
-	const nid, size = "10.0.0.3@o2ib", 3<<20 + 1
+	const nid, size = "10.0.0.3@o2ib", 1<<20 + 5001
 	kernel := cmdtest.As(guest.Launcher, nid)
 	for _, verbs := range []string{"udp", "xdp"} {
 		a, _ := s.users(verbs)
@@ -115,7 +115,11 @@ func TestAgainstSoftRoCE(t *testing.T) {
 	}
 
 	_, b := s.users("auto")
+	s.portB.SetMTU(t, 1500)
+	cmdtest.Transfer(t, b, kernel, nid, size)
 	b.Listen(t, "serve")
+	wantFailure(t, kernel.StartPing(t, nidB), 1, "the same MTU")
+	s.portB.SetMTU(t, 9000)
 	wantVerbs(t, kernel.StartPing(t, nidB).Succeed(t), "kernel")
 	if r := kernel.With("--verbs", "udp").StartPing(t, nidB).Wait(t); r.Status != 3 || !strings.Contains(r.Output(), "belongs to the RDMA device rxe0") {
 		t.Errorf("on an address of Soft-RoCE, --verbs udp gives the status %d: %s", r.Status, r.Output())
