@@ -49,6 +49,9 @@ func (c *conn) postSinks() {
 		c.addMessage(o2ibwire.PutAck, lnd.Buffer{})
 	}
 	memlock.Leave(c)
+	if !c.sends.hasRoom(2) {
+		c.leaveBudgetQueue() // It could not take its turn, and would hold the others up.
+	}
 }
 
 // shouldWaitForMemory reports whether the locked memory that a sink lacks can come free.

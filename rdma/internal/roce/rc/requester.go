@@ -44,6 +44,7 @@ type requester struct {
 	stalledUntil time.Duration // after this host's queue was full
 	waited       time.Duration // the sum of the timeouts since the last progress
 	probing      bool          // after a timeout, one packet is sent until the peer answers
+	resumeAt     int64         // next, as it was at that timeout
 	rnrs, naks   int           // since the last progress
 }
 
@@ -234,6 +235,9 @@ func (q *QP) acknowledge(now time.Duration, upTo int64) {
 	r.window.grow(int(upTo-r.acked), upTo)
 	r.timer.acknowledged(now, upTo)
 	r.segmentation.acknowledged(upTo)
+	if r.probing && upTo > r.acked+1 {
+		r.next = max(r.next, r.resumeAt) // more than the probe has arrived, so the peer was only slow
+	}
 	r.acked, r.next = upTo, max(r.next, upTo)
 	r.waited, r.probing, r.rnrs, r.naks, r.resendAt = 0, false, 0, 0, 0
 	if r.acked < r.next {
@@ -253,7 +257,7 @@ func (q *QP) receiveRNR(now time.Duration, code uint8) {
 		return
 	}
 	r.goBack()
-	r.waited, r.probing, r.pausedUntil = 0, true, now+rnrTime(code)
+	r.waited, r.probing, r.resumeAt, r.pausedUntil = 0, true, 0, now+rnrTime(code)
 }
 
 func (q *QP) noteLoss() {
@@ -279,6 +283,7 @@ func (q *QP) checkResendTimer(now time.Duration) {
 	}
 	if !r.probing {
 		r.window.halve(r.sent)
+		r.resumeAt = r.next
 	}
 	r.timer.backOff()
 	r.probing = true

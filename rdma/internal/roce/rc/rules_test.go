@@ -142,6 +142,15 @@ func TestWindow(t *testing.T) {
 	e.wantPackets(start, n+1, 16)
 }
 
+func TestSlowPeerCostsOnePacket(t *testing.T) {
+	e := newEnd(t, testTerms())
+	e.postWrite(20 * testMTU)
+	e.wantPackets(start, 0, 20)
+	e.wantPackets(e.Deadline(), 0, 1)
+	e.take(2*start, answer(ack, 7))
+	e.wantPackets(2*start, 0, 0)
+}
+
 func TestOurOwnPauseSpendsOneTimeout(t *testing.T) {
 	e := newEnd(t, testTerms())
 	e.postWrite(1)
