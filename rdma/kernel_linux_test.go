@@ -21,11 +21,12 @@ import (
 // TestKernelPeer checks what a node never shows a kernel by default, or hides.
 // The node's own tests against kernels are in test/interop.
 func TestKernelPeer(t *testing.T) {
+	if vmtest.Name() != "" {
+		talkToKernel(onDevices(t))
+		return
+	}
+	inGuest := testproc.OnlyThis(t) // A guest knows no releases, and so has no such subtests.
 	vmtest.EachRelease(t, func(t *testing.T, release vmtest.Release) {
-		if vmtest.Name() != "" {
-			talkToKernel(onDevices(t))
-			return
-		}
 		lab := nstest.New(t)
 		fabric := lab.Switch(t)
 		boot := func(name, address string) *vmtest.Guest {
@@ -36,9 +37,21 @@ func TestKernelPeer(t *testing.T) {
 		}
 		kernel := boot("kernel", "10.0.0.2/24").LoadLNet(t, release, nil)
 		kernel.AddNet(t, "o2ib", "eth0")
-		boot("us", "10.0.0.1/24").StartThisTest(t).Succeed(t)
+		boot("us", "10.0.0.1/24").Test(t, inGuest)
 		kernel.CheckLog(t, "queue depth too large")
 	})
+}
+
+// arrivedOfType skips the pings and pushes of the kernel's own discovery.
+func (n *node) arrivedOfType(kind wire.MsgType) lnd.Rx {
+	n.Helper()
+	for {
+		rx := n.arrived()
+		if rx.Header().Type == kind {
+			return rx
+		}
+		rx.Drop()
+	}
 }
 
 func talkToKernel(r *rig) {
@@ -54,7 +67,7 @@ func talkToKernel(r *rig) {
 		tx.Sink = lnd.Buffer{}
 		a.send(tx)
 		epoch := r.succeeds(a.sent()).Epoch
-		a.accept(sink)
+		a.arrivedOfType(wire.Reply).Accept(a.lastID.Add(1), lnd.Bytes(sink))
 		r.succeeds(a.received())
 		info, err := wire.ParsePingInfo(sink)
 		r.must(err)
@@ -81,8 +94,7 @@ func talkToKernel(r *rig) {
 	r.must(err)
 	a.send(onPingPortal(wire.Put, append(push, make([]byte, bulk)...)))
 	r.succeeds(a.sent())
-	ack := a.arrived()
-	equal(r, "the answer to the push", ack.Header().Type, wire.Ack)
+	ack := a.arrivedOfType(wire.Ack)
 	equal(r, "the bytes that were stored", ack.Header().Length, 272)
 	ack.Drop()
 
@@ -124,14 +136,15 @@ func getShortReply(r *rig) {
 // TestKernelIsUnharmed sends a kernel what no other kernel would, and then unloads
 // it. Both ends are in one guest, so that the test can give the kernel commands.
 func TestKernelIsUnharmed(t *testing.T) {
-	vmtest.EachRelease(t, func(t *testing.T, release vmtest.Release) {
-		if vmtest.Name() != "" {
-			for i, test := range unusualTraffic {
-				// Each has an address of its own, as the kernel goes on probing failed NIDs.
-				t.Run(test.name, func(t *testing.T) { test.run(onDevices(t), wire.MustParseNID(unusualAddress(i)+"@o2ib")) })
-			}
-			return
+	if vmtest.Name() != "" {
+		for i, test := range unusualTraffic {
+			// Each has an address of its own, as the kernel goes on probing failed NIDs.
+			t.Run(test.name, func(t *testing.T) { test.run(onDevices(t), wire.MustParseNID(unusualAddress(i)+"@o2ib")) })
 		}
+		return
+	}
+	inGuest := testproc.OnlyThis(t)
+	vmtest.EachRelease(t, func(t *testing.T, release vmtest.Release) {
 		lab := nstest.New(t)
 		g, addresses := vmtest.BootDebug(t, lab, "kernel"), []string{"10.0.0.2/24"}
 		for i := range unusualTraffic {
@@ -141,7 +154,7 @@ func TestKernelIsUnharmed(t *testing.T) {
 		g.SoftRoCE(t, "eth0")
 		kernel := g.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "lnet_peer_discovery_disabled=1 lnet_health_sensitivity=0 lnet_retry_count=0"})
 		kernel.AddNet(t, "o2ib", "eth0")
-		g.Test(t, testproc.OnlyThis(t))
+		g.Test(t, inGuest)
 		kernel.Unload(t)
 	})
 }
