@@ -197,10 +197,10 @@ func pingsInABurst(a *node) {
 		a.send(&lnd.Tx{ID: a.lastID.Add(1), Peer: process(nidB), Header: pingHeader(wire.Get, a.nid, 256)})
 	}
 	for range count {
-		a.arrived().Drop()
+		a.succeeds(a.sent())
 	}
 	for range count {
-		a.succeeds(a.sent())
+		a.arrivedOfType(wire.Reply).Drop()
 	}
 	equal(a.rig, "the number of dials", a.counter("dials_total"), 1)
 }
