@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/selector"
@@ -117,7 +118,7 @@ func (n *Node) start(op *Op, kind wire.MsgType, why purpose, hasRoom bool) error
 		} else {
 			s = n.lockControl()
 		}
-		if d.selected && n.inDoubt(&d.path) {
+		if d.selected && (n.inDoubt(&d.path) || d.path.Route != nil && n.outranked(&d)) {
 			if d.selected, home = false, nil; !s.isControl() {
 				s = s.escalate()
 			}
@@ -132,6 +133,13 @@ func (n *Node) start(op *Op, kind wire.MsgType, why purpose, hasRoom bool) error
 		}
 		n.flushRoom() // some of the room may only be lying in other shards
 	}
+}
+
+// outranked reports whether a draft has chosen a route that is not proven while another is.
+// The discovery that lets it go may have proven that one since.
+func (n *Node) outranked(d *draft) bool {
+	return !d.path.Route.Proven() && d.request.Via == nil &&
+		slices.ContainsFunc(n.selector.RoutesTo(d.path.Dst.NID().Net()), (*selector.Route).Proven)
 }
 
 func (n *Node) flushRoom() {
