@@ -20,6 +20,7 @@ import (
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/ptlrpc"
 	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
+	"github.com/lnetgo/lnetgo/rdma"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -32,6 +33,7 @@ var rpcNetworks = []struct {
 	driver lnd.Driver
 }{
 	{"tcp", &tcp.Driver{}},
+	{"o2ib", &rdma.Driver{}},
 }
 
 const mountPoint = "/run/lab"
@@ -69,6 +71,8 @@ func TestReadFileSystem(t *testing.T) {
 OSD_WBC_TGT_TYPE=OST OSD_WBC_INDEX=1 OSD_WBC_PRIMARY_MDT=1 OSD_WBC_FSNAME=lab OSD_WBC_MGS_NID=`+mgsOnTCP+` mount.lustre lustre-wbcfs /run/OST1
 lctl set_param obdfilter.*.brw_size=16`)
 	client.Mount(t, "lab", mgsOnTCP)
+	// An idle mount would disconnect from the OSTs, and so change the counts below.
+	client.Sh(t, "lctl set_param osc.*.idle_timeout=0")
 	writer := client.StartThisTest(t)
 	var object ptlrpc.FID
 	if _, err := fmt.Sscan(writer.WaitFor(t, `object (.+)`)[1], &object.Sequence, &object.ID); err != nil {
@@ -89,28 +93,27 @@ ldlm.namespaces.mdt-*.lock_count ldlm.namespaces.filter-*.lock_count ldlm.namesp
 	check := func(name string, test func(t *testing.T)) {
 		t.Run(name, func(t *testing.T) {
 			test(t)
-			last := before
-			testproc.Eventually(t, func() error {
-				if now := state(t); now != before {
-					if now != last { // in case the whole test's time runs out first
-						t.Logf("the servers still have\n%s", now)
-					}
-					last = now
-					return fmt.Errorf("the servers had\n%sand have\n%s", before, now)
-				}
-				return nil
-			})
+			// A server frees an export a moment after the disconnect.
+			now := state(t)
+			for tries := 0; now != before && tries < 5; tries++ {
+				time.Sleep(2 * time.Second)
+				now = state(t)
+			}
+			if now != before {
+				t.Errorf("the servers had\n%sand have\n%s", before, now)
+				before = now
+			}
 			server.CheckLog(t)
 			client.CheckLog(t)
 		})
 	}
 	for _, network := range rpcNetworks {
 		nid := "10.0.0.2@" + network.net
-		check("fsread/"+network.net, func(t *testing.T) {
-			compareWithMount(t, client, self.Launcher, fsread+" --timeout 2m --from 10.0.0.21@"+network.net+" "+nid+":/lab")
-		})
 		check("client/"+network.net, func(t *testing.T) {
 			exerciseClient(t, server, client, openTestNode(t, "10.0.0.22@"+network.net, network.driver), wire.MustParseNID(nid), object)
+		})
+		check("fsread/"+network.net, func(t *testing.T) {
+			compareWithMount(t, client, self.Launcher, fsread+" --timeout 2m --from 10.0.0.21@"+network.net+" "+nid+":/lab")
 		})
 	}
 	check("fsread/on the mount's host", func(t *testing.T) {
@@ -220,14 +223,16 @@ func exerciseClient(t *testing.T, server, client *vmtest.Kernel, node *transport
 		t.Errorf("read %d bytes, or other ones: %v", n, err)
 	}
 
-	// The server holds this read for longer than its client would wait.
-	server.Sh(t, "lctl set_param fail_val=28 fail_loc=0x80000214")
-	start := time.Now()
-	if n, err := hasty.ReadObject(ctx, object, 4096, back[:8192]); err != nil || !bytes.Equal(back[:n], data[4096:][:8192]) ||
-		time.Since(start) < 26*time.Second || hasty.Stats().Resends != 0 {
-		t.Errorf("a slow read gave %d bytes after %v, %+v: %v", n, time.Since(start), hasty.Stats(), err)
+	// The server holds this read for longer than its client would wait. One network shows that.
+	if nid.Net() == wire.MustParseNet("tcp") {
+		server.Sh(t, "lctl set_param fail_val=28 fail_loc=0x80000214")
+		start := time.Now()
+		if n, err := hasty.ReadObject(ctx, object, 4096, back[:8192]); err != nil || !bytes.Equal(back[:n], data[4096:][:8192]) ||
+			time.Since(start) < 26*time.Second || hasty.Stats().Resends != 0 {
+			t.Errorf("a slow read gave %d bytes after %v, %+v: %v", n, time.Since(start), hasty.Stats(), err)
+		}
+		server.Sh(t, "lctl set_param fail_val=0 fail_loc=0")
 	}
-	server.Sh(t, "lctl set_param fail_val=0 fail_loc=0")
 	expect("a disconnect", hasty.Disconnect(ctx), nil)
 
 	reply, err := ost.Call(ctx, ptlrpc.Request{Opcode: rpcwire.OBDPing, Edit: func(m *rpcwire.Message) {
