@@ -2,6 +2,10 @@ package lnd
 
 import "github.com/lnetgo/lnetgo/wire"
 
+// The ids from FirstWrapperID to LastWrapperID are left to a driver that wraps another,
+// for sends and receives of its own. A node uses none of them.
+const FirstWrapperID, LastWrapperID uint64 = 1 << 31, 1<<32 - 1
+
 // Tx is one attempt to send a message one hop. A backend does not change it.
 type Tx struct {
 	// ID names the attempt to NI.Abort. It differs from every other send's and

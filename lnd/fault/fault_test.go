@@ -13,6 +13,7 @@ import (
 	"github.com/lnetgo/lnetgo/lnd/fault"
 	"github.com/lnetgo/lnetgo/lnd/internal/lndrig"
 	"github.com/lnetgo/lnetgo/lnd/lndtest"
+	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -245,6 +246,31 @@ func TestDirectReply(t *testing.T) {
 		free.Expect()
 		time.Sleep(time.Second)
 		free.Expect("1 ok")
+	})
+}
+
+func TestMatchBitsOpcodesAndCount(t *testing.T) {
+	const replyPortal, bulkPortal = 4, 8
+	synctest.Test(t, func(t *testing.T) {
+		set, ruled, free := pair(t,
+			fault.Rule{Opcodes: []rpcwire.Opcode{rpcwire.OSTWrite}, Rate: 1, Count: 2}, fault.Rule{MatchBits: []uint64{9}, Rate: 1})
+		send := func(id uint64, portal uint32, m rpcwire.Message, opcode rpcwire.Opcode) {
+			m.Body.Type, m.Body.Opcode = rpcwire.TypeReply, opcode
+			tx := free.Tx(ruled.ID, wire.Put, id, len(m.Bytes()))
+			tx.Header.Portal, tx.Payload = portal, lnd.Bytes(m.Bytes())
+			free.Send(tx)
+		}
+		send(1, replyPortal, rpcwire.Message{}, rpcwire.OSTRead)
+		send(2, bulkPortal, rpcwire.Message{}, rpcwire.OSTWrite)
+		send(3, replyPortal, rpcwire.Message{Checksum: 1}, rpcwire.OSTWrite) // an early reply
+		send(4, replyPortal, rpcwire.Message{}, rpcwire.OSTWrite)
+		send(5, replyPortal, rpcwire.Message{BigEndian: true}, rpcwire.OSTWrite)
+		send(6, replyPortal, rpcwire.Message{}, rpcwire.OSTWrite)
+		free.Put(ruled, 9)
+		ruled.Expect("got 1", "got 2", "got 3", "got 6")
+		if got, want := set.List()[0].Stats, (fault.Stats{Matched: 3, Hit: 2, Put: 2}); got != want {
+			t.Errorf("stats are %+v, want %+v", got, want)
+		}
 	})
 }
 

@@ -3,7 +3,7 @@
 //
 // A [Set] holds a node's rules, and [Set.Wrap] applies them to a driver. Rules
 // may change at any time. While there are none, a message costs one atomic load
-// more, and no allocation.
+// more, and no allocation. For anything that rules cannot say, see package intercept.
 //
 // The data of a direct GET on o2ib arrives without a REPLY message, so only the
 // node that answers it can apply a rule to it.
@@ -17,6 +17,8 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/lnd/intercept"
+	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -54,6 +56,12 @@ type Rule struct {
 	// Portals limits the rule to PUTs and GETs on those portals.
 	Portals []uint32
 	Types   []wire.MsgType
+	// MatchBits limits the rule to PUTs, GETs and ACKs that have one of them.
+	MatchBits []uint64
+	// Opcodes limits the rule to those Lustre RPCs: to their requests and their
+	// replies, unless Portals or the ends tell the two apart. Bulk and early replies
+	// do not match.
+	Opcodes []rpcwire.Opcode
 
 	// Rate hits one random message in each run of so many that match; 1 hits all.
 	Rate int
@@ -64,6 +72,8 @@ type Rule struct {
 	// All makes a drop rule hit every match in both directions: it discards what
 	// is received, and fails what is sent, with HealthStatuses if it has no Statuses.
 	All bool
+	// Count, if not zero, is how many messages the rule hits before it lets all pass.
+	Count int
 
 	// Statuses are the failures that a drop rule forces, one picked at random
 	// each time. The message is not sent.
@@ -82,6 +92,15 @@ func HealthStatuses() []lnd.Status {
 }
 
 func hasPortal(t wire.MsgType) bool { return t == wire.Put || t == wire.Get }
+
+func hasMatchBits(t wire.MsgType) bool { return t != wire.Reply }
+
+func carriesRPCs(portal uint32) bool {
+	role := rpcwire.PortalRole(portal)
+	return role == rpcwire.CarriesRequests || role == rpcwire.CarriesReplies
+}
+
+func mayHoldRPC(h *wire.Header) bool { return h.Type == wire.Put && carriesRPCs(h.Portal) }
 
 func (r *Rule) validate() error {
 	for _, portal := range r.Portals {
@@ -104,8 +123,14 @@ func (r *Rule) validate() error {
 		return fmt.Errorf("there is no kind of rule %d", r.Kind)
 	case len(r.Portals) > 0 && len(r.Types) > 0 && !slices.ContainsFunc(r.Types, hasPortal):
 		return errors.New("only PUT and GET have a portal")
-	case r.Rate < 0 || r.Interval < 0:
-		return errors.New("the rate or interval is negative")
+	case len(r.MatchBits) > 0 && len(r.Types) > 0 && !slices.ContainsFunc(r.Types, hasMatchBits):
+		return errors.New("a REPLY has no match bits")
+	case len(r.Opcodes) > 0 && len(r.Types) > 0 && !slices.Contains(r.Types, wire.Put):
+		return errors.New("only a PUT has an opcode: an RPC's reply is a PUT too")
+	case len(r.Opcodes) > 0 && len(r.Portals) > 0 && !slices.ContainsFunc(r.Portals, carriesRPCs):
+		return errors.New("only Lustre's request and reply portals have opcodes")
+	case r.Rate < 0 || r.Interval < 0 || r.Count < 0:
+		return errors.New("the rate, interval or count is negative")
 	case r.Rate > 0 && r.Interval > 0:
 		return errors.New("give a rate or an interval, not both")
 	case r.Rate == 0 && r.Interval == 0 && !r.Random && !r.All:
@@ -122,15 +147,32 @@ func (r *Rule) validate() error {
 
 func (r Rule) clone() Rule {
 	r.Portals, r.Types, r.Statuses = slices.Clone(r.Portals), slices.Clone(r.Types), slices.Clone(r.Statuses)
+	r.MatchBits, r.Opcodes = slices.Clone(r.MatchBits), slices.Clone(r.Opcodes)
 	return r
 }
 
-func (r *Rule) matches(local wire.NID, h *wire.Header, sending bool) bool {
+func (r *Rule) matches(m *intercept.Message) bool {
+	h, local, sending := &m.Header, m.From.NID, !m.Incoming
+	if m.Incoming {
+		local = m.To.NID
+	}
 	fits := func(p *wire.Pattern, nid wire.NID) bool { return p.IsZero() || p.MatchNID(nid) }
 	return (r.Kind == Delay || r.All || sending == (len(r.Statuses) > 0)) &&
 		(len(r.Types) == 0 || slices.Contains(r.Types, h.Type)) &&
 		(len(r.Portals) == 0 || hasPortal(h.Type) && slices.Contains(r.Portals, h.Portal)) &&
-		fits(&r.Source, h.Src) && fits(&r.Dest, h.Dst) && fits(&r.Local, local)
+		fits(&r.Source, h.Src) && fits(&r.Dest, h.Dst) && fits(&r.Local, local) &&
+		(len(r.MatchBits) == 0 || hasMatchBits(h.Type) && slices.Contains(r.MatchBits, h.MatchBits)) &&
+		(len(r.Opcodes) == 0 || mayHoldRPC(h) && r.matchesOpcode(m.Payload))
+}
+
+func (r *Rule) matchesOpcode(payload lnd.Buffer) bool {
+	var head [rpcwire.HeadSize]byte
+	var rpc rpcwire.Message
+	if rpc.DecodeHead(head[:payload.CopyTo(head[:])]) != nil {
+		return false
+	}
+	early := rpc.Body.Type != rpcwire.TypeRequest && rpc.Checksum != 0
+	return !early && slices.Contains(r.Opcodes, rpc.Body.Opcode)
 }
 
 // Stats counts what a rule has done since it was added or reset.
@@ -167,9 +209,12 @@ func (a *active) beginPeriod(start time.Time, random *rand.Rand) {
 	a.hitTime, a.periodEnd = start.Add(time.Duration(random.Int64N(int64(a.Interval)))), start.Add(a.Interval)
 }
 
+func (a *active) spent() bool { return a.Count > 0 && a.Stats.Hit >= uint64(a.Count) }
+
 // hits counts a message that matches, and decides its fate.
 func (a *active) hits(t wire.MsgType, random *rand.Rand) (hit bool) {
 	switch matched := a.Stats.Matched; {
+	case a.spent():
 	case a.All:
 		hit = true
 	case a.Random:

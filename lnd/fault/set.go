@@ -2,13 +2,12 @@ package fault
 
 import (
 	"fmt"
-	"maps"
 	"math/rand/v2"
 	"slices"
 	"sync"
-	"sync/atomic"
 
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/lnd/intercept"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -18,13 +17,17 @@ import (
 // A message meets the drop rules and then the delay rules, the newest of each
 // first, until one hits it.
 type Set struct {
-	inUse atomic.Bool // there are rules
+	chain intercept.Chain
 
 	mu     sync.Mutex
 	rules  []*active // oldest first
 	random *rand.Rand
-	open   map[*ni]bool
+	leave  func() // takes the rules out of the chain; nil while there are none
 }
+
+// Wrap returns a driver that is d with the rules applied. Its NIs are an
+// lnd.Registrar or lnd.Counting where d's are.
+func (s *Set) Wrap(d lnd.Driver) lnd.Driver { return s.chain.Wrap(d) }
 
 // Seed makes the choices from now on repeatable, given the same rules and the
 // same messages in the same order. Call it before Add.
@@ -47,7 +50,9 @@ func (s *Set) Add(r Rule) error {
 	a := &active{Entry: Entry{Rule: r.clone()}}
 	a.restart(s.random)
 	s.rules = append(s.rules, a)
-	s.inUse.Store(true)
+	if s.leave == nil {
+		s.leave = s.chain.AddHeaders(s.judge, s.needsPayload)
+	}
 	return nil
 }
 
@@ -64,12 +69,14 @@ func (s *Set) Remove(unwanted func(Rule) bool) int {
 		removed = append(removed, a)
 		return true
 	})
-	s.inUse.Store(len(s.rules) > 0)
-	open := slices.Collect(maps.Keys(s.open))
+	if len(s.rules) == 0 && s.leave != nil {
+		s.leave()
+		s.leave = nil
+	}
 	s.mu.Unlock()
 
-	for _, i := range open {
-		i.hasten(func(h *held) bool { return slices.Contains(removed, h.rule) }, lnd.Result{})
+	for _, a := range removed {
+		s.chain.Release(a)
 	}
 	return len(removed)
 }
@@ -97,32 +104,31 @@ func (s *Set) List() []Entry {
 	return entries
 }
 
-// judge returns the rule that hits a message, or nil, and the failure that it
-// forces on a send.
-func (s *Set) judge(local wire.NID, h *wire.Header, sending bool) (*active, lnd.Result) {
+func (s *Set) needsPayload(h *wire.Header) bool {
+	if !mayHoldRPC(h) {
+		return false
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(s.rules, func(a *active) bool { return len(a.Opcodes) > 0 })
+}
+
+// judge applies the first rule that hits a message.
+func (s *Set) judge(m intercept.Message) intercept.Action {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, kind := range [...]Kind{Drop, Delay} {
 		for _, a := range slices.Backward(s.rules) {
-			if a.Kind != kind || !a.matches(local, h, sending) || !a.hits(h.Type, s.random) {
-				continue
+			switch {
+			case a.Kind != kind || !a.matches(&m) || !a.hits(m.Header.Type, s.random):
+			case kind == Delay:
+				return intercept.Action{Hold: a.Latency, Tag: a}
+			case m.Incoming:
+				return intercept.Action{Drop: true}
+			default:
+				return intercept.Action{Drop: true, Fail: a.failure(s.random)}
 			}
-			if kind == Drop && sending {
-				return a, a.failure(s.random)
-			}
-			return a, lnd.Result{}
 		}
 	}
-	return nil, lnd.Result{}
-}
-
-func (s *Set) setOpen(i *ni, open bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.open == nil {
-		s.open = map[*ni]bool{}
-	}
-	if s.open[i] = true; !open {
-		delete(s.open, i)
-	}
+	return intercept.Action{}
 }

@@ -113,16 +113,16 @@ func (c *conn) dial() {
 // write moves a message from the queue to the other end.
 func (c *conn) write(m *message) {
 	pool := &c.ni.net.pool
-	tx, action := m.tx, m.action
-	m.tx, m.action = nil, Action{}
+	tx := m.tx
+	m.tx = nil
 	if tx != nil {
 		m.header = tx.Header
 		m.data = pool.bytes(tx.Payload.Len())
 		tx.Payload.CopyTo(m.data)
-		if m.kind == directGet && action.Fail.Status == lnd.OK {
+		if m.kind == directGet {
 			c.gets.Push(tx)
 		} else {
-			c.ni.sent(tx, action.result(c.epoch))
+			c.ni.sent(tx, lnd.Result{Epoch: c.epoch})
 		}
 	}
 	if c.queue.head != nil || c.gets.Len() == 0 {
@@ -130,16 +130,12 @@ func (c *conn) write(m *message) {
 	}
 	m.stranded = c.severed()
 	c.unacknowledged = c.unacknowledged || m.stranded
-	if action.Drop {
-		pool.release(m)
-		return
-	}
 	c.buffered += m.size()
 	if c.other.ended {
 		pool.release(m)
 		return
 	}
-	if delay := action.Delay + c.ni.site.delay + c.far.delay; delay > 0 {
+	if delay := c.ni.site.delay + c.far.delay; delay > 0 {
 		m.due = time.Now().Add(delay)
 	}
 	m.conn = c.other

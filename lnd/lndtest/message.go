@@ -24,8 +24,7 @@ type message struct {
 	get  uint64 // the Tx.ID of the direct GET that this is or answers
 
 	// Until it is written.
-	tx     *lnd.Tx
-	action Action
+	tx *lnd.Tx
 
 	// Afterwards.
 	conn     *conn // the receiving end
@@ -77,12 +76,12 @@ type pool struct {
 	buffers [21][][]byte
 }
 
-func (p *pool) message(tx *lnd.Tx, action Action) *message {
+func (p *pool) message(tx *lnd.Tx) *message {
 	m := p.free.pop()
 	if m == nil {
 		m = new(message)
 	}
-	m.tx, m.action = tx, action
+	m.tx = tx
 	return m
 }
 

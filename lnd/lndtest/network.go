@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/lnd/intercept"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -25,8 +26,8 @@ import (
 // be called from any goroutine. Faults belong to a NID: they may be set before
 // an NI opens there, and they outlast it.
 type Network struct {
-	interceptors hooks[func(Message) Action]
-	observers    hooks[func(Message)]
+	interceptors, reordering intercept.Chain
+	observers                hooks[func(Message)]
 
 	// mu guards every site, NI, connection and message. No callback runs under it.
 	mu         sync.Mutex
@@ -56,6 +57,14 @@ func NewNetwork() *Network {
 
 // Open implements [lnd.Driver].
 func (n *Network) Open(ctx context.Context, c lnd.Config, h lnd.Handler) (lnd.NI, error) {
+	return n.interceptors.Wrap(n.reordering.Wrap(fabric{n})).Open(ctx, c, h)
+}
+
+// A fabric is the network beneath its interceptors.
+type fabric struct{ *Network }
+
+func (f fabric) Open(ctx context.Context, c lnd.Config, h lnd.Handler) (lnd.NI, error) {
+	n := f.Network
 	if err := ctx.Err(); err != nil {
 		return nil, &lnd.Error{Stage: lnd.StageOpen, Err: err}
 	}

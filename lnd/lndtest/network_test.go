@@ -206,7 +206,9 @@ func TestInterceptAndObserve(t *testing.T) {
 		for id := range uint64(5) {
 			a.Put(b, id)
 		}
-		a.Expect("0 ok", "1 ok", "2 local_interrupt", "3 remote_error?", "4 ok")
+		if got := slices.Sorted(slices.Values(a.Take())); !slices.Equal(got, []string{"0 ok", "1 ok", "2 local_interrupt", "3 remote_error?", "4 ok"}) {
+			t.Errorf("the sender saw %q", got)
+		}
 		b.Expect("got 0", "got 3")
 		time.Sleep(time.Second)
 		b.Expect("got 4")
@@ -219,6 +221,25 @@ func TestInterceptAndObserve(t *testing.T) {
 			t.Errorf("observed %q", seen)
 		}
 	})
+}
+
+func TestReorder(t *testing.T) {
+	order := func(seed uint64) (got []string) {
+		onPair(t, func(t *testing.T, n *lndtest.Network, a, b *lndrig.End) {
+			n.Reorder(seed)
+			for id := range uint64(8) {
+				a.Send(a.Tx(b.ID, wire.Put, id, 4096))
+			}
+			a.Put(b, 8)
+			b.Expect("got 8")
+			time.Sleep(time.Second)
+			got = b.Take()
+		})
+		return got
+	}
+	if first := order(1); len(first) != 8 || !slices.Equal(first, order(1)) || slices.Equal(first, order(2)) {
+		t.Errorf("seed 1 gave %q, then %q, and seed 2 %q", first, order(1), order(2))
+	}
 }
 
 func TestOwnNID(t *testing.T) {

@@ -80,10 +80,9 @@ func newNI(n *Network, s *site, c lnd.Config, h lnd.Handler) *ni {
 func (i *ni) Info() lnd.Info { return i.info }
 
 func (i *ni) Send(tx *lnd.Tx) {
-	action := i.net.intercept(i.id, tx.Peer, tx)
 	i.net.mu.Lock()
 	defer i.net.mu.Unlock()
-	if !i.admit(tx, action) {
+	if !i.admit(tx) {
 		return
 	}
 	c := i.conns[tx.Peer]
@@ -99,7 +98,7 @@ func (i *ni) Send(tx *lnd.Tx) {
 		i.dials++
 		c = i.newConn(tx.Peer)
 	}
-	m := i.net.pool.message(tx, action)
+	m := i.net.pool.message(tx)
 	if i.rdma && tx.Header.Type == wire.Get && tx.Sink.Len() > 0 {
 		m.kind, m.get = directGet, tx.ID
 	}
@@ -108,7 +107,7 @@ func (i *ni) Send(tx *lnd.Tx) {
 }
 
 // admit fails a message that is not to reach a connection.
-func (i *ni) admit(tx *lnd.Tx, action Action) bool {
+func (i *ni) admit(tx *lnd.Tx) bool {
 	switch {
 	case i.closed:
 		i.sent(tx, failure(lnd.Canceled, lnd.StageTransfer, errClosed))
@@ -116,23 +115,10 @@ func (i *ni) admit(tx *lnd.Tx, action Action) bool {
 		i.sent(tx, failure(lnd.LocalDropped, lnd.StageTransfer, errLinkDown))
 	case tx.Payload.Len() > wire.MTU || tx.Payload.Len() != int(tx.Header.PayloadLength):
 		i.sent(tx, failure(lnd.LocalError, lnd.StageTransfer, wire.ErrBadHeader))
-	case action.Fail.Status != lnd.OK && !action.Fail.MayHaveArrived:
-		i.sent(tx, action.result(0))
 	default:
 		return true
 	}
 	return false
-}
-
-// result is what the sender of a message that was written is told.
-func (a Action) result(epoch uint64) lnd.Result {
-	if a.Fail.Status == lnd.OK {
-		return lnd.Result{Epoch: epoch}
-	}
-	if a.Fail.Err == nil {
-		a.Fail.Err = &lnd.Error{Stage: lnd.StageTransfer, Err: errScripted}
-	}
-	return a.Fail
 }
 
 // withConn runs f on the connection to peer, if there is one.

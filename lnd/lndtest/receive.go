@@ -179,15 +179,14 @@ func (m *message) Reply(tx *lnd.Tx) {
 		panic("lndtest: Reply to a message that is not a direct GET")
 	}
 	i := m.conn.ni
-	action := i.net.intercept(i.id, m.conn.peer, tx)
 	c := m.beginAnswer()
 	defer i.net.mu.Unlock()
 	switch {
-	case !i.admit(tx, action):
+	case !i.admit(tx):
 	case c.ended:
 		i.sent(tx, failure(lnd.RemoteDropped, lnd.StageTransfer, errReset))
 	default:
-		answer := i.net.pool.message(tx, action)
+		answer := i.net.pool.message(tx)
 		answer.kind, answer.get = directReply, m.get
 		c.queue.push(answer)
 	}
@@ -199,7 +198,7 @@ func (m *message) Drop() {
 	c := m.beginAnswer()
 	defer c.ni.net.mu.Unlock()
 	if m.Direct() && !c.ended {
-		answer := c.ni.net.pool.message(nil, Action{})
+		answer := c.ni.net.pool.message(nil)
 		answer.kind, answer.get = noMatch, m.get
 		c.queue.push(answer)
 	}

@@ -1,12 +1,14 @@
 package lndtest
 
 import (
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/lnd/intercept"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -90,45 +92,42 @@ func (n *Network) Pause(nid wire.NID) { n.change(nid, func(s *site) { s.paused =
 // Resume undoes Pause.
 func (n *Network) Resume(nid wire.NID) { n.change(nid, func(s *site) { s.paused = false }) }
 
-// Message is one hop of an LNet message, as a hook sees it. The answer to a
-// direct GET appears as a REPLY.
-type Message struct {
-	// From and To are the ends of the hop.
-	From, To wire.ProcessID
-	Header   wire.Header
-	// Payload must not be changed, nor kept after the hook returns.
-	Payload lnd.Buffer
-}
-
-// Action is what an interceptor does to a message. The zero value lets it pass.
-type Action struct {
-	// Drop loses the message on the way; its sender sees success.
-	Drop bool
-	// Delay holds it, and so the rest of its connection, on the way.
-	Delay time.Duration
-	// Fail, if it has a Status, is the sender's result. The message is still
-	// delivered if Fail.MayHaveArrived is set and Drop is not.
-	Fail lnd.Result
-}
+// Message is one hop of an LNet message, and Action what an interceptor does to it.
+type (
+	Message = intercept.Message
+	Action  = intercept.Action
+)
 
 // Intercept has f decide the fate of every message as it is sent, until remove
 // is called. Of several interceptors, the oldest that acts prevails. f runs on
 // the senders' goroutines; it may call the Network, and must not block.
-func (n *Network) Intercept(f func(Message) Action) (remove func()) { return n.interceptors.add(f) }
+func (n *Network) Intercept(f func(Message) Action) (remove func()) {
+	return n.interceptors.AddOutgoing(f)
+}
+
+// Release ends the wait of the messages whose Action had that Tag.
+func (n *Network) Release(tag any) { n.interceptors.Release(tag) }
+
+// Reorder lets small messages overtake bulk, until stop is called. So they do over TCP,
+// where they have a connection of their own. Each message of 1 KiB or more takes up to
+// 2 ms longer, by a choice that the same seed and the same order of sends repeat.
+func (n *Network) Reorder(seed uint64) (stop func()) {
+	const leastBulk, longest = 1 << 10, 2 * time.Millisecond
+	var mu sync.Mutex
+	random := rand.New(rand.NewPCG(seed, 0))
+	return n.reordering.AddOutgoing(func(m Message) Action {
+		if wire.HeaderSize+m.Payload.Len() < leastBulk {
+			return Action{}
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		return Action{Delay: 1 + time.Duration(random.Int64N(int64(longest)))}
+	})
+}
 
 // Observe shows f every message just before its receiver sees it, until remove
 // is called. f runs on the receivers' goroutines; it may call the Network.
 func (n *Network) Observe(f func(Message)) (remove func()) { return n.observers.add(f) }
-
-func (n *Network) intercept(from, to wire.ProcessID, tx *lnd.Tx) Action {
-	for _, f := range n.interceptors.list() {
-		a := (*f)(Message{From: from, To: to, Header: tx.Header, Payload: tx.Payload})
-		if a.Drop || a.Delay > 0 || a.Fail.Status != lnd.OK {
-			return a
-		}
-	}
-	return Action{}
-}
 
 // hooks is a list of functions that is read without a lock.
 type hooks[F any] struct {

@@ -2,8 +2,7 @@
 // network, as net/http/httptest gives it a server. It needs no port or privilege,
 // and works under testing/synctest, where timeouts of minutes take no time.
 //
-//	network := transporttest.NewNetwork()
-//	defer network.Close()
+//	network := transporttest.New(t)
 //	server := network.Node("tcp", "tcp1") // two rails
 //	network.Router("tcp", "o2ib")
 //	client := network.Client("o2ib")
@@ -14,10 +13,13 @@ package transporttest
 
 import (
 	"context"
+	"io"
 	"slices"
 	"strings"
 	"sync"
+	"testing"
 
+	"github.com/lnetgo/lnetgo/lnd/intercept/record"
 	"github.com/lnetgo/lnetgo/lnd/lndtest"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -35,6 +37,13 @@ type Network struct {
 	routers []*transport.Node
 	taken   map[wire.NID]bool
 	last    map[wire.Net]uint32
+}
+
+// New returns an empty network, which is closed when the test ends.
+func New(t testing.TB) *Network {
+	n := NewNetwork()
+	t.Cleanup(n.Close)
+	return n
 }
 
 // NewNetwork returns an empty network. The caller should Close it.
@@ -167,6 +176,17 @@ func (n *Network) Rejoin(node *transport.Node) {
 // lost may run on several goroutines at once, and must not call a node.
 func (n *Network) Drop(lost func(lndtest.Message) bool) (stop func()) {
 	return n.Intercept(func(m lndtest.Message) lndtest.Action { return lndtest.Action{Drop: lost(m)} })
+}
+
+// Record writes every message that is delivered to w, as a pcap file for
+// Wireshark or `lnet decode`, until stop is called. stop returns the first error.
+func (n *Network) Record(w io.Writer) (stop func() error) {
+	r := record.New(w)
+	remove := n.Observe(func(m lndtest.Message) { r.Intercept(m) })
+	return func() error {
+		remove()
+		return r.Stop()
+	}
 }
 
 // Close closes every node that the network started.

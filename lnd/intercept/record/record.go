@@ -1,4 +1,6 @@
-package transporttest
+// Package record writes the messages that an interceptor sees to a pcap file, for
+// Wireshark or `lnet decode`.
+package record
 
 import (
 	"errors"
@@ -14,28 +16,35 @@ import (
 	"github.com/google/gopacket/pcapgo"
 
 	"github.com/lnetgo/lnetgo/internal/sockwire"
-	"github.com/lnetgo/lnetgo/lnd/lndtest"
+	"github.com/lnetgo/lnetgo/lnd/intercept"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// Record writes every message that is delivered to w, as a pcap file for
-// Wireshark or `lnet decode`, until stop is called. Whatever its net, a hop
-// appears as socklnd on TCP port 988, between the addresses of its NIDs. stop
-// returns the first error.
-func (n *Network) Record(w io.Writer) (stop func() error) {
-	r := &recorder{file: pcapgo.NewWriterNanos(w), flows: map[hop]*flow{}, ports: map[netip.Addr]uint16{}}
+// New writes the header of a pcap file to w.
+func New(w io.Writer) *Recorder {
+	r := &Recorder{file: pcapgo.NewWriterNanos(w), flows: map[hop]*flow{}, ports: map[netip.Addr]uint16{}}
 	r.err = r.file.WriteFileHeader(1<<18, layers.LinkTypeEthernet)
-	remove := n.Observe(r.record)
-	return func() error {
-		remove()
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.stopped = true
-		return r.err
-	}
+	return r
 }
 
-type recorder struct {
+// Intercept is an intercept.Func that writes a message and lets it pass. To see every
+// message, it must be the first in its chain.
+func (r *Recorder) Intercept(m intercept.Message) intercept.Action {
+	r.record(m)
+	return intercept.Action{}
+}
+
+// Stop ends the recording, and returns its first error.
+func (r *Recorder) Stop() error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.stopped = true
+	return r.err
+}
+
+// A Recorder shows each hop, whatever its net, as socklnd on TCP port 988, between the
+// addresses of its NIDs. It is safe for concurrent use, and does not buffer.
+type Recorder struct {
 	mu      sync.Mutex
 	file    *pcapgo.Writer
 	flows   map[hop]*flow
@@ -59,7 +68,7 @@ type flow struct {
 // maxSegment keeps a packet within IP's 16-bit length.
 const maxSegment = 60 << 10
 
-func (r *recorder) record(m lndtest.Message) {
+func (r *Recorder) record(m intercept.Message) {
 	h := hop{m.From, m.To, sockwire.V3}
 	if slices.ContainsFunc([]wire.NID{m.From.NID, m.To.NID, m.Header.Src, m.Header.Dst}, wire.NID.IsLarge) {
 		h.version = sockwire.V4
@@ -83,7 +92,7 @@ func (r *recorder) record(m lndtest.Message) {
 }
 
 // fail keeps the first error, and reports whether there is one.
-func (r *recorder) fail(err error) bool {
+func (r *Recorder) fail(err error) bool {
 	if r.err == nil {
 		r.err = err
 	}
@@ -92,7 +101,7 @@ func (r *recorder) fail(err error) bool {
 
 // connect writes the handshakes of TCP and socklnd, from which a reader learns
 // the format of the frames.
-func (r *recorder) connect(h hop) {
+func (r *Recorder) connect(h hop) {
 	from, to := addressOf(h.from.NID), addressOf(h.to.NID)
 	if from.Is4() != to.Is4() {
 		from, to = as6(from), as6(to)
@@ -140,7 +149,7 @@ func as6(addr netip.Addr) netip.Addr {
 
 func macOf(ip net.IP) net.HardwareAddr { return append(net.HardwareAddr{2, 0}, ip[len(ip)-4:]...) }
 
-func (r *recorder) write(f *flow, segment layers.TCP, payload []byte) {
+func (r *Recorder) write(f *flow, segment layers.TCP, payload []byte) {
 	segment.SrcPort, segment.DstPort = layers.TCPPort(f.source.Port()), layers.TCPPort(f.back.source.Port())
 	segment.Seq, segment.Ack, segment.Window = f.sequence, f.back.sequence, 1<<16-1
 	f.sequence += uint32(len(payload))
