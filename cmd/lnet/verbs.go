@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -13,6 +14,7 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/xfer"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/lnd/fault"
+	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -112,11 +114,15 @@ func faultVerbs(ruleType string) []*verb {
 	add, del := withEnds(newVerb("fault add", "add", "Add a rule")), withEnds(newVerb("fault del", "del", "Delete rules"))
 	add.cmd.Example = `  lnet fault drop add -s '*' -d '*@tcp1' --rate 100
   lnet fault drop add -s '*' -d 192.0.2.7@tcp --rate 1 --health_error remote_timeout
-  lnet fault delay add -s '*' -d '*' --interval 10 --latency 500ms`
+  lnet fault delay add -s '*' -d '*' --interval 10 --latency 500ms
+  lnet fault drop add -s 192.0.2.7@tcp -d '*' --opcode OST_WRITE --rate 1 --count 1`
 	add.flag(countFlag(&add.Rate, 1, math.MaxInt32), "rate", "r", "hit one message in so many").
 		flag(durationFlag(&add.Interval), "interval", "i", "hit one message in each interval").
 		flag(listFlag(&add.Portals, "N", parsePortal), "portal", "p", "only PUTs and GETs on these portals").
 		flag(listFlag(&add.Types, "TYPE", parseMessageType), "message", "m", "only these of PUT, GET, ACK and REPLY").
+		flag(listFlag(&add.MatchBits, "BITS", parseMatchBits), "match_bits", "", "only PUTs, GETs and ACKs with these match bits").
+		flag(listFlag(&add.Opcodes, "OPCODE", rpcwire.ParseOpcode), "opcode", "", "only the requests and replies of these Lustre RPCs").
+		flag(countFlag(&add.Count, 1, math.MaxInt32), "count", "", "hit only so many messages").
 		pattern(&add.Local, "local_nid", "o", "only through this local NI").
 		toggle(&add.Random, "random", "n", "hit each message with even odds")
 	if ruleType != "drop" {
@@ -141,6 +147,18 @@ func faultVerbs(ruleType string) []*verb {
 func parsePortal(text string) (uint32, error) {
 	portal, err := parseCount(text, 0, wire.MaxPortals-1)
 	return uint32(portal), err
+}
+
+func parseMatchBits(text string) (uint64, error) {
+	digits, base := strings.ToLower(strings.TrimSpace(text)), 10
+	if hex, ok := strings.CutPrefix(digits, "0x"); ok {
+		digits, base = hex, 16
+	}
+	bits, err := strconv.ParseUint(digits, base, 64)
+	if err != nil {
+		return 0, fmt.Errorf("%q is not match bits: write a number of up to 64 bits, such as 17 or 0x11", text)
+	}
+	return bits, nil
 }
 
 func parseMessageType(text string) (wire.MsgType, error) {

@@ -15,6 +15,7 @@ import (
 	"github.com/lnetgo/lnetgo/config"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/lnd/fault"
+	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -50,13 +51,16 @@ type Request struct {
 	Src, Dst, Router, Local wire.Pattern `json:",omitzero"`
 
 	// RuleType is "drop", "delay" or, for both, empty.
-	RuleType          string         `json:",omitzero"`
-	Portals           []uint32       `json:",omitzero"`
-	Types             []wire.MsgType `json:",omitzero"`
-	Statuses          []lnd.Status   `json:",omitzero"`
-	Rate              int            `json:",omitzero"`
-	Interval, Latency time.Duration  `json:",omitzero"`
-	Random            bool           `json:",omitzero"`
+	RuleType          string           `json:",omitzero"`
+	Portals           []uint32         `json:",omitzero"`
+	Types             []wire.MsgType   `json:",omitzero"`
+	Statuses          []lnd.Status     `json:",omitzero"`
+	Rate              int              `json:",omitzero"`
+	Interval, Latency time.Duration    `json:",omitzero"`
+	MatchBits         []uint64         `json:",omitzero"`
+	Opcodes           []rpcwire.Opcode `json:",omitzero"`
+	Count             int              `json:",omitzero"`
+	Random            bool             `json:",omitzero"`
 }
 
 // A Controller carries out requests on one node.

@@ -5,6 +5,7 @@ package control
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 
 	"github.com/lnetgo/lnetgo/internal/lnetyaml"
@@ -88,12 +89,20 @@ func faultEntry(e fault.Entry) lnetyaml.Map {
 	if e.All {
 		m.Add("drop_all", true)
 	}
-	var statuses []string
-	for _, status := range e.Statuses {
-		statuses = append(statuses, status.String())
+	if e.Count > 0 {
+		m.Add("count", e.Count)
 	}
-	m.AddFilled("health_error", numbered(statuses))
+	m.AddFilled("health_error", numbered(formatted("%v", e.Statuses)))
+	m.AddFilled("match_bits", numbered(formatted("%#x", e.MatchBits)))
+	m.AddFilled("opcode", numbered(formatted("%v", e.Opcodes)))
 	return m
+}
+
+func formatted[T any](format string, values []T) (texts []string) {
+	for _, v := range values {
+		texts = append(texts, fmt.Sprintf(format, v))
+	}
+	return texts
 }
 
 func patternText(p wire.Pattern) string { return cmp.Or(p.String(), "*") }
@@ -119,6 +128,7 @@ func (c *Controller) addFault(_ context.Context, r *Request) error {
 	err = c.Faults.Add(fault.Rule{
 		Kind: kinds[0], Source: r.Src, Dest: r.Dst, Local: r.Local, Portals: r.Portals, Types: r.Types,
 		Rate: r.Rate, Interval: r.Interval, Random: r.Random, All: r.All, Statuses: r.Statuses, Latency: r.Latency,
+		MatchBits: r.MatchBits, Opcodes: r.Opcodes, Count: r.Count,
 	})
 	if err != nil {
 		return invalid("%v", err)
