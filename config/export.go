@@ -49,6 +49,9 @@ func Export(node *transport.Node, drivers Drivers) *Settings {
 	if drivers.RDMA.ConnsPerPeer == 0 {
 		restarted.RDMA.ConnsPerPeer = 0
 	}
+	if restarted.TCP.ConnsPerPeer == drivers.TCP.CurrentConnsPerPeer() {
+		restarted.TCP.ConnsPerPeer = drivers.TCP.ConnsPerPeer
+	}
 	if drivers.RDMA.Keepalive < 0 {
 		restarted.RDMA.Keepalive = drivers.RDMA.Keepalive
 	}
@@ -73,7 +76,7 @@ func exportGlobals(c *transport.Config) map[string]int {
 
 func exportTunables(status *transport.InterfaceStatus, drivers Drivers) map[string]int {
 	tunables := map[string]int{"credits": status.Credits, "peer_credits": status.PeerCredits}
-	conns, tos := drivers.TCP.ConnsPerPeer, drivers.TCP.TOS
+	conns, tos := drivers.TCP.CurrentConnsPerPeer(), drivers.TCP.TOS
 	if status.NID.Net().Type() == wire.O2IB {
 		// To a kernel this is the queue depth, which its peers must share.
 		tunables["peer_credits"] = queueDepth(drivers.RDMA.QueueDepth)

@@ -59,7 +59,7 @@ func (s *Selector) Fail(p Path, f Failure, incident uint64) {
 	if f >= Unexpected {
 		return
 	}
-	if s.config.Sensitivity == 0 || !p.Local.isNew(incident) {
+	if s.sensitivity.Load() == 0 || !p.Local.isNew(incident) {
 		return
 	}
 	if f == LocalFailure {
@@ -86,9 +86,9 @@ func (s *Selector) Fail(p Path, f Failure, incident uint64) {
 func (s *Selector) charge(st *state, floor int) {
 	st.changeHealth(func(h int) int {
 		if h == MaxHealth { // H4
-			return max(h-s.config.Sensitivity, s.config.Threshold)
+			return max(h-int(s.sensitivity.Load()), s.config.Threshold)
 		}
-		return max(h-s.config.Sensitivity, min(h, floor))
+		return max(h-int(s.sensitivity.Load()), min(h, floor))
 	})
 }
 
@@ -127,8 +127,8 @@ func (s *Selector) Heard(l *Local, ni *PeerNI) {
 	if ni.heardBy.Load()&l.bit() == 0 && !l.Removed() {
 		ni.heardBy.Or(l.bit())
 	}
-	if (l.own.status.Load()|ni.state.status.Load())&lostHealthMask != 0 && s.config.Sensitivity != 0 {
-		earn := func(h int) int { return max(h+s.config.Sensitivity, s.config.Threshold) }
+	if (l.own.status.Load()|ni.state.status.Load())&lostHealthMask != 0 && s.sensitivity.Load() != 0 {
+		earn := func(h int) int { return max(h+int(s.sensitivity.Load()), s.config.Threshold) }
 		l.own.changeHealth(earn)
 		ni.state.changeHealth(earn)
 	}

@@ -104,5 +104,5 @@ func (s *Selector) distance(from int, l *Local) int {
 	} else if from != to {
 		d = 20
 	}
-	return min(max(d, s.config.NUMARange, 0), 1<<distanceBits-1)
+	return min(max(d, int(s.numaRange.Load()), 0), 1<<distanceBits-1)
 }

@@ -56,6 +56,8 @@ type Selector struct {
 	view   atomic.Pointer[view]
 	table  table
 
+	sensitivity, numaRange atomic.Int64 // those of config, which Retune changes
+
 	ticking atomic.Bool // Tick has been called
 
 	mu            sync.Mutex // serialises writers
@@ -113,12 +115,18 @@ func (v *view) first(set localSet) *Local {
 
 // New returns a Selector that knows no interface and no peer.
 func New(c Config) *Selector {
-	c.Sensitivity = min(max(c.Sensitivity, 0), MaxHealth)
 	c.Threshold = min(max(c.Threshold, 0), MaxHealth)
 	s := &Selector{config: c, index: newPolicyIndex(nil), routesThrough: make(map[wire.NID][]*Route)}
+	s.Retune(c.Sensitivity, c.NUMARange)
 	s.table.init()
 	s.view.Store(new(view))
 	return s
+}
+
+// Retune changes Config.Sensitivity and Config.NUMARange.
+func (s *Selector) Retune(sensitivity, numaRange int) {
+	s.sensitivity.Store(int64(min(max(sensitivity, 0), MaxHealth)))
+	s.numaRange.Store(int64(numaRange))
 }
 
 // publishLocals replaces the view with one that has these local interfaces.

@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 	"os"
@@ -163,7 +164,7 @@ func (d *dialer) openBulk() {
 	if port := d.n.driver.bulkPort(); port != DefaultPort || !d.peerIsOurs {
 		d.remote = netip.AddrPortFrom(d.remote.Addr(), port)
 	}
-	for round := 1; round <= d.n.connsPerPeer; round++ {
+	for round := 1; round <= cmp.Or(d.n.driver.CurrentConnsPerPeer(), d.n.connsPerPeer); round++ {
 		for _, kind := range []sockwire.ConnType{sockwire.ConnBulkIn, sockwire.ConnBulkOut} {
 			if r := d.openMissing(kind, round); r.Status != lnd.OK {
 				d.n.config.Logger.Debug("no more connections", "peer", d.s.peer, "error", r.Err)

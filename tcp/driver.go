@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/lnetgo/lnetgo/internal/backend"
 	"github.com/lnetgo/lnetgo/internal/linkwatch"
@@ -112,6 +113,8 @@ type Driver struct {
 	// more closes the oldest. Zero means the default.
 	MaxHandshakes int
 
+	setConns atomic.Int32 // by SetConnsPerPeer
+
 	links     linkwatch.Watcher
 	heldPorts heldPorts
 	started   sync.Once
@@ -204,3 +207,16 @@ func (d *Driver) onHighPort() bool { return d.port() > sock.MaxPrivilegedPort }
 func (d *Driver) acceptsHighPorts() bool {
 	return d.Accept == AcceptAll || d.Accept == AcceptDefault && d.onHighPort()
 }
+
+// SetConnsPerPeer overrides ConnsPerPeer, on open interfaces too, for the peers that are
+// dialled afterwards.
+func (d *Driver) SetConnsPerPeer(n int) error {
+	if n < 1 || n > maxConnsPerPeer {
+		return fmt.Errorf("ConnsPerPeer is %d, not between 1 and %d", n, maxConnsPerPeer)
+	}
+	d.setConns.Store(int32(n))
+	return nil
+}
+
+// CurrentConnsPerPeer returns ConnsPerPeer, or what has overridden it.
+func (d *Driver) CurrentConnsPerPeer() int { return cmp.Or(int(d.setConns.Load()), d.ConnsPerPeer) }

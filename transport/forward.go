@@ -31,7 +31,7 @@ func (b RouterBuffers) counts() [router.Classes]int { return [...]int{b.Tiny, b.
 // the route has noticed, so that no message is lost.
 func (n *Node) SetForwarding(on bool) error {
 	defer n.lockControl().unlockAside()
-	switch c := &n.config; {
+	switch c := n.live.Load(); {
 	case !n.running():
 		return ErrClosed
 	case on == n.forwarding():
@@ -43,7 +43,7 @@ func (n *Node) SetForwarding(on bool) error {
 	}
 	until := wheel.Never
 	if !on {
-		until = n.now() + n.config.routerSilence()
+		until = n.now() + n.live.Load().routerSilence()
 	}
 	n.forwardUntil.Store(int64(until))
 	n.peers.SetForwarding(on)
@@ -236,7 +236,7 @@ var errStalled = errors.New("it made no progress, and the router needs the buffe
 func (s *section) reviewTransit(r *rxMessage, now time.Duration) {
 	n, t, m := s.node, r.transit, r.message
 	if t.State() == router.Waiting {
-		if deadline := t.Since() + n.config.TransactionTimeout; now < deadline {
+		if deadline := t.Since() + n.live.Load().TransactionTimeout; now < deadline {
 			r.shard.timers.At(&r.timer, r, deadline)
 		} else if s.stopWaitingForBuffer(r, noBufferCame) {
 			n.counters.refusedRouterBuffers.Add(1)

@@ -128,7 +128,7 @@ func (s *section) newMessage(home *shard, role role) *message {
 	home.messages++
 	home.mostMessages = max(home.mostMessages, home.messages)
 	m.role = role
-	m.retry.Left = uint8(max(s.node.config.RetryCount, 0))
+	m.retry.Left = uint8(max(s.node.live.Load().RetryCount, 0))
 	return m
 }
 

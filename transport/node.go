@@ -25,6 +25,8 @@ import (
 // Node is one LNet node. Its methods are safe for concurrent use.
 type Node struct {
 	config Config // with defaults; the lists in it are left empty
+	// live is config as Reconfigure has last changed it. The settings that it lists are read here.
+	live   atomic.Pointer[Config]
 	log    *slog.Logger
 	cookie uint64 // tells this node's wire handles from an earlier one's
 	tag    uint   // see callback.go
@@ -81,6 +83,7 @@ func newNode(ctx context.Context, c Config, maxShards int) (*Node, error) {
 		reconfiguring: make(turnstile, 1), progress: make(chan struct{}, 1), closed: make(chan struct{}),
 	}
 	n.config.Interfaces, n.config.Peers, n.config.Routes, n.config.Policies = nil, nil, nil, nil
+	n.live.Store(&n.config)
 	n.control.node, n.regions.log = n, n.log
 	n.room.Init(c.Limits.Operations, c.Limits.OperationBytes)
 	n.responses.Init(share.Rules{Limit: int64(c.Limits.Responses), Patience: responsePatience})
@@ -154,7 +157,7 @@ func (n *Node) NIDs() []wire.NID {
 
 // Config returns the configuration now in force, with its defaults filled in.
 func (n *Node) Config() Config {
-	c := n.config
+	c := *n.live.Load()
 	defer n.lockControl().unlockAside()
 	c.Forward = n.forwarding()
 	for _, local := range n.selector.Locals() {

@@ -70,7 +70,7 @@ func (n *Node) openRail(ctx context.Context, spec Interface) error {
 	b.rail.NID = spec.NID
 	ni, err := spec.Driver.Open(ctx, lnd.Config{
 		NID: spec.NID, PID: n.config.PID, Listen: n.config.Listen,
-		Timeout: n.config.LNDTimeout, Allow: n.config.Allow, Logger: n.log,
+		Timeout: n.live.Load().LNDTimeout, Allow: n.config.Allow, Logger: n.log,
 	}, b)
 	if err == nil {
 		if err = n.regions.addAdapter(ni); err == nil {

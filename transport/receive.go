@@ -121,7 +121,7 @@ func (b *backend) Arrived(rx lnd.Rx) {
 		n.drop(&a, h, reason)
 	case a.rail != n.loop && h.Dst != a.rail.NID:
 		n.receiveForOther(&a, h)
-	case n.config.DropAsymmetric && a.origin != a.hop && !n.peers.IsGatewayTo(a.hop, h.Src.Net()):
+	case n.live.Load().DropAsymmetric && a.origin != a.hop && !n.peers.IsGatewayTo(a.hop, h.Src.Net()):
 		n.drop(&a, h, asymmetric)
 	case h.Type == wire.Ack:
 		n.receiveAck(&a, h)

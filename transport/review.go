@@ -103,7 +103,7 @@ func (s *section) reviewShares(p *paths.Path, now time.Duration) {
 	var doomed []messageRef
 	for state := paths.AwaitingPeerCredit; state <= paths.Sending; state++ {
 		for a := range p.In(state).All() {
-			if !stalled && now-a.Since < n.config.TransactionTimeout {
+			if !stalled && now-a.Since < n.live.Load().TransactionTimeout {
 				break
 			}
 			if m := messageOf(a); m.role == roleResponse && !m.aborted() {

@@ -266,7 +266,7 @@ func (s *section) newRequest(home *shard, d *draft) *message {
 	n := s.node
 	m, timeout := s.newMessage(home, roleRequest), d.Timeout
 	if timeout == 0 {
-		timeout = n.config.TransactionTimeout
+		timeout = n.live.Load().TransactionTimeout
 	}
 	m.op = home.ops.Start(&home.Serial, m, timeout)
 	m.op.Data = d.data

@@ -128,7 +128,7 @@ func (n *Node) Stats() (stats Stats) {
 	stats.PeersExpired, stats.ProbesDelayed = control.Expired, control.ProbesDelayed
 	stats.Peers, stats.Buffers = n.selector.Len(), n.portals.Len()
 	if r := n.router.Load(); r != nil {
-		for class, count := range n.config.RouterBuffers.counts() {
+		for class, count := range n.live.Load().RouterBuffers.counts() {
 			out, most := r.Usage(class)
 			stats.RouterPools[class] = RouterPool{router.Sizes[class], count, max(out-cached[class], 0), most}
 		}

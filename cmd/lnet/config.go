@@ -86,19 +86,27 @@ func (c *configFiles) read(cmd *cobra.Command) (files []config.File, err error) 
 	return files, nil
 }
 
-func showConfig(cmd *cobra.Command, paths []string, host config.Host, asJSON bool) error {
+// loadConfig reads files together, and prints their warnings.
+func loadConfig(cmd *cobra.Command, paths []string, host config.Host) (*config.Settings, error) {
 	files, err := (&configFiles{paths: paths}).read(cmd)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	settings, err := config.Parse(host, files...)
 	if err != nil {
-		return withStatus(exitUsage, err)
+		return nil, withStatus(exitUsage, err)
 	}
 	for _, warning := range settings.Warnings {
 		warner(cmd)(warning.String())
 	}
-	if asJSON {
+	return settings, nil
+}
+
+func showConfig(cmd *cobra.Command, paths []string, host config.Host, asJSON bool) error {
+	settings, err := loadConfig(cmd, paths, host)
+	if err != nil {
+		return err
+	} else if asJSON {
 		return printJSON(cmd.OutOrStdout(), settings)
 	}
 	_, err = cmd.OutOrStdout().Write(settings.YAML())

@@ -30,9 +30,9 @@ type verb struct {
 	node    string
 	timeout time.Duration
 	ignored []string // flags of lnetctl's that have no effect
-	// operand, if set, takes in the command's argument.
-	operand func(string) error
-	output  string
+	// operands, if set, takes in the command's arguments.
+	operands func([]string) error
+	output   string
 }
 
 // newVerb makes the command use, which sends the node that command.
@@ -55,9 +55,9 @@ func newGroup(name, short string, verbs ...*verb) *cobra.Command {
 }
 
 func (v *verb) run(cmd *cobra.Command, args []string) error {
-	if len(args) > 0 {
-		if err := v.operand(args[0]); err != nil {
-			return withStatus(exitUsage, err)
+	if v.operands != nil {
+		if err := v.operands(args); err != nil {
+			return err
 		}
 	}
 	for _, name := range v.ignored {
@@ -93,6 +93,16 @@ func (v *verb) call(ctx context.Context) ([]byte, error) {
 		return nil, err
 	}
 	return control.Call(ctx, socket, v.Request)
+}
+
+// operand has take read the command's one argument, if it is given.
+func (v *verb) operand(take func(string) error) {
+	v.operands = func(args []string) error {
+		if len(args) == 0 {
+			return nil
+		}
+		return take(args[0])
+	}
 }
 
 // The methods below each add a flag, and return the verb.
@@ -200,7 +210,7 @@ func (v *verb) verbose() *verb {
 		fs.VarPF(level, "level-"+digit, digit, "").NoOptDefVal = digit
 		v.hide("level-" + digit)
 	}
-	v.operand = level.Set
+	v.operand(func(text string) error { return withStatus(exitUsage, level.Set(text)) })
 	v.cmd.Args = func(cmd *cobra.Command, args []string) error {
 		if fs.Changed("verbose") {
 			return operands(0, 1, "")(cmd, args)

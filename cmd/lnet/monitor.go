@@ -18,6 +18,7 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
+	"github.com/lnetgo/lnetgo/config"
 	"github.com/lnetgo/lnetgo/internal/ratelog"
 	"github.com/lnetgo/lnetgo/lnd/fault"
 	"github.com/lnetgo/lnetgo/transport"
@@ -34,8 +35,10 @@ type monitor struct {
 	watch             targets.List
 	interval, timeout time.Duration
 
-	watched []wire.NID
-	faults  fault.Set
+	flags      []config.Setting // of serve, for an export
+	controller *control.Controller
+	watched    []wire.NID
+	faults     fault.Set
 }
 
 func (m *monitor) addFlags(cmd *cobra.Command) {
@@ -64,7 +67,13 @@ func (m *monitor) prepare(ctx context.Context, p *plan.Plan) error {
 
 // start runs each service until ctx ends, and adds it to running.
 func (m *monitor) start(ctx context.Context, cmd *cobra.Command, p *plan.Plan, node *transport.Node, running *sync.WaitGroup) error {
-	if err := m.startControl(ctx, p, node, running); err != nil && m.socket != "" {
+	m.controller = &control.Controller{Node: node, Drivers: p.Drivers, Faults: &m.faults, Flags: m.flags}
+	m.controller.NewInterface = func(nid wire.NID) (transport.Interface, error) {
+		ni, err := p.NewInterface(nid)
+		ni.Driver = m.faults.Wrap(ni.Driver)
+		return ni, err
+	}
+	if err := m.startControl(ctx, p, running); err != nil && m.socket != "" {
 		return withStatus(exitHost, fmt.Errorf("--control: %w", err))
 	} else if err != nil { // the node itself is of use all the same
 		fmt.Fprintf(cmd.ErrOrStderr(), "warning: there is no control socket: %v; name one with --control\n", err)
@@ -97,7 +106,7 @@ func (m *monitor) start(ctx context.Context, cmd *cobra.Command, p *plan.Plan, n
 	return nil
 }
 
-func (m *monitor) startControl(ctx context.Context, p *plan.Plan, node *transport.Node, running *sync.WaitGroup) (err error) {
+func (m *monitor) startControl(ctx context.Context, p *plan.Plan, running *sync.WaitGroup) (err error) {
 	path := m.socket
 	switch path {
 	case "none":
@@ -113,13 +122,7 @@ func (m *monitor) startControl(ctx context.Context, p *plan.Plan, node *transpor
 	} else if err != nil {
 		return err
 	}
-	c := &control.Controller{Node: node, Drivers: p.Drivers, Faults: &m.faults, Flags: p.Serve}
-	c.NewInterface = func(nid wire.NID) (transport.Interface, error) {
-		ni, err := p.NewInterface(nid)
-		ni.Driver = m.faults.Wrap(ni.Driver)
-		return ni, err
-	}
 	p.Logger.Info("control socket", "path", path, "pid", os.Getpid())
-	running.Go(func() { c.Serve(ctx, listener) })
+	running.Go(func() { m.controller.Serve(ctx, listener) })
 	return nil
 }

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"os"
 	"os/signal"
 	"slices"
 	"sync"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/xfer"
 	"github.com/lnetgo/lnetgo/transport"
 )
@@ -17,6 +19,8 @@ import (
 type serveCommand struct {
 	*nodeFlags
 	forward bool
+	// typed is what the command line says, before the files add flags to it.
+	typed plan.Options
 	benchServices
 	monitor monitor
 }
@@ -28,7 +32,8 @@ func newServeCommand() *cobra.Command {
 		Short: "Run a node that answers pings, discovery and benchmarks, or routes",
 		Long: `Serve runs an LNet node until it is interrupted. It takes the port and PID that a
 kernel would, so no other LNet on this host may listen on its NIDs and port.
-With no --nid, --networks or --config it takes the first interface, on tcp.`,
+With no --nid, --networks or --config it takes the first interface, on tcp.
+SIGHUP makes it read the files of --config again.`,
 		Example: `  lnet serve
   lnet serve --nid 127.0.0.1@tcp --port 9988       # needs no privilege
   lnet serve --networks 'tcp(eth0),o2ib(ib0)' --forward
@@ -47,11 +52,14 @@ With no --nid, --networks or --config it takes the first interface, on tcp.`,
 
 func (s *serveCommand) run(cmd *cobra.Command) error {
 	signal.Ignore(syscall.SIGPIPE) // the node outlives the reader of its log
-	plan, err := s.plan(cmd)
+	hangups := make(chan os.Signal, 1)
+	signal.Notify(hangups, syscall.SIGHUP)
+	s.typed = s.options(cmd)
+	plan, err := plan.New(s.typed)
 	if err != nil {
 		return err
 	}
-	if plan.Serve, err = applyServeSettings(cmd.Flags(), plan.Serve); err != nil {
+	if s.monitor.flags, err = applyServeSettings(cmd.Flags(), plan.Serve); err != nil {
 		return err
 	}
 	plan.Logger, plan.NewCredits, plan.NewPeerCredits = s.logger(cmd), s.Credits, s.PeerCredits
@@ -89,7 +97,7 @@ func (s *serveCommand) run(cmd *cobra.Command) error {
 	}
 
 	announce(cmd, node)
-	<-ctx.Done()
+	s.reloadOn(ctx, hangups, cmd, plan, s.monitor.controller)
 	return nil
 }
 

@@ -21,6 +21,9 @@ import (
 func newControlCommands() []*cobra.Command {
 	return []*cobra.Command{
 		newNetCommand(), newPeerCommand(), newRouteCommand(), newUDSPCommand(), newFaultCommand(), newStatsCommand(), newExportCommand(),
+		newImportCommand(), newSetCommand(), newDiscoverCommand(),
+		newGroup("global", "Show a running node's global settings", newVerb("global show", "show", "Show the global settings")),
+		newGroup("routing", "Show whether a running node routes", newVerb("routing show", "show", "Show the routing state and buffers")),
 	}
 }
 
@@ -37,7 +40,8 @@ func newNetCommand() *cobra.Command {
 		flag(countFlag(&add.PeerCredits, 1, maxCredits), "peer-credits", "c", "unfinished sends to each peer NI").
 		ignore("peer-timeout", "t").ignore("peer-buffer-credits", "b").ignore("cpt", "s").ignore("conns-per-peer", "m").ignore("tos", "S").ignore("traffic-class", "T").
 		tolerate("skip-mr-route-setup", "k")
-	set := newVerb("net set", "set", "Force the health of local NIs").nid("nid", "n", "the NI").health()
+	set := newVerb("net set", "set", "Set the health or the connections of local NIs").nid("nid", "n", "the NI").health()
+	set.flag(countFlag(&set.ConnsPerPeer, 1, 127), "conns-per-peer", "m", "bulk connections to each tcp peer that is dialled afterwards")
 	set.flag(parsedFlag(&set.Net, "NET", wire.ParseNet), "net", "i", "every NI on this network")
 	return newGroup("net", "Show and change a running node's local NIs",
 		newVerb("net show", "show", "Show the local NIs").net("only this network").verbose(),
@@ -73,7 +77,7 @@ func newRouteCommand() *cobra.Command {
 	}
 	explain := newVerb("route explain", "explain NID", "Say which path a message to NID would take, and why")
 	explain.cmd.Args = operands(1, 1, "a NID, such as 192.0.2.1@tcp")
-	explain.operand = explain.setNID
+	explain.operand(explain.setNID)
 	return newGroup("route", "Show and change a running node's routes",
 		withRanks(newVerb("route show", "show", "Show the routes")).verbose(),
 		withRanks(newVerb("route add", "add", "Add routes")).ignore("health_sensitivity", ""),
@@ -196,12 +200,12 @@ func newStatsCommand() *cobra.Command {
 func newExportCommand() *cobra.Command {
 	v := newVerb("export", "export [FILE]", "Write a running node's settings, for --config or 'lnetctl import'").tolerate("backup", "b")
 	v.cmd.Args = operands(0, 1, "")
-	v.operand = func(path string) error {
+	v.operand(func(path string) error {
 		if !isStandardOutput(path) {
 			v.output = path
 		}
 		return nil
-	}
+	})
 	return v.cmd
 }
 

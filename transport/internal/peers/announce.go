@@ -55,7 +55,7 @@ func (t *Table) Announce() {
 	if t.forwarding {
 		info.Features &^= wire.FeatureRoutingDisabled
 	}
-	if !t.config.DisableDiscovery {
+	if !t.noDiscovery.Load() {
 		info.Features |= wire.FeatureDiscovery
 	}
 	for _, local := range t.Selector.Locals() {

@@ -93,7 +93,7 @@ func (t *Table) Introduced(p *Remote, r *Rail, now time.Duration) bool {
 }
 
 func (t *Table) needsNoDiscovery(p *Remote) bool {
-	return p.ID.PID.IsUser() || t.config.DisableDiscovery && t.config.Discoverable
+	return p.ID.PID.IsUser() || t.noDiscovery.Load() && t.config.Discoverable
 }
 
 // Introduce reports whether a request from r must wait for the discovery of p and, if it
@@ -120,7 +120,7 @@ func (t *Table) Introduce(p *Remote, r *Rail) (wait, refresh bool) {
 
 // MayHaveOtherNIDs reports whether a discovery could find more NIDs of p.
 func (t *Table) MayHaveOtherNIDs(p *Remote) bool {
-	return !t.config.DisableDiscovery && !p.ID.PID.IsUser() && p.State() == Undiscovered && t.CanReach(p.ID.NID.Net())
+	return !t.noDiscovery.Load() && !p.ID.PID.IsUser() && p.State() == Undiscovered && t.CanReach(p.ID.NID.Net())
 }
 
 // Refresh discovers a stale peer again. It follows a message that has left for the peer:
@@ -222,7 +222,7 @@ func (t *Table) introduceSelf(p *Remote, from *Rail, timeout time.Duration, answ
 	case oneSource && !from.Info.Shared:
 		// This spares us the kernel's ping to PID 12345, which nobody would answer.
 		push.Source, push.OnlyTarget, info = from, true, t.soleInfo(from)
-	case !oneSource && !t.config.DisableDiscovery && answer.Info.Features&wire.FeatureDiscovery != 0:
+	case !oneSource && !t.noDiscovery.Load() && answer.Info.Features&wire.FeatureDiscovery != 0:
 		info, known.knowsUs = t.announced.Load().info, true
 	}
 	done := func(err error) {

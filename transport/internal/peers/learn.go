@@ -19,7 +19,7 @@ func (t *Table) Pushed(hop, origin *Remote, payload []byte, native bool) {
 	case info.Features&wire.FeatureMultiRail != 0:
 		known := t.learn(origin, &info, native, hop.Address)
 		discovers := info.Features&wire.FeatureDiscovery != 0
-		if known.oneSource.Load() || discovers && t.config.DisableDiscovery {
+		if known.oneSource.Load() || discovers && t.noDiscovery.Load() {
 			return
 		}
 		// One of ours pushes only after it has pinged us. A kernel need not have.
@@ -90,7 +90,7 @@ func (t *Table) specOf(p *Remote, info *wire.PingInfo, oneSource bool, sponsor *
 	if slices.ContainsFunc(peer.NIs(), func(ni *selector.PeerNI) bool { return RemoteOf(ni).added }) { // the caller's list stands
 		alone.NIDs, alone.MultiRail = NIDsOf(peer), peer.MultiRail() && info.Features&wire.FeatureMultiRail != 0
 	}
-	if info.Features&multiRail != multiRail || t.config.DisableDiscovery {
+	if info.Features&multiRail != multiRail || t.noDiscovery.Load() {
 		return alone
 	}
 	spec := selector.PeerSpec{PID: p.ID.PID, MultiRail: !oneSource}

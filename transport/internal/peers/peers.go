@@ -145,6 +145,9 @@ type Table struct {
 	// Self stands for the node itself, as the peer of 0@lo.
 	Self *Remote
 
+	// noDiscovery stands in for config.DisableDiscovery, and may be read by anybody.
+	noDiscovery atomic.Bool
+
 	config Config
 	host   Host
 	rails  []*Rail // those that are being removed too
@@ -172,6 +175,7 @@ type Table struct {
 func New(c Config, host Host) *Table {
 	const averageNIDs = 8
 	t := &Table{config: c, host: host}
+	t.noDiscovery.Store(c.DisableDiscovery)
 	c.Selector.NewOwner = t.newRemote
 	t.Selector = selector.New(c.Selector)
 	t.peerPool.Init(share.Rules{Limit: int64(c.MaxPeers)})

@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -49,6 +50,13 @@ type Request struct {
 	Health, Hops, Priority, Index *int     `json:",omitzero"`
 
 	Src, Dst, Router, Local wire.Pattern `json:",omitzero"`
+
+	// Settings is the YAML of an import, and Delete makes it one that takes away.
+	Settings     string `json:",omitzero"`
+	Delete       bool   `json:",omitzero"`
+	ConnsPerPeer int    `json:",omitzero"`
+	// Timeout is how long the client waits.
+	Timeout time.Duration `json:",omitzero"`
 
 	// RuleType is "drop", "delay" or, for both, empty.
 	RuleType          string           `json:",omitzero"`
@@ -92,10 +100,13 @@ var views = map[string]func(*Controller, *Request) (document, error){
 	"udsp show":     (*Controller).showPolicies,
 	"fault show":    (*Controller).showFaults,
 	"stats show":    (*Controller).showStats,
+	"global show":   (*Controller).showGlobals,
+	"routing show":  (*Controller).showRouting,
 	"export":        (*Controller).export,
 }
 
 var changes = map[string]func(*Controller, context.Context, *Request) error{
+	"import":      (*Controller).importSettings,
 	"net add":     (*Controller).addNIs,
 	"net del":     (*Controller).deleteNIs,
 	"net set":     (*Controller).setNIs,
@@ -120,6 +131,9 @@ func (c *Controller) Do(ctx context.Context, r *Request) ([]byte, error) {
 		return nil, change(c, ctx, r)
 	}
 	view := views[r.Command]
+	if r.Command == "discover" { // the one view that waits
+		view = func(c *Controller, r *Request) (document, error) { return c.discover(ctx, r) }
+	}
 	if view == nil {
 		return nil, invalid("this node knows no command %q", r.Command)
 	}
@@ -174,7 +188,7 @@ func (r *Request) expandNIDs() ([]wire.NID, error) {
 func allOrNone[T any](items []T, do, undo func(T) error) error {
 	for i, item := range items {
 		if err := do(item); err != nil {
-			for _, done := range items[:i] {
+			for _, done := range slices.Backward(items[:i]) {
 				err = errors.Join(err, undo(done))
 			}
 			return err

@@ -78,7 +78,7 @@ func (c *Controller) tunables(ni *transport.InterfaceStatus) lnetyaml.Map {
 	}
 	switch d := c.Drivers.For(ni.NID.Net()).(type) {
 	case *tcp.Driver:
-		ofLND(d.ConnsPerPeer, d.TOS)
+		ofLND(d.CurrentConnsPerPeer(), d.TOS)
 	case *rdma.Driver:
 		ofLND(max(1, d.ConnsPerPeer), d.TOS)
 	}
@@ -165,12 +165,30 @@ func (c *Controller) deleteNIs(ctx context.Context, r *Request) error {
 }
 
 func (c *Controller) setNIs(_ context.Context, r *Request) error {
-	if r.Health == nil {
-		return invalid("give --health")
+	if r.Health == nil && r.ConnsPerPeer == 0 {
+		return invalid("give --health or --conns-per-peer")
 	}
 	nids, err := c.chosenNIs(r)
 	if err != nil {
 		return err
 	}
+	if r.ConnsPerPeer != 0 {
+		err = c.setConnsPerPeer(nids, r.ConnsPerPeer)
+	}
+	if err != nil || r.Health == nil {
+		return err
+	}
 	return each(nids, func(nid wire.NID) error { return c.Node.SetHealth(nid, *r.Health) })
+}
+
+func (c *Controller) setConnsPerPeer(chosen []wire.NID, n int) error {
+	isTCP := func(nid wire.NID) bool { return nid.Net().Type() == wire.TCP }
+	if !slices.ContainsFunc(chosen, isTCP) {
+		return invalid("only a restart can change conns_per_peer on o2ib")
+	} else if slices.ContainsFunc(c.Node.NIDs(), func(nid wire.NID) bool { return isTCP(nid) && !slices.Contains(chosen, nid) }) {
+		return invalid("one conns_per_peer covers all tcp NIs; give --all")
+	} else if err := c.Drivers.TCP.SetConnsPerPeer(n); err != nil {
+		return invalid("%v", err)
+	}
+	return nil
 }

@@ -14,10 +14,12 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/lnetgo/lnetgo/config"
 )
 
 const (
-	maxRequestSize = 64 << 10
+	maxRequestSize = 2 * config.MaxFileSize // for an import
 	maxClients     = 16
 	// clientPatience bounds the wait for a request, and for the answer to be read.
 	clientPatience = 10 * time.Second

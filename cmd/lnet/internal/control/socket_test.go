@@ -73,7 +73,7 @@ func TestCallsOverTheSocket(t *testing.T) {
 	}
 	endless := dial()
 	_, _ = endless.Write(make([]byte, maxRequestSize))
-	if answer, _ := io.ReadAll(endless); !strings.Contains(string(answer), "at most 65536 bytes") {
+	if answer, _ := io.ReadAll(endless); !strings.Contains(string(answer), "at most 33554432 bytes") {
 		t.Errorf("a request without end got %q", answer)
 	}
 	stop()

@@ -27,7 +27,7 @@ func TestAgreesWithMount(t *testing.T) {
 	server.AddNet(t, "tcp1", "eth1")
 	server.Lnetctl(t, "route add --net tcp2 --gateway 10.1.0.9@tcp1")
 	server.ServeFileSystem(t, "fs", "10.0.0.2@tcp")
-	client := clientGuest.LoadLNet(t, release, nil)
+	client := clientGuest.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "lnet_transaction_timeout=15"}) // so that a mount fails sooner
 	client.Load(t, "ksocklnd", "lustre", "mgc", "osc")
 	client.Sh(t, "mkdir /run/fs")
 
@@ -38,13 +38,13 @@ func TestAgreesWithMount(t *testing.T) {
 	}{
 		{"Direct", onTCP, "10.0.0.2@tcp:/fs", ""},
 		{"SecondNID", onTCP, "10.1.0.2@tcp1,10.0.0.2@tcp:/fs", ""},
-		{"SecondFailoverNode", onTCP, "10.0.0.77@tcp:10.0.0.2@tcp:/fs", ""},
 		{"SpareNetwork", "net add --net tcp7 --if eth1;" + onTCP, "10.0.0.2@tcp:/fs", ""},
 		{"Routed", routed + "10.0.0.9@tcp2", "10.1.0.2@tcp1:/fs", ""},
 		{"WrongName", onTCP, "10.0.0.2@tcp:/other", "no-file-system"},
 		{"NoNetwork", "", "10.0.0.2@tcp:/fs", "no-route"},
 		{"OtherNetwork", "net add --net tcp5 --if eth0", "10.0.0.2@tcp:/fs", "no-route"},
 		{"NoRoute", "net add --net tcp2 --if eth0", "10.1.0.2@tcp1:/fs", "no-route"},
+		{"SecondFailoverNode", onTCP, "10.0.0.77@tcp:10.0.0.2@tcp:/fs", ""},
 		{"WrongInterface", "net add --net tcp --if eth1", "10.0.0.2@tcp:/fs", "wrong-interface"},
 		{"WrongNumber", "net add --net tcp5 --if eth0", "10.0.0.2@tcp5:/fs", "wrong-net"},
 		{"HostDown", onTCP, "10.0.0.77@tcp:/fs", "host-down"},

@@ -1,0 +1,225 @@
+package control
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/lnetgo/lnetgo/config"
+	"github.com/lnetgo/lnetgo/rdma"
+	"github.com/lnetgo/lnetgo/tcp"
+	"github.com/lnetgo/lnetgo/transport"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// A Setup is a node as files and flags describe it.
+type Setup struct {
+	transport.Config
+	config.Drivers
+}
+
+// Reload takes the node from what its files said to what they say, all or nothing. NIs,
+// routes, peers and policies that commands have added stay.
+func (c *Controller) Reload(ctx context.Context, from, to Setup) error {
+	c.changing.Lock()
+	defer c.changing.Unlock()
+	return c.apply(ctx, from, to)
+}
+
+func (c *Controller) apply(ctx context.Context, from, to Setup) error {
+	if fixed := fixedChanges(from, to); fixed != nil {
+		return invalid("only a restart can change %s", strings.Join(fixed, ", "))
+	}
+	now := c.Node.Config()
+	var t transaction
+	c.planNetworks(ctx, &t, &now, &from.Config, &to.Config, func() {
+		t.add(func() error { return c.Node.Reconfigure(to.Config) }, func() error { return c.Node.Reconfigure(now) })
+		c.planPeers(&t, now.Peers, from.Peers, to.Peers)
+		c.planPolicies(&t, now.Policies, from.Policies, to.Policies)
+		t.add(func() error { return c.Node.SetForwarding(to.Forward) }, func() error { return c.Node.SetForwarding(now.Forward) })
+	})
+	return allOrNone(t, func(s step) error { return s.do() }, func(s step) error { return s.undo() })
+}
+
+type step struct{ do, undo func() error }
+
+type transaction []step
+
+func (t *transaction) add(do, undo func() error) { *t = append(*t, step{do, undo}) }
+
+// live names the fields that apply deals with. A change of any other is refused.
+var live = strings.Fields(`Interfaces Peers Routes Policies Forward Logger RetryCount TransactionTimeout LNDTimeout HealthSensitivity
+	RecoveryLimit NUMARange DisableDiscovery DropAsymmetric RouterBuffers RouterCheckInterval RouterPingTimeout IgnoreRouterFarSide`)
+
+func fixedChanges(from, to Setup) (names []string) {
+	var compare func(prefix string, a, b reflect.Value)
+	compare = func(prefix string, a, b reflect.Value) {
+		for field, value := range a.Fields() {
+			name, other := prefix+field.Name, b.FieldByIndex(field.Index)
+			switch standard := map[string]int64{"TCP.Port": tcp.DefaultPort, "TCP.BulkPort": tcp.DefaultPort, "RDMA.Port": rdma.DefaultPort}[name]; {
+			case !field.IsExported() || slices.Contains(live, name):
+			case name == "Limits":
+				compare("Limits.", value, other)
+			case standard != 0 && cmp.Or(value.Int(), standard) == cmp.Or(other.Int(), standard):
+			case fmt.Sprint(value) != fmt.Sprint(other):
+				names = append(names, name)
+			}
+		}
+	}
+	compare("", reflect.ValueOf(from.Config), reflect.ValueOf(to.Config))
+	compare("TCP.", reflect.ValueOf(from.TCP).Elem(), reflect.ValueOf(to.TCP).Elem())
+	compare("RDMA.", reflect.ValueOf(from.RDMA).Elem(), reflect.ValueOf(to.RDMA).Elem())
+	old := indexBy(from.Interfaces, nidOf)
+	for _, ni := range to.Interfaces {
+		if was, ok := old[ni.NID]; ok && (was.Credits != ni.Credits || was.PeerCredits != ni.PeerCredits) {
+			names = append(names, "the credits of "+ni.NID.String())
+		}
+	}
+	return names
+}
+
+func nidOf(ni transport.Interface) wire.NID { return ni.NID }
+
+func indexBy[T any, K comparable](items []T, key func(T) K) map[K]T {
+	index := make(map[K]T, len(items))
+	for _, item := range items {
+		index[key(item)] = item
+	}
+	return index
+}
+
+// difference returns the items of now that from has and to lacks, those that to has with
+// another value, and the items of to that are new or have changed.
+func difference[T any, K comparable](now, from, to []T, key func(T) K, same func(a, b T) bool) (stale, changed, wanted []T) {
+	has, had, wants := indexBy(now, key), indexBy(from, key), indexBy(to, key)
+	for _, item := range now {
+		_, listed := had[key(item)]
+		if want, kept := wants[key(item)]; listed && !kept {
+			stale = append(stale, item)
+		} else if kept && !same(item, want) {
+			changed = append(changed, item)
+		}
+	}
+	for _, item := range to {
+		if old, ok := has[key(item)]; !ok || !same(old, item) {
+			wanted = append(wanted, item)
+		}
+	}
+	return stale, changed, wanted
+}
+
+// planNetworks adds before it removes, so that traffic always has a way. The steps of
+// between come before any NI goes, since that cannot be undone without loss.
+func (c *Controller) planNetworks(ctx context.Context, t *transaction, now, from, to *transport.Config, between func()) {
+	type routeID struct {
+		net     wire.Net
+		gateway wire.NID
+	}
+	id := func(r transport.Route) routeID { return routeID{r.Net, r.Gateway} }
+	oldNIs, _, newNIs := difference(now.Interfaces, from.Interfaces, to.Interfaces, nidOf, func(_, _ transport.Interface) bool { return true })
+	stale, changed, wanted := difference(now.Routes, from.Routes, to.Routes, id, func(a, b transport.Route) bool { return a == b })
+	on := func(nis []transport.Interface, r transport.Route) bool {
+		return slices.ContainsFunc(nis, func(ni transport.Interface) bool { return ni.NID.Net() == r.Net })
+	}
+	route := func(r transport.Route) step {
+		return step{func() error { return c.Node.AddRoute(r) }, func() error { return c.Node.RemoveRoute(r.Net, r.Gateway) }}
+	}
+	ni := func(want transport.Interface) step {
+		return step{func() error {
+			ni, err := c.NewInterface(want.NID)
+			if err != nil {
+				return err
+			}
+			ni.Credits, ni.PeerCredits = cmp.Or(want.Credits, ni.Credits), cmp.Or(want.PeerCredits, ni.PeerCredits)
+			return c.Node.AddInterface(ctx, ni)
+		}, func() error { return c.Node.RemoveInterface(ctx, want.NID) }}
+	}
+	remove := func(s step) { t.add(s.undo, s.do) }
+
+	// A network cannot be both local and behind a route.
+	for _, r := range stale {
+		if on(newNIs, r) {
+			remove(route(r))
+		}
+	}
+	for _, want := range newNIs {
+		*t = append(*t, ni(want))
+	}
+	replaced := indexBy(changed, id)
+	for _, r := range wanted {
+		if old, ok := replaced[id(r)]; ok {
+			remove(route(old))
+		}
+		if !on(oldNIs, r) {
+			*t = append(*t, route(r))
+		}
+	}
+	for _, r := range stale {
+		if !on(newNIs, r) {
+			remove(route(r))
+		}
+	}
+	between()
+	for _, old := range oldNIs {
+		remove(ni(old))
+	}
+	for _, r := range wanted {
+		if on(oldNIs, r) {
+			*t = append(*t, route(r))
+		}
+	}
+}
+
+func (c *Controller) planPeers(t *transaction, now, from, to []transport.StaticPeer) {
+	primary := func(p transport.StaticPeer) wire.NID { return p.NIDs[0] }
+	stale, changed, wanted := difference(now, from, to, primary, func(a, b transport.StaticPeer) bool {
+		sorted := func(nids []wire.NID) []wire.NID { return slices.SortedFunc(slices.Values(nids), wire.NID.Compare) }
+		return a.NonMultiRail == b.NonMultiRail && slices.Equal(sorted(a.NIDs), sorted(b.NIDs))
+	})
+	configure := func(p transport.StaticPeer) func() error { return func() error { return c.Node.ConfigurePeer(p) } }
+	remove := func(p transport.StaticPeer) func() error {
+		return func() error { return c.Node.RemovePeer(primary(p)) }
+	}
+	for _, p := range stale {
+		t.add(remove(p), configure(p))
+	}
+	// Each first gives up the NIDs that it loses, which another may gain.
+	wants := indexBy(wanted, primary)
+	for _, p := range changed {
+		kept := p
+		kept.NIDs = slices.DeleteFunc(slices.Clone(p.NIDs), func(nid wire.NID) bool { return !slices.Contains(wants[primary(p)].NIDs, nid) })
+		t.add(configure(kept), configure(p))
+	}
+	existing := indexBy(changed, primary)
+	for _, p := range wanted {
+		if old, ok := existing[primary(p)]; ok {
+			old.NIDs = slices.DeleteFunc(slices.Clone(old.NIDs), func(nid wire.NID) bool { return !slices.Contains(p.NIDs, nid) })
+			t.add(configure(p), configure(old))
+		} else {
+			t.add(configure(p), remove(p))
+		}
+	}
+}
+
+func policyKey(p transport.Policy) [3]string {
+	return [3]string{p.Src.String(), p.Dst.String(), p.Router.String()}
+}
+
+// planPolicies puts those of to first, in their order, and then those that commands added.
+func (c *Controller) planPolicies(t *transaction, now, from, to []transport.Policy) {
+	listed := indexBy(slices.Concat(from, to), policyKey)
+	next := slices.Concat(to, slices.DeleteFunc(slices.Clone(now), func(p transport.Policy) bool { _, ok := listed[policyKey(p)]; return ok }))
+	same := 0
+	for same < min(len(now), len(next)) && policyKey(now[same]) == policyKey(next[same]) && now[same].Priority == next[same].Priority {
+		same++
+	}
+	for i, p := range slices.Backward(now[same:]) {
+		t.add(func() error { return c.Node.RemovePolicy(same + i) }, func() error { return c.Node.AddPolicy(p, -1) })
+	}
+	for i, p := range next[same:] {
+		t.add(func() error { return c.Node.AddPolicy(p, -1) }, func() error { return c.Node.RemovePolicy(same + i) })
+	}
+}

@@ -1,0 +1,140 @@
+package control
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/lnetgo/lnetgo/config"
+	"github.com/lnetgo/lnetgo/internal/lnetyaml"
+	"github.com/lnetgo/lnetgo/transport"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+func (c *Controller) showGlobals(*Request) (document, error) {
+	values := config.Export(c.Node, c.Drivers).Global
+	values["max_interfaces"], values["lnd_timeout"] = transport.MaxInterfaces, int(c.Node.Config().LNDTimeout.Seconds())
+	var m lnetyaml.Map
+	for _, name := range []string{
+		"numa_range", "max_interfaces", "discovery", "drop_asym_route", "retry_count", "transaction_timeout", "health_sensitivity", "lnd_timeout", "recovery_limit",
+	} {
+		m.Add(name, values[name])
+	}
+	return fields("global", m), nil
+}
+
+func (c *Controller) showRouting(*Request) (document, error) {
+	node := c.Node.Config()
+	b := node.RouterBuffers
+	return fields("routing", fields("enable", map[bool]int{true: 1}[node.Forward]), "buffers", fields("tiny", b.Tiny, "small", b.Small, "large", b.Large)), nil
+}
+
+// importSettings adds a file's settings to those in force or, with Delete, takes its NIs,
+// routes, peers and policies away.
+func (c *Controller) importSettings(ctx context.Context, r *Request) error {
+	// Its NIs have their NIDs already, so no host is needed.
+	given, err := config.Parse(nil, config.File{Name: "the import", Text: r.Settings})
+	if err != nil {
+		return invalid("%v", err)
+	} else if len(given.Serve) > 0 && !slices.EqualFunc(given.Serve, c.Flags, sameSetting) && !r.Delete {
+		return invalid("only a restart can change the flags of lnet serve")
+	}
+	var from, to Setup
+	settings := config.Export(c.Node, c.Drivers)
+	if from.Config, from.Drivers, err = settings.NodeConfig(); err != nil {
+		return err
+	}
+	if r.Delete {
+		subtract(settings, given)
+	} else if err := merge(settings, given); err != nil {
+		return invalid("%v", err)
+	}
+	if to.Config, to.Drivers, err = settings.NodeConfig(); err != nil {
+		return err
+	}
+	usable := indexBy(to.Routes, func(r transport.Route) transport.Route { return r })
+	for _, route := range given.Routes {
+		if _, ok := usable[route]; !ok && !r.Delete {
+			return invalid("the route to %s through %s does not suit the node's networks", route.Net, route.Gateway)
+		}
+	}
+	return c.apply(ctx, from, to)
+}
+
+func sameSetting(a, b config.Setting) bool { return a.Name == b.Name && a.Value == b.Value }
+
+// without returns the items that have no counterpart among others.
+func without[T any, K comparable](items, others []T, key func(T) K) []T {
+	index := indexBy(others, key)
+	return slices.DeleteFunc(items, func(item T) bool { _, ok := index[key(item)]; return ok })
+}
+
+func subtract(s, given *config.Settings) {
+	s.NIs = without(s.NIs, given.NIs, func(ni config.NI) wire.NID { return ni.NID })
+	s.Routes = without(s.Routes, given.Routes, func(r transport.Route) transport.Route { return transport.Route{Net: r.Net, Gateway: r.Gateway} })
+	s.Peers = without(s.Peers, given.Peers, func(p transport.StaticPeer) wire.NID { return p.NIDs[0] })
+	s.Policies = without(s.Policies, given.Policies, policyKey)
+}
+
+// exactKeys are those of Settings.Own that would hide a new value of Lustre's key.
+var exactKeys = map[string]string{
+	"tiny": "tiny-buffers", "small": "small-buffers", "large": "large-buffers", "transaction_timeout": "transaction-timeout", "recovery_limit": "recovery-limit",
+}
+
+func merge(s, given *config.Settings) error {
+	var added []config.NI
+	for _, ni := range given.NIs {
+		if i := slices.IndexFunc(s.NIs, func(has config.NI) bool { return has.NID == ni.NID }); i >= 0 {
+			maps.Copy(s.NIs[i].Tunables, ni.Tunables)
+		} else {
+			added = append(added, ni)
+		}
+	}
+	subtract(s, &config.Settings{Routes: given.Routes, Peers: given.Peers, Policies: given.Policies})
+	s.NIs, s.Routes = append(s.NIs, added...), append(s.Routes, given.Routes...)
+	s.Peers, s.Policies = append(s.Peers, given.Peers...), append(s.Policies, given.Policies...)
+	if s.Buffers == nil {
+		s.Buffers = map[string]int{}
+	}
+	for _, values := range [][2]map[string]int{{s.Global, given.Global}, {s.Buffers, given.Buffers}} {
+		for name, value := range values[1] {
+			values[0][name] = value
+			delete(s.Own, exactKeys[name])
+		}
+	}
+	maps.Copy(s.Options, given.Options)
+	maps.Copy(s.Own, given.Own)
+	if s.Global["retry_count"] > s.Global["transaction_timeout"] {
+		return errors.New("retry_count would exceed transaction_timeout, which leaves an attempt under a second")
+	}
+	return nil
+}
+
+// discover asks each peer for its NIDs, and fails if any does not answer.
+func (c *Controller) discover(ctx context.Context, r *Request) (document, error) {
+	nids, err := r.expandNIDs()
+	if err != nil {
+		return nil, err
+	} else if len(nids) == 0 {
+		return nil, invalid("give a NID")
+	}
+	// The client must get the cause before its own wait ends.
+	ctx, cancel := context.WithTimeout(ctx, r.Timeout-r.Timeout/10)
+	defer cancel()
+	entries, errs := make([]lnetyaml.Map, len(nids)), make([]error, len(nids))
+	var wg sync.WaitGroup
+	for i, nid := range nids {
+		wg.Go(func() {
+			answer, err := c.Node.Discover(ctx, nid)
+			if errs[i] = err; errors.Is(err, context.DeadlineExceeded) {
+				errs[i] = errors.New(nid.String() + " did not answer")
+			}
+			entries[i] = fields("primary nid", c.Node.PrimaryNID(nid), "Multi-Rail", answer.Features&wire.FeatureMultiRail != 0,
+				"peer ni", list(answer.NIs, func(ni wire.PingNI) lnetyaml.Map { return fields("nid", ni.NID) }))
+		})
+	}
+	wg.Wait()
+	return fields("discover", entries), errors.Join(errs...)
+}
