@@ -154,6 +154,7 @@ func TestKernelIsUnharmed(t *testing.T) {
 		g.SoftRoCE(t, "eth0")
 		kernel := g.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "lnet_peer_discovery_disabled=1 lnet_health_sensitivity=0 lnet_retry_count=0"})
 		kernel.AddNet(t, "o2ib", "eth0")
+		kernel.Load(t, "lnet_selftest")
 		g.Test(t, inGuest)
 		kernel.Unload(t)
 	})
@@ -259,8 +260,13 @@ var unusualTraffic = []struct {
 	}},
 	{"PutGivenUpHalfway", func(r *rig, nid wire.NID) {
 		l := r.script(nid).dialKernel()
+		// Selftest's request buffers are the sink. A push always fits one message and so
+		// never breaks off; one that does makes 2.17.0 leak 336 bytes.
+		const selftestPortal, selftestRequestSize = 51, 160
+		put := header(wire.Put, nid, nidB, selftestRequestSize)
+		put.Portal, put.MatchBits = selftestPortal, 0
 		offer := func() *o2ibwire.Msg {
-			l.send(o2ibwire.Msg{Type: o2ibwire.PutReq, Header: pingHeader(wire.Put, nid, bulk), Cookie: scriptCookie})
+			l.send(o2ibwire.Msg{Type: o2ibwire.PutReq, Header: put, Cookie: scriptCookie})
 			ack := l.expect(o2ibwire.PutAck)
 			equal(r, "the status of the write", l.write(ack.Sink, 0, pattern(16)), verbs.Success)
 			return ack
