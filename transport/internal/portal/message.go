@@ -83,8 +83,9 @@ type backlog struct {
 
 func (t *Table) bind(b *Buffer, m *Message) Outcome {
 	m.Buffer = b
+	inTurn := m.copied && m.state == Held // the caller stores those that Attach finds one after the other
 	if q, a := b.backlog, m.Account; q != nil &&
-		(q.events.LenOf(a) >= MaxQueuedEvents || q.paused.LenOf(a) > 0 || !m.copied && q.copies.LenOf(a) > 0) {
+		(q.events.LenOf(a) >= MaxQueuedEvents || q.paused.LenOf(a) > 0 || !inTurn && q.copies.LenOf(a) > 0) {
 		m.become(Paused, &b.transfers)
 		q.paused.Push(m.Account, &m.turn, m)
 		return Deferred

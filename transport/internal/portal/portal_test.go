@@ -107,3 +107,20 @@ func TestLazyPortal(t *testing.T) {
 	equal(t, "PUTs that Close drops", len(dropped), 3)
 	equal(t, "places and bytes still taken", table.lazy[0].Out()+table.lazy[1].Out(), 0)
 }
+
+func TestPutThatWasBeingCopiedDoesNotOvertakeOlderOnes(t *testing.T) {
+	table, from := newTable(), new(Account)
+	table.SetLazy(index, &Filter{MatchBits: 7})
+	older, newer := put(from, 7, 1), put(from, 7, 1)
+	table.Match(older, 0)
+	table.StartCopy(older)
+	table.EndCopy(older, true, 0)
+	table.Match(newer, 0)
+	equal(t, "the copy starts", table.StartCopy(newer), true)
+	attach(table, "", 7, 0, -1, false)
+	equal(t, "the newer, while the older is being stored", table.EndCopy(newer, true, 0), Deferred)
+	table.Finish(older)
+	_, resumed := table.Delivered(older)
+	equal(t, "resumed", resumed[0], newer)
+	equal(t, "its state", table.Finish(newer), Delivering)
+}
