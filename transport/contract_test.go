@@ -5,6 +5,7 @@ package transport_test
 import (
 	"context"
 	"errors"
+	"math"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -209,4 +210,14 @@ func BenchmarkAmongMessages(b *testing.B) {
 			bestTimes(b, among(64), among(4000))
 		})
 	}
+}
+
+func TestLongestTimeoutNeverExpires(t *testing.T) {
+	onDuo(t, "tcp", transport.Config{}, func(t *testing.T, d *duo) {
+		r := d.request(nil)
+		r.Timeout = math.MaxInt64
+		unanswered := launch(t, d.client.StartPut, r)
+		time.Sleep(10 * time.Minute)
+		unanswered.expectWaiting(t)
+	})
 }

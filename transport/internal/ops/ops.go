@@ -114,7 +114,7 @@ func (t *Table) Tick(now time.Duration, expired func(*Op), review func(*Op) time
 		if o.StartedAt == 0 {
 			o.StartedAt = now
 		}
-		id, deadline := o.ID, o.StartedAt+o.timeout
+		id, deadline := o.ID, o.StartedAt+min(o.timeout, wheel.Never-o.StartedAt)
 		if now >= deadline {
 			expired(o)
 		} else if next := review(o); t.slots.Find(id) != nil && !o.timer.Running() {
