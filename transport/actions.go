@@ -111,6 +111,30 @@ func (s *section) unlockAside() {
 	s.unlock()
 }
 
+// unlockApart is unlock for a tick, whose actions are those of many peers. Each callback gets
+// a goroutine, so that a slow one holds up nothing else.
+func (s *section) unlockApart() {
+	var callbacks []action
+	s.actions = slices.DeleteFunc(s.actions, func(a action) bool {
+		if a.kind >= completeOp {
+			callbacks = append(callbacks, a)
+		}
+		return a.kind >= completeOp
+	})
+	n := s.node
+	s.unlockThen(func() { n.callBackApart(callbacks) })
+}
+
+// callBackApart has each goroutine start the next, so that quick callbacks need few at a time.
+func (n *Node) callBackApart(callbacks []action) {
+	if len(callbacks) > 0 {
+		n.background.Go(func() {
+			n.callBackApart(callbacks[1:])
+			n.callBack(callbacks[0])
+		})
+	}
+}
+
 // perform leaves for last whatever can run a user's code, which may be slow.
 func (n *Node) perform(todo []action) {
 	left := todo[:0]

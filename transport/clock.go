@@ -94,7 +94,7 @@ func (n *Node) tick() {
 	}
 	n.background.Add(1)
 	defer n.background.Done()
-	defer s.unlock()
+	defer s.unlockApart()
 
 	c.mu.Lock()
 	now, shards := c.read(), c.listed

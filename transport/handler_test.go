@@ -290,3 +290,23 @@ func TestLazyPortalDropsWhatCanNeverMatch(t *testing.T) {
 		}
 	})
 }
+
+// The timeouts fall in one tick, whose goroutine has no connection of its own to hold up.
+func TestSlowDoneDelaysNoOtherTimeout(t *testing.T) {
+	onDuo(t, "tcp", transport.Config{}, func(t *testing.T, d *duo) {
+		proceed := make(chan struct{})
+		defer close(proceed)
+		var ended atomic.Int32
+		for _, target := range []*transport.Node{d.server, d.Node("tcp"), d.Node("tcp")} {
+			op := &transport.Op{Done: func(*transport.Op) {
+				ended.Add(1)
+				<-proceed
+			}}
+			op.Request = transport.Request{Target: target.ID(), Portal: testPortal, Ack: true, Timeout: time.Second}
+			expectError(t, "StartPut", d.client.StartPut(op), nil)
+		}
+		if time.Sleep(2 * time.Second); ended.Load() != 3 {
+			t.Errorf("%d of 3 operations have timed out", ended.Load())
+		}
+	})
+}
