@@ -214,8 +214,8 @@ func (c *Cache) shed(class int) {
 func (r *Router) Forfeits(t *Transit, now time.Duration) bool {
 	pool, overdue := &r.pools[t.class], now-t.since >= Patience
 	switch {
-	case t.state == Receiving:
-		return overdue && pool.Forfeits(t.From, now)
+	case t.state == Receiving: // others do not wait for a suspended hop's one buffer, but they need it
+		return overdue && (t.To.Suspended() || pool.Forfeits(t.From, now))
 	case t.state == Sending && (overdue || t.To.Suspended()) && pool.Forfeits(t.To, now):
 		t.To.Suspend()
 		return true

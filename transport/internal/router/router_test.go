@@ -122,3 +122,15 @@ func TestMemoryIsTakenOnItsNUMANodeAndGivenBack(t *testing.T) {
 		t.Errorf("%d buffers are out, and the memory is %v", out, r.memory)
 	}
 }
+
+func TestHalfSentMessageDoesNotKeepASuspendedHopsOneBuffer(t *testing.T) {
+	r, hop := newRig(64), new(Account)
+	halfSent := r.admit(new(Account), hop, start)
+	halfSent.To.Suspend()
+	if other := r.admit(new(Account), hop, start); other.State() != Idle {
+		t.Fatalf("a second message for a suspended hop is in state %d", other.State())
+	}
+	if r.Forfeits(halfSent, start+time.Second) || !r.Forfeits(halfSent, start+Patience) {
+		t.Error("the buffer is not taken back at the end of the patience")
+	}
+}
