@@ -47,6 +47,12 @@ func TestKernelImportsOurExport(t *testing.T) {
 			ours.NIs[i].Interface = s.NIs[i].Interface // the memory backend has no devices
 		}
 
+		if r.AtLeast("2.16.0") && !r.AtLeast("2.17.0") { // its importer knows none of these sections
+			delete(ours.Global, "routing")
+			ours.Buffers, ours.Policies = nil, nil
+			ours.Peers[1].NonMultiRail = false // and it makes every peer Multi-Rail
+		}
+
 		lab := nstest.New(t)
 		guest := vmtest.Boot(t, lab, "kernel")
 		guest.Plug(t, lab.Switch(t), "192.0.2.10/24")
