@@ -35,7 +35,9 @@ func TestRoCEInSoftware(t *testing.T) {
 				})
 				t.Run("CleanExit", func(t *testing.T) { site.testExit(t, syscall.SIGTERM, "put") })
 				t.Run("Killed", func(t *testing.T) { site.testExit(t, syscall.SIGKILL, "get") })
-				k.Unload(t, ownCopyWarning)
+				if !t.Failed() { // A kernel that has crashed never finishes unloading.
+					k.Unload(t, ownCopyWarning)
+				}
 			})
 		}
 	})
