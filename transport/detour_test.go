@@ -3,6 +3,7 @@ package transport_test
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -56,6 +57,53 @@ func TestNewNodeFindsTheLiveRouter(t *testing.T) {
 						})
 					})
 				}
+			}
+		}
+	}
+}
+
+func TestNewClientFindsTheLiveRouterOnAnotherNetwork(t *testing.T) {
+	firstActs := map[string]func(a *member) error{
+		"flood": func(a *member) error { return errors.Join(a.flood("11@o2ib", 40)()...) },
+		"discover": func(a *member) error {
+			_, err := a.Discover(a.c.t.Context(), at("11@o2ib"))
+			return err
+		},
+		"ping": func(a *member) error {
+			_, err := a.PingWith(a.c.t.Context(), transport.PingRequest{Target: wire.ProcessID{NID: at("11@o2ib")}, NoResend: true})
+			return err
+		},
+	}
+	for i, fault := range slices.Repeat([]string{"unplugged", "stopped", "far side cut", "closed"}, 2) {
+		pid := []wire.PID{0, wire.LustrePID}[i/4] // with the second, it treats every peer as a kernel
+		for act, first := range firstActs {
+			for near, far := range map[string]string{"8": "8@o2ib", "9@tcp1": "9@o2ib"} {
+				t.Run(fmt.Sprintf("%s %s/%s/pid=%d", near, fault, act, pid), func(t *testing.T) {
+					scenario(t, func(c *cluster) {
+						routers := map[string]*member{"8": c.node("8 8@o2ib", asRouter), "9@tcp1": c.node("9@tcp1 9@o2ib", asRouter)}
+						b := c.node("11@o2ib", routed("tcp", "8@o2ib"), routed("tcp1", "9@o2ib"))
+						switch fault {
+						case "unplugged":
+							c.Cut(at(near))
+							c.Cut(at(far))
+						case "stopped":
+							c.Pause(at(near))
+							c.Pause(at(far))
+						case "far side cut":
+							c.Cut(at(far))
+						default:
+							c.must(routers[near].Close())
+						}
+						a := c.node("1 2@tcp1", routed("o2ib", "8 9@tcp1"), asClient, func(c *transport.Config) { c.PID = pid })
+						c.within(2*time.Second, func() {
+							c.must(first(a))
+							c.must(first(a))
+							a.burst("11@o2ib", 8)
+						})
+						a.trickle("11@o2ib", 6)
+						b.gotNothingTwice()
+					})
+				})
 			}
 		}
 	}

@@ -3,8 +3,10 @@ package transport
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/lnetgo/lnetgo/lnd"
+	"github.com/lnetgo/lnetgo/selector"
 	"github.com/lnetgo/lnetgo/transport/internal/paths"
 	"github.com/lnetgo/lnetgo/transport/internal/peers"
 	"github.com/lnetgo/lnetgo/wire"
@@ -90,6 +92,9 @@ func (s *section) unpark(p *peers.Remote, d *peers.Discovery, err error) {
 		// The message may have another way if p was one gateway of several, or if the ping
 		// had one path of several.
 		isGateway := p.Cell != m.request.Dst && !p.Owns(m.target.NID)
+		if isGateway {
+			n.freeSource(m)
+		}
 		if p == m.hop && (d.Abandoned && m.retry.CanMove() || (isGateway || d.OnePath) && n.canMove(m)) {
 			s.move(m)
 			continue
@@ -143,4 +148,27 @@ func (s *section) freeFirstPings(silent *paths.Path) {
 			n.peers.ClearPreferred(dst)
 		}
 	}
+}
+
+// mayChangeNetwork reports whether m is a client's routed request whose gateways are on several
+// networks, and whose destination has had nothing but pings. No source is then binding.
+func (n *Node) mayChangeNetwork(m *message) bool {
+	dst := peers.RemoteOf(m.request.Dst)
+	if m.role != roleRequest || n.config.discoverable() || dst.ID.PID.IsUser() || dst.State() != peers.Undiscovered || !dst.MayChangeSource() {
+		return false
+	}
+	routes := n.selector.RoutesTo(dst.ID.NID.Net())
+	return slices.ContainsFunc(routes, func(r *selector.Route) bool { return r.Spec().Gateway.Net() != routes[0].Spec().Gateway.Net() })
+}
+
+// freeSource lets such a request, whose route has failed, choose its source again. It reports
+// whether it did. A source that the caller has given stands.
+func (n *Node) freeSource(m *message) bool {
+	firstPing := m.purpose == purposeDiscovery && m.Tx.Header.Type == wire.Get
+	if m.request.OnlyVia || m.request.Source != nil && !firstPing || !n.mayChangeNetwork(m) {
+		return false
+	}
+	m.request.Source = nil
+	n.peers.ClearPreferred(peers.RemoteOf(m.request.Dst))
+	return true
 }

@@ -116,14 +116,20 @@ func (s *section) avoidRoute(route *selector.Route) {
 		}
 	}
 	s.eachOf(parked, func(m *message) {
-		if m.State() == paths.Parked && onRoute(m) && n.canMove(m) {
+		if m.State() != paths.Parked || !onRoute(m) {
+			return
+		}
+		if n.freeSource(m); n.canMove(m) {
 			m.End(n.now())
 			s.move(m)
 		}
 	})
 	through := s.pathsThrough(route)
 	for _, m := range attemptsOn(through, paths.Sending, paths.Unanswered) {
-		if m.purpose == purposePing && m.retry.Once && onRoute(m.message) { // the target is not to blame, so the ping gets its attempt back
+		if !onRoute(m.message) {
+			continue
+		}
+		if n.freeSource(m.message); m.purpose == purposePing && m.retry.Once { // the target is not to blame, so the ping gets its attempt back
 			m.retry.Once, m.retry.Left = false, 0
 		}
 	}

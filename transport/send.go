@@ -116,6 +116,9 @@ func (s *section) choosePath(m *message) error {
 	if m.needsIntro {
 		peers.KeepToOneSource(&m.request)
 	}
+	if m.purpose == purposeProbe && m.request.OnlyVia && n.mayChangeNetwork(m) {
+		m.request.IgnorePreferred = true
+	}
 	var path selector.Path
 	if n.peers.ViaRemovedRoute(&m.request) {
 		free := m.request
@@ -123,7 +126,11 @@ func (s *section) choosePath(m *message) error {
 			m.request.Via = nil
 		}
 	}
-	if err := n.selector.Select(&m.request, &path); err != nil {
+	err := n.selector.Select(&m.request, &path)
+	if errors.Is(err, ErrNoRoute) && n.freeSource(m) {
+		err = n.selector.Select(&m.request, &path)
+	}
+	if err != nil {
 		return n.peers.NoPath(m.request.Dst, err)
 	}
 	m.setPath(&path)

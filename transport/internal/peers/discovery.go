@@ -207,6 +207,9 @@ func (t *Table) sourceFor(p *Remote) (*Rail, error) {
 
 // introduceSelf is the second half of a discovery.
 func (t *Table) introduceSelf(p *Remote, from *Rail, timeout time.Duration, answer Answer) {
+	if from != nil && answer.RoutedFrom != nil && !t.config.Discoverable { // the ping may have changed its source
+		from = answer.RoutedFrom
+	}
 	p.namesPeer = p.namesPeer || !p.Known()
 	known := t.learn(p, &answer.Info, answer.Native, p.payer())
 	oneSource := known.oneSource.Load()
