@@ -288,6 +288,16 @@ func TestDeadDestinationDoesNotBlockARouter(t *testing.T) {
 	})
 }
 
+func TestRouterLogsWhatItCannotSendOn(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		var log sharedLog
+		c.node("9 9@tcp1", asRouter, log.attach)
+		a := c.node("1", routed("tcp1", "9"))
+		c.wantError(a.put("11@tcp1", givenUpAfter(time.Second)), transport.ErrTimeout)
+		expect(c, "the log names both ends", log.count(`it could not be sent on" from=12345-10.0.0.1@tcp source=10.0.0.1@tcp to=12345-10.0.0.11@tcp1`) > 0, true)
+	})
+}
+
 func TestUnroutableMessagesCostARouterNothing(t *testing.T) {
 	scenario(t, func(c *cluster) {
 		router, stranger := c.node("9 9@tcp1", asRouter), c.puppet("66", nil)

@@ -54,11 +54,11 @@ func (s *section) place(m *message) (placed bool) {
 	case err == nil:
 		return true
 	case m.trouble == nil || m.trouble.cause.Status == lnd.OK:
-		s.finish(m, errorOf(m, lnd.StageRoute, err))
+		s.giveUp(m, errorOf(m, lnd.StageRoute, err))
 	default:
 		failure := errorOfLastAttempt(m)
 		failure.notResent = err
-		s.finish(m, failure)
+		s.giveUp(m, failure)
 	}
 	return false
 }
