@@ -111,6 +111,9 @@ func (d *doctorCommand) run(cmd *cobra.Command, args []string) error {
 		o.OnStep = text.printStep
 	}
 	report := doctor.Run(cmd.Context(), o)
+	if report.NoLustre {
+		name = "The node"
+	}
 	if !d.json {
 		text.printVerdict(name, report)
 	} else if err := printJSON(w, doctorDocument(o.Target, report)); err != nil {

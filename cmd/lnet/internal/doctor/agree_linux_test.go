@@ -22,7 +22,7 @@ func TestAgreesWithMount(t *testing.T) {
 	serverGuest.Plug(t, n.near, "10.0.0.2/24")
 	serverGuest.Plug(t, n.far, "10.1.0.2/24")
 	root(gateway.Launcher).serve(t, "--forward --nid 10.0.0.9@tcp2,10.1.0.9@tcp1,10.0.0.9@tcp3")
-	server := serverGuest.LoadLNet(t, release, nil)
+	server := serverGuest.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "avoid_asym_router_failure=0"}) // tcp2 is quiet at first
 	server.AddNet(t, "tcp", "eth0")
 	server.AddNet(t, "tcp1", "eth1")
 	server.Lnetctl(t, "route add --net tcp2 --gateway 10.1.0.9@tcp1")
@@ -52,7 +52,10 @@ func TestAgreesWithMount(t *testing.T) {
 		{"NoRouteBack", "net add --net tcp3 --if eth0;route add --net tcp1 --gateway 10.0.0.9@tcp3", "10.1.0.2@tcp1:/fs", "no-way-back"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			client.Sh(t, "lnetctl lnet unconfigure; lnetctl lnet configure")
+			client.Sh(t, `lnetctl route show | awk '/net:/ {net = $NF} /gateway:/ {print net, $NF}' |
+	while read net gateway; do lnetctl route del --net $net --gateway $gateway; done
+for net in $(lctl list_nids | cut -d@ -f2); do lnetctl net del --net $net; done
+for nid in $(lnetctl peer show | awk '/primary nid:.*@tcp/ {print $NF}'); do lnetctl peer del --prim_nid $nid --force || true; done`)
 			for words := range strings.SplitSeq(c.setUp, ";") {
 				if words != "" {
 					client.Lnetctl(t, strings.Replace(words, "net add", "net add --skip-mr-route-setup", 1))

@@ -80,6 +80,8 @@ type Report struct {
 	Findings []Finding
 	// Untested names what could be amiss although every step passed.
 	Untested []string
+	// NoLustre reports that a mount source named an lnetgo node, so that only LNet was examined.
+	NoLustre bool
 }
 
 // Failure returns the first finding that is a fault, if there is one.

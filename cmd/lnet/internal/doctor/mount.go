@@ -225,6 +225,7 @@ func (m *mountExam) report() {
 	case !slices.ContainsFunc(m.failover, func(s *server) bool { return !s.native || !errors.Is(s.mgs.Err, context.DeadlineExceeded) }):
 		m.find(Warned, certain(NoMGS, "", "this is an lnetgo node and no Lustre server, so only the way to it was examined"))
 		m.untested("the file system " + m.FileSystem)
+		m.record(func(r *Report) { r.NoLustre = true })
 	default:
 		m.find(Failed, certain(NoMGS, "check that the MGS is mounted (`lctl dl` there lists it), and that the mount source has each of its failover nodes",
 			"LNet answers, but no MGS does"))
