@@ -63,6 +63,8 @@ type Config struct {
 	Logger *slog.Logger
 	// Trace may be nil.
 	Trace Trace
+	// ReportOpened asks for the path state Opened.
+	ReportOpened bool
 }
 
 // DefaultTimeout is the kernel's LND timeout.
@@ -158,6 +160,10 @@ const (
 	// so that messages reported as sent may not have arrived. It comes after
 	// every Sent of that epoch, and is not reported by Close.
 	Lost
+	// Opened means that the epoch in the Result has its first connection, whichever
+	// end dialled. It is reported only if Config.ReportOpened is set, and can come
+	// before the Lost of an earlier epoch.
+	Opened
 )
 
 // Rx is an incoming message whose header has been read. It stays valid until it

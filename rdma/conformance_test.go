@@ -23,7 +23,7 @@ var (
 // backendOn describes the driver on any verbs. newFabric is called for each
 // subtest, and what it returns for each NI, which closes the Stack.
 func backendOn(newFabric func(*testing.T) func(netip.Addr) (verbs.Stack, error), configure func(*Driver)) lndtest.Backend {
-	return lndtest.Backend{NIDs: suiteNIDs, SurvivesGoexit: true, NewDriver: func(t *testing.T) lnd.Driver {
+	return lndtest.Backend{NIDs: suiteNIDs, SurvivesGoexit: true, ReportsOpened: true, NewDriver: func(t *testing.T) lnd.Driver {
 		d := &Driver{openStack: newFabric(t)}
 		if configure != nil {
 			configure(d)

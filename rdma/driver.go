@@ -166,7 +166,7 @@ func (d *Driver) Open(ctx context.Context, c lnd.Config, h lnd.Handler) (lnd.NI,
 		return nil, &lnd.Error{Stage: lnd.StageOpen, Err: err}
 	}
 	n := &ni{
-		settings: s, driver: d, handler: h, allow: c.Allow, trace: c.Trace,
+		settings: s, driver: d, handler: h, allow: c.Allow, trace: c.Trace, reportsOpened: c.ReportOpened,
 		log:   cmp.Or(c.Logger, slog.New(slog.DiscardHandler)).With("nid", c.NID),
 		local: o2ibwire.Endpoint{NID: c.NID, Stamp: newStamp()},
 		peers: make(map[wire.NID]*peer),

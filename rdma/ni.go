@@ -31,6 +31,7 @@ type ni struct {
 	allow         wire.NIDList
 	log           *slog.Logger
 	trace         lnd.Trace
+	reportsOpened bool
 	local         o2ibwire.Endpoint
 	pid           wire.PID
 	listens       bool

@@ -95,8 +95,8 @@ func (n *ni) attach(c *conn, dialled *peer) bool {
 			n.unlink(old)
 		}
 	}
-	c.peer, c.epoch = p, p.epoch
-	c.epoch.holders++
+	c.peer = p
+	n.joinEpoch(c)
 	c.queue.Take(&p.waiting)
 	c.startWatchdog()
 	p.conns = append(p.conns, c)
@@ -188,8 +188,15 @@ func (n *ni) renewEpoch(c *conn) {
 	defer n.mu.Unlock()
 	if p := c.peer; c.epoch != p.epoch && slices.Contains(p.conns, c) {
 		n.releaseEpoch(p, c.epoch)
-		c.epoch = p.epoch
-		c.epoch.holders++
+		n.joinEpoch(c)
+	}
+}
+
+// joinEpoch makes c a holder of its peer's present epoch.
+func (n *ni) joinEpoch(c *conn) {
+	c.epoch = c.peer.epoch
+	if c.epoch.holders++; c.epoch.holders == 1 && n.reportsOpened {
+		n.reportPath(c.peer, lnd.Opened, lnd.Result{Epoch: c.epoch.id})
 	}
 }
 

@@ -58,7 +58,7 @@ func TestSoftwareConformance(t *testing.T) {
 				return
 			}
 			lndtest.Run(t, lndtest.Backend{
-				SurvivesGoexit: true, NIDs: suiteNIDs, NewDriver: func(*testing.T) lnd.Driver { return &Driver{Verbs: test.verbs} },
+				SurvivesGoexit: true, ReportsOpened: true, NIDs: suiteNIDs, NewDriver: func(*testing.T) lnd.Driver { return &Driver{Verbs: test.verbs} },
 				SetLink: func(t *testing.T, nid wire.NID, up bool) {
 					if up {
 						ports[nid].Outer.Up(t)

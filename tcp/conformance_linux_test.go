@@ -19,7 +19,7 @@ func TestConformance(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			lndtest.Run(t, lndtest.Backend{
-				NIDs: []wire.NID{loopbackNID(), loopbackNID(), loopbackNID()}, SharesNIDs: true, SurvivesGoexit: true,
+				NIDs: []wire.NID{loopbackNID(), loopbackNID(), loopbackNID()}, SharesNIDs: true, SurvivesGoexit: true, ReportsOpened: true,
 				NewDriver: func(t *testing.T) lnd.Driver {
 					d := &tcp.Driver{Port: freePort(t)}
 					configure(d)

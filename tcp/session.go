@@ -201,7 +201,9 @@ func (s *session) lacksBulk(kind sockwire.ConnType) bool {
 // attach adds a connection whose handshake is done, and starts its reader.
 func (s *session) attach(c *conn, hello *sockwire.Hello) {
 	s.version, s.peerIncarnation = hello.Version, hello.SrcIncarnation
-	s.conns = append(s.conns, c)
+	if s.conns = append(s.conns, c); len(s.conns) == 1 && s.ni.config.ReportOpened {
+		s.reports.Post(func() { s.ni.handler.PathChanged(s.peer, lnd.Opened, lnd.Result{Epoch: s.epoch}) })
+	}
 	for l := range frameClasses {
 		if s.onlyChoice[l] = s.pick(l); s.count(s.onlyChoice[l].kind) > 1 {
 			s.onlyChoice[l] = nil

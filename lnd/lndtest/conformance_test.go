@@ -17,7 +17,7 @@ func TestConformance(t *testing.T) {
 			}
 			var network *lndtest.Network
 			lndtest.Run(t, lndtest.Backend{
-				SurvivesGoexit: true,
+				SurvivesGoexit: true, ReportsOpened: true,
 				NewDriver: func(*testing.T) lnd.Driver {
 					network = lndtest.NewNetwork()
 					return network

@@ -106,7 +106,16 @@ func (c *conn) dial() {
 			other = listener.newConn(from.id)
 		}
 		c.other, other.other = other, c
+		if c.opened(); other != c {
+			other.opened()
+		}
 		other.advance()
+	}
+}
+
+func (c *conn) opened() {
+	if c.ni.config.ReportOpened {
+		c.report(lnd.Opened, lnd.Result{})
 	}
 }
 

@@ -29,6 +29,9 @@ type Backend struct {
 	// SurvivesGoexit says that every transfer ends and Close returns even if a
 	// callback ends its goroutine, as t.Fatal in a handler does.
 	SurvivesGoexit bool
+	// ReportsOpened says that the backend heeds Config.ReportOpened. Without that, a node
+	// reports no connections.
+	ReportsOpened bool
 	// Allocates waives the rule that a steady flow of messages allocates nothing,
 	// for a backend that runs on a simulated device.
 	Allocates bool
@@ -78,6 +81,7 @@ func Run(t *testing.T, b Backend) {
 		{name: "Restart", run: testRestart},
 		{name: "Nudge", run: testNudge},
 		{name: "Disconnect", run: testDisconnect},
+		{name: "Opened", run: testOpened, omitted: !b.ReportsOpened},
 		{name: "PausedReader", run: testPausedReader},
 		{name: "Timeout", run: testTimeout},
 		{name: "Link", run: testLink, omitted: b.SetLink == nil},

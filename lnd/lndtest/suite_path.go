@@ -183,6 +183,21 @@ func testDisconnect(l *lab) {
 	l.require(a.reaches(c) == bystander, "Disconnect concerns one peer", "another's epoch changed")
 }
 
+func testOpened(l *lab) {
+	const rule = "Opened is reported at both ends when an epoch gets its first connection"
+	asks := func(c *lnd.Config) { c.ReportOpened = true }
+	a, b, c := l.open(0, asks), l.open(1, asks), l.open(2)
+	first := a.reaches(b)
+	l.await(rule, func() bool { return a.reported(b.id, lnd.Opened, first) && b.reported(a.id, lnd.Opened, 0) })
+	a.disconnect(b.id)
+	a.loses(b.id, first, "Disconnect ends the epoch")
+	b.loses(a.id, 0, "Lost is reported when the peer disconnects")
+	next := a.reaches(b)
+	l.await(rule, func() bool { return a.reported(b.id, lnd.Opened, next) })
+	c.reaches(a)
+	c.never(a.id, lnd.Opened, "Opened is reported only if Config.ReportOpened is set")
+}
+
 func testPausedReader(l *lab) {
 	a, b := l.open(0), l.open(1)
 	a.reaches(b)
