@@ -12,8 +12,11 @@ type Change struct {
 	Kind ChangeKind
 	// NID is the local NID, the peer's NID or the route's gateway.
 	NID wire.NID
-	// Local is the new preferred NI, or the local end of a silent path.
+	// Local is the new preferred NI, or the local end of a silent path or a connection.
 	Local wire.NID
+	// PID is the process at the other end of a connection. It is wire.AnyPID if the
+	// backend cannot tell.
+	PID wire.PID
 	// Net is a route's remote network.
 	Net wire.Net
 }
@@ -30,6 +33,8 @@ const (
 	PeerChanged       ChangeKind = "peer changed" // discovery altered its NIDs; NID is the primary
 	PeerInterfaceUp   ChangeKind = "peer interface up"
 	PeerInterfaceDown ChangeKind = "peer interface down"
+	PeerConnected     ChangeKind = "peer connected"    // the first connection between two NIDs has opened
+	PeerDisconnected  ChangeKind = "peer disconnected" // they have all closed
 	PathSilent        ChangeKind = "path silent"
 	PathRestored      ChangeKind = "path restored"
 	PreferredMoved    ChangeKind = "preferred NI moved"
@@ -111,6 +116,7 @@ func (n *Node) logChange(c Change) {
 	switch c.Kind {
 	case InterfaceDown, PeerInterfaceDown, PathSilent, PreferredMoved, RouteDown:
 		n.log.Warn(string(c.Kind), details...)
+	case PeerConnected, PeerDisconnected: // the backends log them
 	default:
 		n.log.Info(string(c.Kind), details...)
 	}

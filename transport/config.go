@@ -77,8 +77,11 @@ type Config struct {
 
 	Limits Limits
 
-	// OnChange is told of changes to interfaces, peers and routes.
+	// OnChange is told of changes to interfaces, peers, connections and routes.
 	OnChange func(Change)
+	// OnDrop is told of each incoming message that the node discards. Like a buffer's
+	// handler, it holds up the connection while it runs.
+	OnDrop func(Drop)
 	// Logger gets rate-limited reports of trouble [none].
 	Logger *slog.Logger
 }

@@ -6,34 +6,63 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
+// Drop tells Config.OnDrop of a message that the node has discarded. Its sender is not told.
+type Drop struct {
+	Kind DropKind
+	// Why is the reason in full, as the log has it.
+	Why string
+	// Header has the message's type, origin, destination, portal, match bits and length.
+	Header wire.Header
+	// Sender is the last hop, and Local the NID on which the message came.
+	Sender wire.ProcessID
+	Local  wire.NID
+}
+
+// DropKind is the kind of reason for which a message was dropped.
+type DropKind string
+
+// The kinds of reason.
+const (
+	DropNoMatch      DropKind = "no match"      // no buffer matched, or none came to a lazy portal
+	DropTooLong      DropKind = "too long"      // for its buffer, or for the GET that it answers
+	DropNotAwaited   DropKind = "not awaited"   // an ACK or REPLY that is late, or comes twice
+	DropLimit        DropKind = "limit"         // one of Config.Limits
+	DropRefused      DropKind = "refused"       // it is misaddressed, forged or harmful
+	DropNotForwarded DropKind = "not forwarded" // it is for another node, and cannot be sent on
+	DropClosing      DropKind = "closing"
+)
+
 // A dropReason says why an incoming message was not taken.
 type dropReason struct {
+	kind  DropKind
 	level slog.Level
 	text  string
 }
 
 // Ordinary traffic can cause those at the debug level.
 var (
-	closing    = &dropReason{slog.LevelDebug, "dropped a message: the node or the interface is not open"}
-	noRecord   = &dropReason{slog.LevelDebug, "dropped a message: a peer that it names cannot be remembered"}
-	notAwaited = &dropReason{slog.LevelDebug, "dropped an answer that no operation awaits"}
-	noMatch    = &dropReason{slog.LevelDebug, "dropped a message: no buffer matches"}
-	tooLong    = &dropReason{slog.LevelDebug, "dropped a message that does not fit its buffer"}
+	closing       = &dropReason{DropClosing, slog.LevelDebug, "dropped a message: the node or the interface is not open"}
+	noRecord      = &dropReason{DropLimit, slog.LevelDebug, "dropped a message: a peer that it names cannot be remembered"}
+	notAwaited    = &dropReason{DropNotAwaited, slog.LevelDebug, "dropped an answer that no operation awaits"}
+	unwantedReply = &dropReason{DropTooLong, slog.LevelDebug, "dropped a REPLY that is too long for its GET, or whose GET is ending"}
+	noMatch       = &dropReason{DropNoMatch, slog.LevelInfo, "dropped a message: no buffer matches"}
+	tooLong       = &dropReason{DropTooLong, slog.LevelInfo, "dropped a message that does not fit its buffer"}
 
-	asymmetric       = &dropReason{slog.LevelWarn, "dropped a routed message: its last hop is not a gateway to its source"}
-	tooManyResponses = &dropReason{slog.LevelWarn, "dropped a request: too many responses wait to leave, in all or for its address"}
-	lazyFull         = &dropReason{slog.LevelWarn, "dropped a PUT: too many wait on lazy portals, in all or from its address"}
-	noBufferCame     = &dropReason{slog.LevelWarn, "no buffer came for a waiting message"}
+	asymmetric       = &dropReason{DropRefused, slog.LevelWarn, "dropped a routed message: its last hop is not a gateway to its source"}
+	tooManyResponses = &dropReason{DropLimit, slog.LevelWarn, "dropped a request: too many responses wait to leave, in all or for its address"}
+	lazyFull         = &dropReason{DropLimit, slog.LevelWarn, "dropped a PUT: too many wait on lazy portals, in all or from its address"}
+	noBufferCame     = &dropReason{DropNoMatch, slog.LevelWarn, "no buffer came for a waiting message"}
 
-	wrongInterface = &dropReason{slog.LevelWarn, "a message was sent to the wrong interface"}
-	notForwarding  = &dropReason{slog.LevelWarn, "dropped a message for another node: forwarding is off"}
-	noRoute        = &dropReason{slog.LevelWarn, "dropped a message for another node: no route"}
-	harmful        = &dropReason{slog.LevelWarn, "dropped a message for another node: it is a ping or push that could harm a kernel"}
-	forgedSource   = &dropReason{slog.LevelWarn, "dropped a message for another node: its source is on the destination's own network"}
-	noPath         = &dropReason{slog.LevelWarn, "dropped a message for another node: no path is usable"}
-	noMemory       = &dropReason{slog.LevelWarn, "dropped a message for another node: no memory for its buffer"}
-	hopStalled     = &dropReason{slog.LevelWarn, "dropped a message for another node: its next hop has stalled, and others need the buffers"}
-	senderStalled  = &dropReason{slog.LevelWarn, "dropped a message for another node: its payload does not come, and others need the buffers"}
+	wrongInterface = &dropReason{DropRefused, slog.LevelWarn, "a message was sent to the wrong interface"}
+	notForwarding  = &dropReason{DropNotForwarded, slog.LevelWarn, "dropped a message for another node: forwarding is off"}
+	noRoute        = &dropReason{DropNotForwarded, slog.LevelWarn, "dropped a message for another node: no route"}
+	harmful        = &dropReason{DropRefused, slog.LevelWarn, "dropped a message for another node: it is a ping or push that could harm a kernel"}
+	forgedSource   = &dropReason{DropRefused, slog.LevelWarn, "dropped a message for another node: its source is on the destination's own network"}
+	noPath         = &dropReason{DropNotForwarded, slog.LevelWarn, "dropped a message for another node: no path is usable"}
+	noMemory       = &dropReason{DropNotForwarded, slog.LevelWarn, "dropped a message for another node: no memory for its buffer"}
+	nextHopFailed  = &dropReason{DropNotForwarded, slog.LevelInfo, "dropped a message for another node: it could not be sent to its next hop"}
+	hopStalled     = &dropReason{DropNotForwarded, slog.LevelWarn, "dropped a message for another node: its next hop has stalled, and others need the buffers"}
+	senderStalled  = &dropReason{DropNotForwarded, slog.LevelWarn, "dropped a message for another node: its payload does not come, and others need the buffers"}
 )
 
 // drop discards a message of which the node has no record. The caller holds no lock.
@@ -85,7 +114,12 @@ func (s *section) countDropped(a *arrival, h *wire.Header) {
 	}
 }
 
+// logDrop tells the log and Config.OnDrop.
 func (s *section) logDrop(a *arrival, h *wire.Header, reason *dropReason) {
+	if onDrop := s.node.config.OnDrop; onDrop != nil {
+		d := Drop{Kind: reason.kind, Why: reason.text, Header: *h, Sender: a.from, Local: a.rail.NID}
+		s.later(action{callFunc, func() { onDrop(d) }})
+	}
 	if !s.node.logs(reason.level) {
 		return
 	}

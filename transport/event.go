@@ -25,9 +25,11 @@ type Event struct {
 	// there is none. It need not be that of Sender, which is only what that host claims.
 	SenderAddr netip.Addr
 
-	Portal    uint32
-	MatchBits uint64
-	HdrData   uint64
+	Portal uint32
+	// RemoteOffset is the offset that the initiator gave, even if the buffer does not use it.
+	RemoteOffset uint32
+	MatchBits    uint64
+	HdrData      uint64
 	// Requested is the length that the initiator gave, and Length the bytes moved,
 	// at Offset in the buffer.
 	Requested, Length, Offset int
@@ -137,7 +139,7 @@ func (r *rxMessage) describe(n *Node) *Event {
 			e.Kind, e.Requested = EventGet, int(h.Length)
 		}
 		e.SenderAddr, e.Offset, e.Length, e.Err = r.senderAddr, r.match.Offset, r.match.Length, r.err
-		if b.Contiguous {
+		if e.RemoteOffset = h.Offset; b.Contiguous {
 			e.Data = slices.Clip(r.dst.First())
 		}
 	}

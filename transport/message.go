@@ -1,6 +1,8 @@
 package transport
 
 import (
+	"errors"
+
 	"github.com/lnetgo/lnetgo/internal/share"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/selector"
@@ -194,6 +196,9 @@ func (s *section) finish(m *message, err *Error) {
 	if m.directRx != nil && m.Tx.ID == 0 { // it was never handed over
 		s.later(action{dropPayload, m.directRx})
 	}
+	if m.traced() {
+		m.traceEnd()
+	}
 	caller, then, source := m.caller, m.then, m.source
 	s.discard(m, err == nil)
 	switch {
@@ -207,6 +212,9 @@ func (s *section) finish(m *message, err *Error) {
 		then(result, failure)
 	case source == nil:
 	case source.use == forForwarding:
+		if err != nil && !errors.Is(err, errStalled) { // a stall has been reported
+			s.logDrop(&source.arrival, &source.header, nextHopFailed)
+		}
 		s.endForwarding(source, err == nil)
 	case err != nil:
 		s.conclude(source, incomplete(err.Status, err.Err))

@@ -51,9 +51,11 @@ type Node struct {
 	maxShards    int
 	addresses    int // how many have been given a shard
 	mostMessages int
+	keepers      []*keeper
 
 	changes       changeQueue
 	handover      handover
+	inboxes       sync.Map // by portal
 	regions       regions
 	reconfiguring turnstile // held while an interface opens or closes
 	background    sync.WaitGroup

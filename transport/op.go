@@ -47,6 +47,8 @@ type Request struct {
 	Via wire.NID
 	// Near says where Data is, so that the nearest adapter is preferred.
 	Near NUMAHint
+	// Trace, unless it is nil, is filled in with the way and the times of the operation.
+	Trace *Trace
 
 	onlyVia  bool // no other gateway than Via may be taken
 	isAnswer bool // it was made by Event.Back

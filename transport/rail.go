@@ -23,6 +23,9 @@ type backend struct {
 	// earlyLink is the last state of the link that was reported before that, or nil. The
 	// control lock guards it.
 	earlyLink *bool
+	// connected has the epoch of each peer whose connection Config.OnChange has been told
+	// of. The control lock guards it.
+	connected map[wire.ProcessID]uint64
 }
 
 // awaitOpen reports whether the rail is in use, and waits a little for that.
@@ -70,7 +73,7 @@ func (n *Node) openRail(ctx context.Context, spec Interface) error {
 	b.rail.NID = spec.NID
 	ni, err := spec.Driver.Open(ctx, lnd.Config{
 		NID: spec.NID, PID: n.config.PID, Listen: n.config.Listen,
-		Timeout: n.live.Load().LNDTimeout, Allow: n.config.Allow, Logger: n.log,
+		Timeout: n.live.Load().LNDTimeout, Allow: n.config.Allow, Logger: n.log, ReportOpened: n.config.OnChange != nil,
 	}, b)
 	if err == nil {
 		if err = n.regions.addAdapter(ni); err == nil {
@@ -220,6 +223,9 @@ func (b *backend) PathChanged(peer wire.ProcessID, state lnd.PathState, result l
 	defer s.unlock()
 	if !n.running() {
 		return
+	}
+	if state == lnd.Opened || state == lnd.Lost {
+		s.connectionChanged(b, peer, state, result.Epoch)
 	}
 	for _, hop := range n.peers.Named(peer) {
 		switch state {

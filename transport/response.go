@@ -75,6 +75,7 @@ func (n *Node) receiveAck(a *arrival, h *wire.Header) {
 		return
 	}
 	m.retry.Arrived = true
+	m.traceAnswer(a, h)
 	m.op.Answer(min(int(h.Length), m.op.Data.Len()))
 	defer a.rx.Drop()
 	s.settle(m)
@@ -90,7 +91,7 @@ func (n *Node) receiveReply(a *arrival, h *wire.Header) {
 	length := int(h.PayloadLength)
 	if m.retry.Arrived = true; m.aborted() || length > m.op.Data.Len() {
 		s.interrupt(m, fmt.Errorf("%w: %d bytes came for a GET of %d", ErrBadReply, length, m.op.Data.Len()))
-		defer n.drop(a, h, notAwaited)
+		defer n.drop(a, h, unwantedReply)
 		s.unlock()
 		return
 	}
@@ -99,6 +100,7 @@ func (n *Node) receiveReply(a *arrival, h *wire.Header) {
 	}
 	r := m.home.receive(a, h, forReply)
 	r.message = m
+	m.traceAnswer(a, h)
 	m.op.StartReply(r.id)
 	r.dst = m.op.Data.Slice(0, length)
 	s.accept(r)

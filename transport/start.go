@@ -247,7 +247,9 @@ func (s *section) startOp(op *Op, d *draft, hasRoom bool) (err error) {
 		s.discard(m, false)
 		return ErrInFlight
 	}
-	m.caller = op
+	if m.caller = op; op.Trace != nil {
+		*op.Trace = Trace{}
+	}
 	if !s.isControl() {
 		s.launch(m)
 		return nil
