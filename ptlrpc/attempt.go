@@ -280,7 +280,7 @@ func (a *attempt) replied(e *transport.Event) {
 		a.fail(err)
 		return
 	}
-	a.reply = reply
+	reply.Way, a.reply = e.Way(), reply
 }
 
 func checkReply(b *rpcwire.Body, asked rpcwire.Opcode) error {

@@ -65,6 +65,8 @@ type Reply struct {
 	// EarlyReplies is how often the server asked for more time, and Resends how
 	// often the request was sent again.
 	EarlyReplies, Resends int
+	// Way is the rails and the router by which the reply came.
+	Way transport.Way
 }
 
 // A Client is a connection to one target. Calls may run at the same time.

@@ -39,7 +39,8 @@ type Dialer struct {
 	BigEndian bool
 
 	// Callbacks is the Server that answers the service Callbacks on the client's
-	// node. Without one, the client asks for no lock.
+	// node. Without one, the client asks for no lock. With one, it dials again as
+	// soon as its connection is lost, so that the server can reach it.
 	Callbacks *Server
 	// Allow lists the harmful requests that are sent all the same.
 	Allow []Hazard
@@ -164,6 +165,9 @@ func (c *Client) adopt(s *session) {
 	ctx, cancel := context.WithCancel(c.ctx)
 	s.ended, s.end = ctx.Done(), cancel
 	c.session.Store(s)
+	if c.options.Callbacks != nil {
+		go func() { _ = c.node.KeepConnected(ctx, s.route.Target.NID) }() // it ends with the session or the node
+	}
 }
 
 // stop ends the calls under way and the pings. It reports whether the client was

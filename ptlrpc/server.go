@@ -241,8 +241,15 @@ func (s *Server) work() {
 		}
 		s.waiting, s.stats.Waiting = c.next, s.stats.Waiting-1
 		s.rouse()
-		s.mu.Unlock()
-		answer := c.serve()
+		s.handle(c)
+	}
+}
+
+// handle serves a request without the lock, which its caller holds.
+func (s *Server) handle(c *Call) {
+	s.mu.Unlock()
+	var answer, returned bool
+	defer func() { // t.Fatal in a handler ends the goroutine
 		s.mu.Lock()
 		c.previous.next, c.next.previous = c.next, c.previous
 		s.stats.Requests++
@@ -251,8 +258,13 @@ func (s *Server) work() {
 		if !answer || c.startWhenFree(s.node.StartPut, &c.put) != nil { // a client that hears nothing times out
 			c.free()
 		}
-		s.mu.Lock()
-	}
+		if s.mu.Lock(); !returned {
+			s.workers--
+			s.rouse()
+		}
+	}()
+	answer = c.serve()
+	returned = true
 }
 
 // serve runs the handler, and reports whether there is a reply in c.put.

@@ -81,6 +81,9 @@ func TestCallbackToAClientThatDoesNotListen(t *testing.T) {
 		_, err = s.connect(node, ptlrpc.OST).Call(t.Context(), ptlrpc.Request{Opcode: rpcwire.LDLMEnqueue})
 		expect(t, "the enqueue", err, nil)
 		holder := <-holders
+		// The client must restore its connection by itself, long before its next ping.
+		s.Reset(node.ID().NID, wire.AnyNID())
+		time.Sleep(2 * time.Second)
 		reply, err := holder.Call(t.Context(), ptlrpc.Request{Opcode: rpcwire.LDLMGLCallback, Buffers: [][]byte{[]byte("size?")}})
 		if err != nil || string(reply.Buffers[0]) != "size?" {
 			t.Errorf("got %+v, %v", reply, err)

@@ -35,9 +35,7 @@ func TestRoCEInSoftware(t *testing.T) {
 				})
 				t.Run("CleanExit", func(t *testing.T) { site.testExit(t, syscall.SIGTERM, "put") })
 				t.Run("Killed", func(t *testing.T) { site.testExit(t, syscall.SIGKILL, "get") })
-				if !t.Failed() { // A kernel that has crashed never finishes unloading.
-					k.Unload(t, ownCopyWarning)
-				}
+				k.Unload(t, ownCopyWarning)
 			})
 		}
 	})
