@@ -384,3 +384,16 @@ func TestWhateverOneAddressDoesTheOthersComplete(t *testing.T) {
 		})
 	}
 }
+
+// Each destination has a share of its own of the far rail's credits, and its dial hangs.
+func TestInventedDestinationsTakeNoRailsCredits(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		r := c.rogue()
+		_, bystander, _ := c.routedSite(r.attach, func(c *transport.Config) { c.Interfaces[1].Credits = 64 })
+		for i := range 600 {
+			c.Cut(invented("tcp1", i))
+			r.send(1, wire.Header{Type: wire.Put, Portal: testPortal, Dst: invented("tcp1", i)}, nil)
+		}
+		c.within(time.Second, func() { bystander.burst("12@tcp1", 1) })
+	})
+}

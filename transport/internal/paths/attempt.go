@@ -120,6 +120,11 @@ func (p *Path) claim() share.Claim { return share.Claim{From: p.account, Units: 
 
 func (p *Path) takeRailCredit(a *Attempt, now time.Duration) {
 	a.peerCredit = true
+	// A hop that was never heard may not exist, and one sender can name any number of those.
+	if cell := p.Hop.Cell; cell != nil && !cell.EverHeard() {
+		p.send(a)
+		return
+	}
 	p.use.addLoad(1)
 	if pool := &p.Rail.credits; p.In(AwaitingRailCredit).Len() == 0 && (pool.TakeLeased(&p.lease) || pool.Take(&p.use.stock, p.claim(), now)) {
 		a.railCredit = true
