@@ -1,10 +1,14 @@
 package bench
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"math"
+	"slices"
 	"text/tabwriter"
+
+	"github.com/lnetgo/lnetgo/wire"
 )
 
 // Change is one measurement in two reports.
@@ -21,6 +25,41 @@ type Change struct {
 	// explain: twice their combined standard deviation. Zero means unknown.
 	Noise   float64 `json:"noise"`
 	Verdict Verdict `json:"verdict"`
+	// Pairs has the old result's pairs, the one that lost most first. It is empty unless there
+	// are several, and the new result has some of them.
+	Pairs []PairChange `json:"pairs,omitempty"`
+}
+
+// PairChange is one pair of nodes in two results.
+type PairChange struct {
+	From wire.NID `json:"from"`
+	To   wire.NID `json:"to"`
+	// Ratio is the new message rate over the old, or zero if the new result lacks the pair.
+	Ratio float64 `json:"ratio"`
+}
+
+// Below reports whether the new result is missing or partial, or has less than that share of
+// the old rate, in all or for any pair.
+func (c *Change) Below(share float64) bool {
+	return c.Old != nil && (c.New == nil || c.New.Partial || c.New.MessagesPerSecond < share*c.Old.MessagesPerSecond ||
+		len(c.Pairs) > 0 && c.Pairs[0].Ratio < share)
+}
+
+func comparePairs(before, after []Pair) (changes []PairChange) {
+	rates, common := make(map[[2]wire.NID]float64), false
+	for _, p := range after {
+		rates[[2]wire.NID{p.From, p.To}] = p.MessagesPerSecond
+	}
+	for _, p := range before {
+		if rate, found := rates[[2]wire.NID{p.From, p.To}]; p.MessagesPerSecond > 0 {
+			changes, common = append(changes, PairChange{p.From, p.To, rate / p.MessagesPerSecond}), common || found
+		}
+	}
+	if !common || len(before) < 2 {
+		return nil
+	}
+	slices.SortStableFunc(changes, func(a, b PairChange) int { return cmp.Compare(a.Ratio, b.Ratio) })
+	return changes
 }
 
 // Verdict says what a Change amounts to.
@@ -63,6 +102,7 @@ func Compare(before, after *Report) []Change {
 }
 
 func (c *Change) judge() {
+	c.Pairs = comparePairs(c.Old.Pairs, c.New.Pairs)
 	if c.Old.MessagesPerSecond > 0 {
 		c.Ratio = c.New.MessagesPerSecond / c.Old.MessagesPerSecond
 	}
@@ -108,6 +148,17 @@ func WriteChanges(w io.Writer, changes []Change) error {
 		newRate, newMedian := figures(c.New)
 		work := Result{Op: c.Op, Size: c.Size, Depth: c.Depth}
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", work.label(), oldRate, newRate, change, noise, c.Verdict, oldMedian, newMedian)
+	}
+	for _, c := range changes {
+		if c.Old != nil && c.New != nil && c.Old.Verbs != c.New.Verbs {
+			fmt.Fprintf(table, "%s: verbs were %q, and are %q\n", c.Old.label(), c.Old.Verbs, c.New.Verbs)
+		}
+		const notable = 0.97
+		for _, p := range c.Pairs[:min(len(c.Pairs), maxListed)] {
+			if p.Ratio < notable {
+				fmt.Fprintf(table, "%s, %s to %s: %+.1f%%\n", c.Old.label(), p.From, p.To, 100*(p.Ratio-1))
+			}
+		}
 	}
 	return table.Flush()
 }

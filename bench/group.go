@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -55,30 +56,33 @@ func RunGroup(ctx context.Context, g Group, console *transport.Node) (results []
 	}
 	g.Spec = g.withDefaults()
 	g.Selftest = true
-	session, err := selftest.Open(ctx, console, slices.Concat(g.Clients, g.Targets), g.Timeout)
+	session, err := selftest.Open(ctx, console, nil, g.Timeout)
 	if err != nil {
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, session.Close()) }()
-	if err := session.Add(ctx, g.test()); err != nil {
+	m := groupMeter{Group: &g, session: session, tallies: make([]tally, len(g.Clients))}
+	m.failed = session.Join(ctx, slices.Concat(g.Clients, g.Targets))
+	if ctx.Err() != nil || !m.anyPairWorks() {
+		return nil, cmp.Or(ctx.Err(), joinFailures(m.failed))
+	}
+	test := g.test()
+	m.absent, test.Absent = maps.Clone(m.failed), m.failed
+	if err := session.Add(ctx, test); err != nil {
 		return nil, err
 	}
-	m := groupMeter{Group: &g, session: session, tallies: make([]tally, len(g.Clients))}
 	if err = session.Run(ctx); err == nil {
-		if err = m.measure(ctx); m.readings > 0 {
-			result := m.result()
-			err = result.cutShort(err)
+		if err = cmp.Or(m.measure(ctx), joinFailures(m.failed)); m.readings > 0 {
+			result, failedRPCs := m.result()
+			err = result.cutShort(cmp.Or(err, failedRPCs))
 			results = []Result{result}
 		}
 	}
 	stop := session.Stop
-	if m.serverSilent {
-		stop = session.Abort
+	if slices.ContainsFunc(g.Targets, func(nid wire.NID) bool { return m.failed[nid] != nil && m.absent[nid] == nil }) {
+		stop = session.Abort // the RPCs to that server would never finish
 	}
-	if stopErr := stop(context.WithoutCancel(ctx)); err == nil {
-		err = stopErr
-	}
-	return results, err
+	return results, cmp.Or(err, stop(context.WithoutCancel(ctx)))
 }
 
 type groupMeter struct {
@@ -88,7 +92,8 @@ type groupMeter struct {
 	readings int
 	progress progress
 
-	serverSilent bool
+	// failed has the members that have failed, and absent those of them that never began.
+	failed, absent map[wire.NID]error
 }
 
 // A tally is one client's work, timed by its own clock.
@@ -96,7 +101,16 @@ type tally struct {
 	last         selftest.Counters
 	time         time.Duration
 	rpcs, errors int64
-	silent       bool
+}
+
+func (m *groupMeter) anyPairWorks() bool {
+	test := m.test()
+	for i, client := range m.Clients {
+		if m.failed[client] == nil && slices.ContainsFunc(test.ServersOf(i), func(nid wire.NID) bool { return m.failed[nid] == nil }) {
+			return true
+		}
+	}
+	return false
 }
 
 func (m *groupMeter) measure(ctx context.Context) error {
@@ -107,7 +121,7 @@ func (m *groupMeter) measure(ctx context.Context) error {
 		return err
 	}
 	began := time.Now()
-	for elapsed := time.Duration(0); elapsed < m.Time; elapsed = time.Since(began) {
+	for elapsed := time.Duration(0); elapsed < m.Time && m.anyPairWorks(); elapsed = time.Since(began) {
 		if err := sleep(ctx, min(time.Second-elapsed%time.Second, m.Time-elapsed)); err != nil {
 			return err
 		}
@@ -137,51 +151,57 @@ func sleep(ctx context.Context, d time.Duration) error {
 // read brings the tallies up to date, and returns the rate since the last reading.
 // It asks the servers too, since one that dies shows in its clients only much later.
 func (m *groupMeter) read(ctx context.Context) (rate float64, err error) {
-	counters, err := m.session.Counters(ctx, slices.Concat(m.Clients, m.Targets))
+	live := slices.DeleteFunc(slices.Concat(m.Clients, m.Targets), func(nid wire.NID) bool { return m.failed[nid] != nil })
+	counters, _ := m.session.Counters(ctx, live) // those that are missing have failed
 	if ctx.Err() != nil {
 		return 0, ctx.Err()
 	}
-	m.serverSilent = slices.ContainsFunc(m.Targets, func(server wire.NID) bool {
-		_, answered := counters[server]
-		return !answered
-	})
+	for _, nid := range live {
+		if _, answered := counters[nid]; !answered {
+			m.failed[nid] = fmt.Errorf("%s gave no counters within %v: it has died or lost its session, or is too slow for this load", nid, m.Timeout)
+		}
+	}
 	for i, client := range m.Clients {
 		t := &m.tallies[i]
 		now, answered := counters[client]
-		if t.silent = !answered; t.silent {
-			continue
-		}
-		if m.readings > 0 {
+		if answered && m.readings > 0 {
 			failed := int64(now.Errors - t.last.Errors)
 			rpcs, length := max(0, int64(now.RPCsSent-t.last.RPCsSent)-failed), now.Running-t.last.Running
 			t.rpcs, t.errors, t.time = t.rpcs+rpcs, t.errors+failed, t.time+length
 			rate += perSecond(rpcs, length.Seconds())
-			if failed > 0 && err == nil {
-				err = fmt.Errorf("%s: %d selftest RPCs failed; its log says why", client, failed)
-			}
 		}
 		t.last = now
 	}
 	m.readings++
-	return rate, err
+	return rate, nil
 }
 
-func (m *groupMeter) result() Result {
+// result returns the result, and why RPCs failed if any did.
+func (m *groupMeter) result() (r Result, err error) {
 	r, test := newResult(&m.Spec, m.Op, len(m.Clients)), m.test()
 	r.Noise, r.Timeline = m.progress.noise(), m.progress.timeline
 	for i, t := range m.tallies {
-		rate, servers := perSecond(t.rpcs, t.time.Seconds()), test.ServersOf(i)
+		client, rate, servers := m.Clients[i], perSecond(t.rpcs, t.time.Seconds()), test.ServersOf(i)
 		r.Messages, r.Errors = r.Messages+t.rpcs, r.Errors+t.errors
 		r.Seconds, r.MessagesPerSecond = max(r.Seconds, t.time.Seconds()), r.MessagesPerSecond+rate
+		var failedRPCs error
+		if t.errors > 0 {
+			failedRPCs = fmt.Errorf("%s: %d selftest RPCs failed; its log says why", client, t.errors)
+			err = cmp.Or(err, failedRPCs)
+		}
+		loaded := slices.DeleteFunc(slices.Clone(servers), func(nid wire.NID) bool { return m.absent[nid] != nil })
 		for _, server := range servers {
-			pair := r.pair(m.Clients[i], server, rate/float64(len(servers)))
-			pair.Estimated = len(servers) > 1
-			if t.silent {
-				pair.Error = "the client stopped answering"
+			pair := r.pair(client, server, 0)
+			if m.absent[server] == nil {
+				pair = r.pair(client, server, rate/float64(len(loaded)))
+				pair.Estimated = len(loaded) > 1
+			}
+			if failure := cmp.Or(m.failed[client], m.failed[server], failedRPCs); failure != nil {
+				pair.Error = failure.Error()
 			}
 			r.Pairs = append(r.Pairs, pair)
 		}
 	}
 	r.derive()
-	return r
+	return r, err
 }

@@ -9,20 +9,21 @@ import (
 
 // meters are running totals that the nodes, the ports and the system keep anyway.
 type meters struct {
+	at      time.Time
 	resends uint64
 	rails   []Rail
 	ports   []Port
 }
 
 func (r *run) readMeters() meters {
-	var m meters
+	m := meters{at: time.Now()}
 	places := make(map[wire.NID]int)
 	for _, node := range r.nodes {
 		m.resends += node.Stats().Resends
 		for _, ni := range node.Interfaces() {
 			if _, listed := places[ni.NID]; !listed {
 				places[ni.NID] = len(m.rails)
-				m.rails = append(m.rails, Rail{NID: ni.NID})
+				m.rails = append(m.rails, Rail{NID: ni.NID, Node: r.nodes[0].ID().NID})
 			}
 			m.rails[places[ni.NID]].Messages += int64(ni.Sent.Put + ni.Sent.Get)
 		}
@@ -43,22 +44,18 @@ func cpuTime() time.Duration {
 // charge enters in a result how far the meters have moved since before.
 func (before meters) charge(result *Result, after meters) {
 	result.Resends = int64(growth(before.resends, after.resends))
-	var total int64
 	for _, rail := range after.rails {
 		for _, earlier := range before.rails {
 			if earlier.NID == rail.NID {
 				rail.Messages -= earlier.Messages
 			}
 		}
-		result.Rails, total = append(result.Rails, rail), total+rail.Messages
-	}
-	for i := range result.Rails {
-		result.Rails[i].Share = float64(result.Rails[i].Messages) / float64(max(total, 1))
+		result.Rails = append(result.Rails, rail)
 	}
 	for _, port := range after.ports {
 		for _, earlier := range before.ports {
 			if earlier.Name == port.Name {
-				result.Ports = append(result.Ports, port.since(earlier, result.Seconds))
+				result.Ports = append(result.Ports, port.since(earlier, after.at.Sub(before.at).Seconds()))
 			}
 		}
 	}

@@ -19,18 +19,25 @@ var ErrNoResponder = errors.New("it does not run lnet serve")
 
 // greetResponders checks each target. Only nodes of this project are sent
 // anything but a ping.
-func greetResponders(ctx context.Context, node *transport.Node, spec *Spec) error {
-	errs := make([]error, len(spec.Targets))
+func (r *run) greetResponders(ctx context.Context, node *transport.Node) {
+	errs := make([]error, len(r.spec.Targets))
 	var all sync.WaitGroup
-	for i, target := range spec.Targets {
+	for i, target := range r.spec.Targets {
+		if r.absent[target] != nil {
+			continue
+		}
 		all.Go(func() {
-			ctx, cancel := context.WithTimeout(ctx, spec.Timeout)
+			ctx, cancel := context.WithTimeout(ctx, r.spec.Timeout)
 			defer cancel()
-			errs[i] = greetResponder(ctx, node, spec, spec.pathTo(target))
+			errs[i] = greetResponder(ctx, node, r.spec, r.spec.pathTo(target))
 		})
 	}
 	all.Wait()
-	return errors.Join(errs...)
+	for i, target := range r.spec.Targets {
+		if errs[i] != nil {
+			r.absent[target] = errs[i]
+		}
+	}
 }
 
 func greetResponder(ctx context.Context, node *transport.Node, spec *Spec, r transport.Request) error {

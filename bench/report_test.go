@@ -82,7 +82,7 @@ func TestTextFromOthersStaysText(t *testing.T) {
 		t.Errorf("table:\n%s", table)
 	}
 	rows, err := csv.NewReader(strings.NewReader(written(t, report.WriteCSV))).ReadAll()
-	if err != nil || len(rows) != len(report.Results)+1 {
+	if err != nil || len(rows) != 1+len(report.Results)+len(r.Pairs) {
 		t.Fatalf("%d rows, %v", len(rows), err)
 	}
 	if i := slices.IndexFunc(rows[1], func(cell string) bool { return strings.HasPrefix(cell, "=") }); i >= 0 {

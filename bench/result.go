@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/lnetgo/lnetgo/internal/blame"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -15,12 +16,15 @@ type Result struct {
 	Size      int    `json:"size"`
 	Depth     int    `json:"depth"`
 	// Protocol is "lnet" or "selftest".
-	Protocol    string  `json:"protocol"`
+	Protocol string `json:"protocol"`
+	// Verbs says what carried the client's o2ib interfaces, if it used any: kernel, udp or xdp.
+	Verbs       string  `json:"verbs,omitempty"`
 	Workers     int     `json:"workers"`
 	Duplex      bool    `json:"duplex,omitempty"`
 	Verified    bool    `json:"verified,omitempty"`
 	OfferedRate float64 `json:"offered_rate,omitempty"`
 
+	// Messages includes those that were under way when the time was up. The rates do not.
 	Seconds           float64 `json:"seconds"`
 	Messages          int64   `json:"messages"`
 	Errors            int64   `json:"errors"`
@@ -44,7 +48,8 @@ type Result struct {
 	Rails    []Rail   `json:"rails,omitempty"`
 	Ports    []Port   `json:"ports,omitempty"`
 	Timeline []Sample `json:"timeline,omitempty"`
-	// SlowestNode and SlowestRail are set where there are several to compare.
+	// SlowestNode and SlowestRail are set only if one is clearly slower than the others, and
+	// that cannot be laid to its partners.
 	SlowestNode wire.NID `json:"slowest_node,omitzero"`
 	SlowestRail wire.NID `json:"slowest_rail,omitzero"`
 
@@ -66,7 +71,9 @@ type Pair struct {
 
 // Rail is the part of a result that one local interface carried.
 type Rail struct {
-	NID      wire.NID `json:"nid"`
+	NID wire.NID `json:"nid"`
+	// Node is the primary NID of its node.
+	Node     wire.NID `json:"node,omitzero"`
 	Messages int64    `json:"messages"`
 	// Share is its fraction of its node's messages.
 	Share float64 `json:"share"`
@@ -127,34 +134,32 @@ func (r *Result) derive() {
 	if gibibytes := float64(r.Messages) * float64(r.Size) / (1 << 30); gibibytes > 0 {
 		r.CPUSecondsPerGiB = r.CPUSeconds / gibibytes
 	}
-	r.SlowestNode = slowestNode(r.Pairs)
-	if len(r.Rails) > 1 {
-		r.SlowestRail = slices.MinFunc(r.Rails, func(a, b Rail) int { return cmp.Compare(a.Messages, b.Messages) }).NID
+	var flows []blame.Flow
+	for _, p := range r.Pairs {
+		if !p.Estimated {
+			flows = append(flows, blame.Flow{A: p.From, B: p.To, Rate: p.MessagesPerSecond})
+		}
 	}
+	r.SlowestNode = blame.Slowest(flows)
+	r.judgeRails()
 }
 
-// slowestNode returns the node whose pairs have the lowest mean rate. A slow node
-// slows all its pairs, and its partners only one each.
-func slowestNode(pairs []Pair) (slowest wire.NID) {
-	if len(pairs) < 2 {
-		return slowest
+// judgeRails compares each rail with the others of its node.
+func (r *Result) judgeRails() {
+	const enough = 10 // messages on a usual rail
+	counts, totals := make(map[wire.NID][]float64), make(map[wire.NID]int64)
+	for _, rail := range r.Rails {
+		counts[rail.Node] = append(counts[rail.Node], float64(rail.Messages))
+		totals[rail.Node] += rail.Messages
 	}
-	sums, counts := make(map[wire.NID]float64), make(map[wire.NID]float64)
-	for _, p := range pairs {
-		for _, nid := range [...]wire.NID{p.From, p.To} {
-			sums[nid] += p.MessagesPerSecond
-			counts[nid]++
+	r.SlowestRail = wire.NID{}
+	least := blame.SlowBelow
+	for i, rail := range r.Rails {
+		r.Rails[i].Share = float64(rail.Messages) / float64(max(totals[rail.Node], 1))
+		if usual := blame.UsualRate(counts[rail.Node]); usual >= enough && float64(rail.Messages) < least*usual {
+			r.SlowestRail, least = rail.NID, float64(rail.Messages)/usual
 		}
 	}
-	least := math.Inf(1)
-	for _, p := range pairs {
-		for _, nid := range [...]wire.NID{p.To, p.From} {
-			if mean := sums[nid] / counts[nid]; mean < least {
-				slowest, least = nid, mean
-			}
-		}
-	}
-	return slowest
 }
 
 // Merge returns the sum of results of one Spec that different clients measured at
@@ -219,10 +224,8 @@ func (r *Result) addTotals(other *Result) {
 	for _, rail := range other.Rails {
 		if i := slices.IndexFunc(r.Rails, func(known Rail) bool { return known.NID == rail.NID }); i < 0 {
 			r.Rails = append(r.Rails, rail)
-		} else if known := &r.Rails[i]; rail.Share > 0 && known.Share > 0 {
-			nodeTotal := float64(known.Messages)/known.Share + float64(rail.Messages)/rail.Share
-			known.Messages += rail.Messages
-			known.Share = float64(known.Messages) / nodeTotal
+		} else {
+			r.Rails[i].Messages += rail.Messages
 		}
 	}
 }

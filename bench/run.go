@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/lnetgo/lnetgo/transport"
+	"github.com/lnetgo/lnetgo/wire"
 )
 
 // drainAfterCancel is how long messages may still finish once the context has
@@ -19,14 +21,15 @@ const drainAfterCancel = time.Second
 // Run measures spec from one worker on each of the nodes, which may repeat. It
 // returns one result, or two for a duplex run.
 //
-// If a target fails or ctx ends during the run, it returns the error with results
-// that are marked partial. Any other error comes with none.
+// It carries on past a target that fails. If one does, or ctx ends during the run, it
+// returns the error with results that are marked partial. Any other error, such as that
+// no target answers at all, comes with none.
 func Run(ctx context.Context, spec Spec, nodes ...*transport.Node) (results []Result, err error) {
 	if err := spec.Validate(len(nodes)); err != nil {
 		return nil, err
 	}
 	spec = spec.withDefaults()
-	r := &run{spec: &spec}
+	r := &run{spec: &spec, absent: map[wire.NID]error{}, paths: map[wire.NID][]transport.Request{}, offered: map[wire.NID]bool{}}
 	for _, node := range nodes {
 		if !slices.Contains(r.nodes, node) {
 			r.nodes = append(r.nodes, node)
@@ -48,8 +51,11 @@ func Run(ctx context.Context, spec Spec, nodes ...*transport.Node) (results []Re
 		result, failure := f.result(r, ctx.Err())
 		result.CPUSeconds = cpu.Seconds()
 		before.charge(&result, after)
-		if spec.OneRail || spec.Source.IsValid() { // the others are idle by request, not slow
-			result.Rails = slices.DeleteFunc(result.Rails, func(rail Rail) bool { return rail.Messages == 0 })
+		result.Rails = slices.DeleteFunc(result.Rails, func(rail Rail) bool { return rail.Messages == 0 && !r.couldUse(rail.NID) })
+		for _, ni := range nodes[0].Interfaces() {
+			if slices.ContainsFunc(result.Rails, func(rail Rail) bool { return rail.NID == ni.NID }) {
+				result.Verbs = cmp.Or(result.Verbs, ni.Verbs)
+			}
 		}
 		result.derive()
 		results, err = append(results, result), cmp.Or(err, failure)
@@ -62,6 +68,24 @@ type run struct {
 	nodes   []*transport.Node // without repeats
 	flows   []*flow
 	closers []func() error
+
+	absent map[wire.NID]error // the targets that could not begin
+	// paths has the paths to each target for which the run chooses them, and offered their
+	// local NIDs, with those of the paths that were dead.
+	paths   map[wire.NID][]transport.Request
+	offered map[wire.NID]bool
+}
+
+// couldUse tells a rail that is idle because it has failed from one that leads to no target.
+func (r *run) couldUse(local wire.NID) bool {
+	if r.spec.OneRail || r.spec.Source.IsValid() {
+		return false
+	}
+	return r.offered[local] || slices.ContainsFunc(r.spec.Targets, func(target wire.NID) bool {
+		peer, _ := r.nodes[0].Peer(wire.ProcessID{NID: target, PID: wire.LustrePID})
+		pinned := slices.ContainsFunc(peer.NIs, func(ni transport.PeerNIStatus) bool { return ni.Preferred.IsValid() })
+		return peer.MultiRail && !pinned && slices.ContainsFunc(peer.NIs, func(ni transport.PeerNIStatus) bool { return ni.NID.Net() == local.Net() })
+	})
 }
 
 // A flow is the workers of one operation.
@@ -76,8 +100,11 @@ type flow struct {
 
 func (r *run) prepare(ctx context.Context, nodes []*transport.Node) error {
 	newLoad, err := r.greet(ctx)
-	if err != nil {
+	if err = cmp.Or(err, ctx.Err()); err != nil {
 		return err
+	}
+	if !slices.ContainsFunc(r.spec.Targets, func(nid wire.NID) bool { return r.absent[nid] == nil }) {
+		return joinFailures(r.absent)
 	}
 	for _, op := range r.spec.ops() {
 		f := &flow{op: op, latencies: newRecorder()}
@@ -87,7 +114,7 @@ func (r *run) prepare(ctx context.Context, nodes []*transport.Node) error {
 				return err
 			}
 			r.closers = append(r.closers, load.close)
-			f.workers = append(f.workers, newWorker(r.spec, load, f.latencies))
+			f.workers = append(f.workers, r.newWorker(load, f.latencies))
 		}
 		r.flows = append(r.flows, f)
 	}
@@ -100,11 +127,17 @@ func (r *run) greet(ctx context.Context) (func(*transport.Node, *Spec, Op) (work
 		return newSelftestLoad, r.openSession(ctx)
 	}
 	for _, node := range r.nodes {
-		if err := greetResponders(ctx, node, r.spec); err != nil {
-			return nil, err
-		}
+		r.greetResponders(ctx, node)
 	}
 	return newNativeLoad, nil
+}
+
+func joinFailures(failures map[wire.NID]error) error {
+	var errs []error
+	for _, nid := range slices.SortedFunc(maps.Keys(failures), wire.NID.Compare) {
+		errs = append(errs, failures[nid])
+	}
+	return errors.Join(errs...)
 }
 
 func (r *run) close() (err error) {
@@ -155,6 +188,9 @@ func (r *run) phase(ctx context.Context, length time.Duration, count int64, repo
 	canceled, stopped := ctx.Done(), false
 	var cutOffAt time.Time
 	stop := func() {
+		if stopped {
+			return
+		}
 		stopped = true
 		r.eachWorker(func(f *flow, w *worker) {
 			f.unsent, f.stoppedAt = f.unsent+w.stop(), cmp.Or(f.stoppedAt, time.Since(began))
@@ -232,27 +268,32 @@ func (f *flow) result(r *run, canceled error) (Result, error) {
 	result.Latency, result.Unsent = summarize(f.latencies.total), f.unsent
 	result.Noise, result.Timeline = f.progress.noise(), f.progress.timeline
 	result.Errors = f.errors()
-	if r.spec.Rate > 0 { // the wait for a message that was not yet due is part of the run
-		result.Seconds = f.stoppedAt.Seconds()
-	}
-	for _, w := range f.workers {
-		result.Seconds = max(result.Seconds, w.lastDone.Seconds())
-	}
+	result.Seconds = f.stoppedAt.Seconds()
 	var failure error
 	for i, target := range r.spec.Targets {
-		var completed int64
+		var completed, inTime int64
+		var last time.Duration
 		var err error
 		for _, w := range f.workers {
-			completed, err = completed+w.streams[i].completed, cmp.Or(err, w.streams[i].err)
+			s := w.streams[i]
+			completed, inTime, last, err = completed+s.completed, inTime+s.inTime, max(last, s.lastDone), cmp.Or(err, s.err)
 		}
-		pair := result.pair(r.nodes[0].ID().NID, target, perSecond(completed, result.Seconds))
+		// What finishes after the time is up does so on an emptying network, and is left out,
+		// unless there is nothing else.
+		rate := perSecond(inTime, f.stoppedAt.Seconds())
+		if inTime == 0 {
+			rate, result.Seconds = perSecond(completed, last.Seconds()), max(result.Seconds, last.Seconds())
+		}
+		pair := result.pair(r.nodes[0].ID().NID, target, rate)
 		if err != nil {
 			pair.Error, failure = err.Error(), cmp.Or(failure, err)
 		}
-		result.Messages += completed
+		result.Messages, result.MessagesPerSecond = result.Messages+completed, result.MessagesPerSecond+rate
 		result.Pairs = append(result.Pairs, pair)
 	}
-	result.MessagesPerSecond = perSecond(result.Messages, result.Seconds)
+	if f.stoppedAt == 0 { // the pairs ended at different times, so their rates do not add up
+		result.MessagesPerSecond = perSecond(result.Messages, result.Seconds)
+	}
 	return result, result.cutShort(cmp.Or(failure, canceled))
 }
 

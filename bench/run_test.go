@@ -115,7 +115,7 @@ func TestRailsAndSlowestNode(t *testing.T) {
 		fast, slow, client := l.server("tcp", "tcp1"), l.server("tcp"), l.Client("tcp", "tcp1")
 		l.SetDelay(slow, 20*time.Millisecond)
 		spec := Spec{Targets: []wire.NID{fast}, Size: 64, Depth: 4}
-		if r := l.run(spec, client)[0]; len(r.Rails) != 2 || math.Abs(r.Rails[1].Share-0.5) > 0.2 || !r.SlowestRail.IsValid() {
+		if r := l.run(spec, client)[0]; len(r.Rails) != 2 || math.Abs(r.Rails[1].Share-0.5) > 0.2 || r.SlowestRail.IsValid() {
 			t.Errorf("both rails: %+v", r.Rails)
 		}
 		spec.Targets, spec.OneRail = []wire.NID{fast, slow}, true
@@ -327,12 +327,16 @@ func TestGroup(t *testing.T) {
 		}
 		// A write is four trips: the request, the GET, its REPLY and the answer.
 		if r := results[0]; !near(r.Pairs[0].MessagesPerSecond, 100) || !near(r.Pairs[1].MessagesPerSecond, 50) ||
-			!near(r.BytesPerSecond, 150*4096) || r.SlowestNode != g.Targets[1] || r.Latency != nil || len(r.Timeline) != 4 {
+			!near(r.BytesPerSecond, 150*4096) || r.SlowestNode.IsValid() || r.Latency != nil || len(r.Timeline) != 4 {
 			t.Errorf("got %+v", r)
 		}
 
 		time.AfterFunc(2500*time.Millisecond, func() { l.Cut(g.Targets[0]) })
 		if results, err = RunGroup(t.Context(), g, console); err == nil || len(results) != 1 || !results[0].Partial {
+			t.Errorf("with a dying server: %+v, %v", results, err)
+		}
+		results, err = RunGroup(t.Context(), g, console)
+		if err == nil || len(results) != 1 || results[0].Pairs[0].Error == "" || !near(results[0].Pairs[1].MessagesPerSecond, 50) {
 			t.Errorf("with a dead server: %+v, %v", results, err)
 		}
 	})

@@ -39,7 +39,6 @@ type worker struct {
 	underWay int
 	open     int // streams with messages still to start
 	finished chan struct{}
-	lastDone time.Duration
 	errors   int64
 	recent   []time.Duration // latencies that the recorder has yet to get
 }
@@ -51,6 +50,8 @@ type stream struct {
 	free  []*slot
 
 	quota, started, completed int64
+	inTime                    int64 // those that had completed when the time was up
+	lastDone                  time.Duration
 	closed                    bool
 	err                       error
 	aliveAt                   time.Duration
@@ -65,14 +66,39 @@ type slot struct {
 	dueAt    time.Duration
 }
 
-func newWorker(spec *Spec, load workload, into *recorder) *worker {
+// A rotation is a caller that takes several paths in turn.
+type rotation struct {
+	callers []caller
+	turn    int
+}
+
+func (r *rotation) start(sequence int64) error {
+	r.turn++
+	return r.callers[r.turn%len(r.callers)].start(sequence)
+}
+
+func (r *rotation) cancel() {
+	for _, c := range r.callers {
+		c.cancel()
+	}
+}
+
+func (r *run) newWorker(load workload, into *recorder) *worker {
 	const batch = 256
-	w := &worker{spec: spec, load: load, into: into, recent: make([]time.Duration, 0, batch)}
-	for _, target := range spec.Targets {
-		s := &stream{path: spec.pathTo(target)}
-		for range spec.Depth {
+	w := &worker{spec: r.spec, load: load, into: into, recent: make([]time.Duration, 0, batch)}
+	for _, target := range r.spec.Targets {
+		s := &stream{path: r.spec.pathTo(target), err: r.absent[target]}
+		for i := range r.spec.Depth {
 			sl := &slot{worker: w, stream: s}
-			sl.caller = load.newCaller(s.path, sl.done)
+			if paths := r.paths[target]; paths == nil {
+				sl.caller = load.newCaller(s.path, sl.done)
+			} else { // a slot keeps to one path if there are enough, so that a faster path carries more
+				turns := new(rotation)
+				for p := i % len(paths); p < len(paths); p += r.spec.Depth {
+					turns.callers = append(turns.callers, load.newCaller(paths[p], sl.done))
+				}
+				sl.caller = turns
+			}
 			s.slots = append(s.slots, sl)
 		}
 		w.streams = append(w.streams, s)
@@ -89,11 +115,12 @@ func (s *Spec) pathTo(target wire.NID) transport.Request {
 func (w *worker) reset(began time.Time, count int64, index, workers int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.began, w.lastDone, w.open, w.finished = began, 0, len(w.streams), make(chan struct{})
+	w.began, w.open, w.finished = began, len(w.streams), make(chan struct{})
 	streams := int64(workers * len(w.streams))
 	for i, s := range w.streams {
 		place := int64(index*len(w.streams) + i)
 		s.quota, s.started, s.completed, s.closed, s.aliveAt = math.MaxInt64, 0, 0, false, 0
+		s.inTime, s.lastDone = 0, 0
 		if count > 0 {
 			s.quota = (count + streams - 1 - place) / streams
 		}
@@ -184,7 +211,7 @@ func (sl *slot) done(err error) {
 	w.mu.Lock()
 	if err == nil {
 		s.completed++
-		s.aliveAt, w.lastDone = now, now
+		s.aliveAt, s.lastDone = now, now
 		if w.recent = append(w.recent, now-sl.dueAt); len(w.recent) == cap(w.recent) {
 			w.passOnLatencies()
 		}
@@ -227,6 +254,7 @@ func (w *worker) stop() (unsent int64) {
 			}
 			unsent += max(0, due-s.started)
 		}
+		s.inTime = s.completed
 		w.closeStream(s)
 	}
 	return unsent

@@ -52,11 +52,6 @@ type Session struct {
 // that fails anywhere, or ctx ends, it leaves none of them in the session.
 func Open(ctx context.Context, node *transport.Node, members []wire.NID, timeout time.Duration) (*Session, error) {
 	self, err := nid64(node.ID().NID)
-	for _, member := range members {
-		if err == nil {
-			_, err = nid64(member)
-		}
-	}
 	if err != nil {
 		return nil, err
 	}
@@ -67,6 +62,22 @@ func Open(ctx context.Context, node *transport.Node, members []wire.NID, timeout
 	}
 	return s, nil
 }
+
+// Join adds members to the session, and returns why each that it could not add was left out.
+func (s *Session) Join(ctx context.Context, members []wire.NID) map[wire.NID]error {
+	failures := make(map[wire.NID]error)
+	_ = each(ctx, distinct(members), func(ctx context.Context, nid wire.NID) error {
+		if err := s.claim(ctx, nid); err != nil {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			failures[nid] = describe(nid, err)
+		}
+		return nil
+	})
+	return failures
+}
+
+func describe(nid wire.NID, err error) error { return fmt.Errorf("selftest on %s: %w", nid, err) }
 
 // Token identifies the session to [Member.SessionOf].
 func (s *Session) Token() uint64 { return s.id.Stamp }
@@ -85,7 +96,7 @@ func each(ctx context.Context, nids []wire.NID, step func(context.Context, wire.
 		all.Go(func() {
 			defer func() { <-room }()
 			if err := step(ctx, nid); err != nil {
-				errs[i] = fmt.Errorf("selftest on %s: %w", nid, err)
+				errs[i] = describe(nid, err)
 			}
 		})
 	}
@@ -99,6 +110,9 @@ func (s *Session) on(nid wire.NID) remote {
 }
 
 func (s *Session) claim(ctx context.Context, nid wire.NID) error {
+	if _, err := nid64(nid); err != nil {
+		return err
+	}
 	r := s.on(nid)
 	info, err := r.discover(ctx)
 	if err != nil {
@@ -188,18 +202,21 @@ func (s *Session) Add(ctx context.Context, t Test) error {
 		s.batch, s.ran, s.clients = s.batch+1, false, nil
 	}
 	if !t.Served {
-		if err := s.Serve(ctx, t.Servers, t.Work, len(t.Clients)*t.Concurrency); err != nil {
+		if err := s.Serve(ctx, slices.DeleteFunc(slices.Clone(t.Servers), t.isAbsent), t.Work, len(t.Clients)*t.Concurrency); err != nil {
 			return err
 		}
 	}
-	s.clients = distinct(append(s.clients, t.Clients...))
-	places := make(map[wire.NID]int)
+	var clients []wire.NID
+	serversOf := make(map[wire.NID][]wire.NID)
 	for i, nid := range t.Clients {
-		places[nid] = i
+		if servers := slices.DeleteFunc(t.ServersOf(i), t.isAbsent); len(servers) > 0 && !t.isAbsent(nid) {
+			clients, serversOf[nid] = append(clients, nid), servers
+		}
 	}
-	return each(ctx, t.Clients, func(ctx context.Context, nid wire.NID) error {
+	s.clients = distinct(append(s.clients, clients...))
+	return each(ctx, clients, func(ctx context.Context, nid wire.NID) error {
 		var list []byte
-		servers := t.ServersOf(places[nid])
+		servers := serversOf[nid]
 		for _, server := range servers {
 			list = srpc.AppendDestination(list, wire.ProcessID{NID: server, PID: wire.LustrePID})
 		}

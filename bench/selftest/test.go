@@ -29,7 +29,12 @@ type Test struct {
 	// Served says that the servers have been through Session.Serve already. They may
 	// then be in other sessions.
 	Served bool
+	// Absent holds members to leave out, as Session.Join returns them. The others keep
+	// the partners that they would have had.
+	Absent map[wire.NID]error
 }
+
+func (t *Test) isAbsent(nid wire.NID) bool { return t.Absent[nid] != nil }
 
 // ServersOf returns the servers of the i-th client.
 func (t *Test) ServersOf(i int) []wire.NID {

@@ -48,7 +48,7 @@ type measure func(ctx context.Context, index int, spec bench.Spec) ([]bench.Resu
 func newBenchCommand() *cobra.Command {
 	b := benchCommand{workers: 1, spec: bench.Spec{Time: 3 * time.Second, Warmup: 200 * time.Millisecond}}
 	cmd := &cobra.Command{
-		Use:   "bench [NID...]",
+		Use:   "bench [TARGET...]",
 		Short: "Measure bandwidth, message rate and latency",
 		Long: `Bench loads nodes that run "lnet serve" or, with --selftest, Lustre nodes that have
 the lnet_selftest module loaded. With no NID it starts a peer of its own on the
@@ -67,6 +67,7 @@ Every combination of --op, --size and --depth is measured in turn.`,
 		RunE: b.run,
 	}
 	b.nodeFlags = addNodeFlags(cmd, oneShot, pingTimeout, "give up a target that is silent this long")
+	addTargetsFlag(cmd)
 	fs := cmd.Flags()
 	fs.Var(listFlag(&b.ops, "put|get|ping", parseOp), "op", "the operations (put)")
 	fs.Var(sweepFlag(&b.sizes, parseMessageSize), "size", "payload sizes, such as 64,4K; 4K-1M doubles (1M)")
@@ -89,7 +90,7 @@ Every combination of --op, --size and --depth is measured in turn.`,
 	b.benchOutput.addFlags(cmd)
 	b.process.addFlags(cmd)
 	cmd.MarkFlagsRequiredTogether("from", "to")
-	for _, pair := range [][]string{{"time", "count"}, {"one-rail", "all-rails"}, {"duplex", "op"}, {"json", "csv"}} {
+	for _, pair := range [][]string{{"time", "count"}, {"one-rail", "all-rails"}, {"duplex", "op"}} {
 		cmd.MarkFlagsMutuallyExclusive(pair...)
 	}
 	cmd.AddCommand(newCompareCommand(), newEndSessionCommand())
@@ -203,7 +204,7 @@ func (b *benchCommand) sweep(targets []wire.NID, check func(bench.Spec) error) (
 func (b *benchCommand) checkSpec(spec bench.Spec) error { return spec.Validate(b.workers) }
 
 func (b *benchCommand) run(cmd *cobra.Command, args []string) error {
-	targets, err := parseNIDs(args)
+	targets, err := b.readNIDs(cmd, args)
 	if err != nil {
 		return err
 	}
@@ -255,9 +256,9 @@ func outliveTerminal(cmd *cobra.Command) (stop func()) {
 	return stop
 }
 
-// parseNIDs expands NIDs and ranges that name no PID.
-func parseNIDs(args []string) ([]wire.NID, error) {
-	list, err := targets.Parse(context.Background(), pingTimeout, args...)
+// readNodes reads targets that name no PID.
+func (f *nodeFlags) readNodes(cmd *cobra.Command, args []string) (*targets.List, error) {
+	list, err := readTargets(cmd, max(f.timeout, pingTimeout), args...)
 	if err != nil {
 		return nil, err
 	}
@@ -266,10 +267,20 @@ func parseNIDs(args []string) ([]wire.NID, error) {
 			return nil, usagef("%s: give a NID without a PID", id)
 		}
 	}
+	return list, nil
+}
+
+// readNIDs is readNodes for a command whose results have no names.
+func (f *nodeFlags) readNIDs(cmd *cobra.Command, args []string) ([]wire.NID, error) {
+	list, err := f.readNodes(cmd, args)
+	if err != nil {
+		return nil, err
+	}
+	showNames(cmd, list.Targets)
 	return list.NIDs(), nil
 }
 
-// measureAll runs the sweep until it ends or something fails, and reports either way.
+// measureAll runs the sweep until it ends or no pair works, and reports either way.
 func (b *benchCommand) measureAll(cmd *cobra.Command, specs []bench.Spec, measure measure) error {
 	if err := b.checkHTMLPath(); err != nil {
 		return err
@@ -277,12 +288,15 @@ func (b *benchCommand) measureAll(cmd *cobra.Command, specs []bench.Spec, measur
 	report := bench.NewReport()
 	report.Environment.Version, report.Environment.Command = cmd.Root().Version, os.Args
 	var err error
-	for i := 0; i < len(specs) && err == nil; i++ {
-		spec := specs[i]
+	for i, spec := range specs {
 		spec.Progress = b.announce(cmd, spec)
-		var results []bench.Result
-		results, err = measure(cmd.Context(), i, spec)
-		report.Results = append(report.Results, results...)
+		results, failure := measure(cmd.Context(), i, spec)
+		report.Results, err = append(report.Results, results...), cmp.Or(err, failure)
+		works := len(results) > 0 && slices.ContainsFunc(results[0].Pairs, func(p bench.Pair) bool { return p.Error == "" })
+		if failure != nil && (!works || cmd.Context().Err() != nil) {
+			err = failure
+			break
+		}
 	}
 	if errors.Is(err, context.Canceled) {
 		err = errors.New("interrupted")

@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -74,7 +75,7 @@ PartitionName=all Nodes=n[1-3] Default=YES
 `
 
 // Three hosts on one switch; n1 is also the controller, and n3 has a slow link.
-func TestBenchUnderSlurm(t *testing.T) {
+func TestUnderSlurm(t *testing.T) {
 	lnet := testenv.Build(t, "./cmd/lnet")
 	controller, daemon, srun := testenv.NeedTool(t, "slurmctld"), testenv.NeedTool(t, "slurmd"), testenv.NeedTool(t, "srun")
 	lab := nstest.New(t)
@@ -85,8 +86,8 @@ func TestBenchUnderSlurm(t *testing.T) {
 	for i := 1; i <= 3; i++ {
 		h := lab.Host(t, fmt.Sprint("n", i))
 		if port := h.Plug(t, sw, fmt.Sprintf("10.0.0.%d/24", i)); i == 3 {
-			port.Shape(t, "20mbit")
-			port.Outer.Shape(t, "20mbit")
+			port.Shape(t, "5mbit")
+			port.Outer.Shape(t, "5mbit")
 		}
 		h.Sh(t, "mkdir -m 755 "+dir+"; install -m 755 "+lnet+" "+dir+"/lnet")
 		h.WriteFile(t, dir+"/slurm.conf", []byte(slurmConfig))
@@ -107,5 +108,12 @@ func TestBenchUnderSlurm(t *testing.T) {
 	results := readResults(t, job.Succeed(t)) // one report, or it would not parse
 	if r := results[0]; len(results) != 1 || len(r.Pairs) != 6 || r.SlowestNode.String() != "10.0.0.3@tcp" || r.Latency.P50 <= 0 || r.Partial {
 		t.Errorf("got %+v", results)
+	}
+
+	got := hosts[1].Launch(t, testproc.Command{Env: env, UID: nobody, Args: []string{
+		srun, "-N", "3", dir + "/lnet", "survey", "--time", "300ms", "--timeout", "30s", "--json",
+	}}).Wait(t)
+	if r := readSurvey(t, got); len(r.Rails) != 3 || r.Rails[2].Name != "n3" || !slices.Equal(findingsOf(r), []string{"slow 10.0.0.3@tcp both"}) {
+		t.Errorf("survey: %s", got.Output())
 	}
 }

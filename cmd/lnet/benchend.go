@@ -11,17 +11,18 @@ import (
 
 func newEndSessionCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "end-session NID...",
+		Use:   "end-session TARGET...",
 		Short: "End the selftest session that a console has left behind",
 		Long: `End-session stops the tests of whatever selftest session the nodes are in, and then
 ends it. It works on kernels and on "lnet serve --selftest", whoever began the session.
 Name all its members: one that others are still loading is left alone.`,
 		Example: "  lnet bench end-session '192.0.2.[1-8]@tcp'",
-		Args:    operands(1, unlimited, "the members of the session"),
+		Args:    someTargets,
 	}
 	flags := addNodeFlags(cmd, oneShot, pingTimeout, "give up a node that is silent this long")
+	addTargetsFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		members, err := parseNIDs(args)
+		members, err := flags.readNIDs(cmd, args)
 		if err != nil {
 			return err
 		}

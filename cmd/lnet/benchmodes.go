@@ -68,8 +68,8 @@ func (b *benchCommand) runAlone(cmd *cobra.Command) error {
 
 // runGroup is the console of selftest nodes that load each other.
 func (b *benchCommand) runGroup(cmd *cobra.Command) error {
-	clients, clientsErr := parseNIDs(b.from)
-	servers, serversErr := parseNIDs(b.to)
+	clients, clientsErr := b.readNIDs(cmd, b.from)
+	servers, serversErr := b.readNIDs(cmd, b.to)
 	if err := cmp.Or(clientsErr, serversErr); err != nil {
 		return err
 	}
@@ -100,20 +100,24 @@ func (b *benchCommand) runFleet(cmd *cobra.Command, job *fleet.Job) error {
 	if err != nil {
 		return err
 	}
-	workers, stop, err := job.Start(ctx, b.options(cmd), b.workers, nil)
+	workers, stop, err := job.Start(ctx, b.options(cmd), b.workers)
 	if err != nil {
 		return err
 	}
 	defer stop()
 	if job.Rank > 0 {
-		return fleet.Follow(ctx, job, workers[0].ID().NID, specs, workers.Run)
+		follower, err := fleet.Dial(ctx, job)
+		if err != nil {
+			return err
+		}
+		return follower.Follow(ctx, workers[0].ID().NID, specs, workers.Run)
 	}
-	leader, err := fleet.Lead(ctx, job, workers[0].ID().NID)
+	leader, err := fleet.Lead(ctx, job, workers[0].NIDs(), fleet.JoinTimeout)
 	if err != nil {
 		return err
 	}
 	defer leader.Close()
-	b.say(cmd, fmt.Sprintf("%d nodes have joined, on port %d", len(job.Hosts), job.Port))
+	b.say(cmd, fmt.Sprintf("%d nodes have joined, on port %d", len(leader.Present()), job.Port))
 	return b.measureAll(cmd, specs, func(ctx context.Context, index int, spec bench.Spec) ([]bench.Result, error) {
 		return leader.Measure(ctx, index, spec, b.allPairs, workers.Run)
 	})

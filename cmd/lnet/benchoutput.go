@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -15,22 +16,32 @@ import (
 	"github.com/lnetgo/lnetgo/internal/units"
 )
 
-// benchOutput is where a benchmark's results go, and the check they must pass.
-type benchOutput struct {
+// output is where the results of a benchmark or a survey go.
+type output struct {
 	csv, quiet bool
 	htmlPath   string
-	floor      floor
 }
 
-func (o *benchOutput) addFlags(cmd *cobra.Command) {
+func (o *output) addFlags(cmd *cobra.Command) {
 	fs := cmd.Flags()
 	fs.BoolVar(&o.csv, "csv", false, "print results as CSV")
 	fs.StringVar(&o.htmlPath, "html", "", "also write a page of charts to `FILE`")
 	fs.BoolVarP(&o.quiet, "quiet", "q", false, "print no progress")
-	fs.Var(parsedFlag(&o.floor, "RATE", parseFloor), "fail-below", "exit 1 if any pair of nodes is slower: 10G (bytes a second) or 50000msg/s")
+	cmd.MarkFlagsMutuallyExclusive("json", "csv")
 }
 
-func (o *benchOutput) say(cmd *cobra.Command, line string) {
+// benchOutput adds the check that a benchmark's results must pass.
+type benchOutput struct {
+	output
+	floor floor
+}
+
+func (o *benchOutput) addFlags(cmd *cobra.Command) {
+	o.output.addFlags(cmd)
+	cmd.Flags().Var(parsedFlag(&o.floor, "RATE", parseFloor), "fail-below", "exit 1 if any pair of nodes is slower: 10G (bytes a second) or 50000msg/s")
+}
+
+func (o *output) say(cmd *cobra.Command, line string) {
 	if !o.quiet {
 		fmt.Fprintln(cmd.ErrOrStderr(), line)
 	}
@@ -50,7 +61,7 @@ func (o *benchOutput) announce(cmd *cobra.Command, spec bench.Spec) func(bench.S
 }
 
 // checkHTMLPath finds out before a long run that its page could not be written.
-func (o *benchOutput) checkHTMLPath() error {
+func (o *output) checkHTMLPath() error {
 	if o.htmlPath == "" {
 		return nil
 	}
@@ -66,21 +77,32 @@ func (o *benchOutput) checkHTMLPath() error {
 	return os.Remove(trial.Name())
 }
 
-func (o *benchOutput) write(cmd *cobra.Command, report *bench.Report, asJSON bool) error {
-	write := report.WriteTable
+// formats are the ways in which results can be written.
+type formats interface {
+	WriteJSON(io.Writer) error
+	WriteCSV(io.Writer) error
+	WriteHTML(io.Writer) error
+}
+
+func (o *output) print(cmd *cobra.Command, results formats, write func(io.Writer) error, asJSON bool) error {
 	switch {
 	case asJSON:
-		write = report.WriteJSON
+		write = results.WriteJSON
 	case o.csv:
-		write = report.WriteCSV
+		write = results.WriteCSV
 	default:
 		o.say(cmd, "")
 	}
-	errs := []error{write(cmd.OutOrStdout())}
+	err := write(cmd.OutOrStdout())
 	if o.htmlPath != "" {
 		var page bytes.Buffer
-		errs = append(errs, report.WriteHTML(&page), os.WriteFile(o.htmlPath, page.Bytes(), 0o666))
+		err = errors.Join(err, results.WriteHTML(&page), os.WriteFile(o.htmlPath, page.Bytes(), 0o666))
 	}
+	return err
+}
+
+func (o *benchOutput) write(cmd *cobra.Command, report *bench.Report, asJSON bool) error {
+	errs := []error{o.print(cmd, report, report.WriteTable, asJSON)}
 	for _, result := range report.Results {
 		errs = append(errs, o.floor.check(result))
 	}

@@ -42,6 +42,7 @@ Exit status: 0 success; 1 a peer did not answer, or a transfer or check failed;
 		newPingCommand(),
 		newDoctorCommand(),
 		newBenchCommand(),
+		newSurveyCommand(),
 		newDevicesCommand(),
 		newDecodeCommand(),
 		newConfigCommand(),

@@ -9,34 +9,49 @@ import (
 	"github.com/lnetgo/lnetgo/bench/selftest"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/exit"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey/probe"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// Serve makes node a target and, unless config is nil, a selftest member. The function
-// that it returns closes the node.
+// Serve makes node a target and, unless config is nil, a member. The function that it
+// returns closes the node.
 func Serve(node *transport.Node, config *selftest.MemberConfig) (stop func(), err error) {
 	responder, err := bench.Serve(node)
 	if err != nil {
 		node.Close()
 		return nil, err
 	}
-	var member *selftest.Member
-	stop = func() {
-		if member != nil {
-			member.Close()
-		}
+	stopTarget := func() {
 		node.Close()
 		responder.Close()
 	}
-	if config != nil {
-		if member, err = selftest.Serve(node, *config); err != nil {
-			stop()
-			return nil, err
-		}
+	if config == nil {
+		return stopTarget, nil
 	}
-	return stop, nil
+	stopMember, err := ServeMember(node, *config)
+	if err != nil {
+		stopTarget()
+		return nil, err
+	}
+	return func() { stopMember(); stopTarget() }, nil
+}
+
+// ServeMember makes node a member for selftests and surveys.
+func ServeMember(node *transport.Node, config selftest.MemberConfig) (stop func(), err error) {
+	member, err := selftest.Serve(node, config)
+	if err != nil {
+		return nil, err
+	}
+	agent, err := probe.Serve(node, member)
+	if err != nil {
+		return nil, errors.Join(err, member.Close())
+	}
+	return func() {
+		member.Close()
+		agent.Close()
+	}, nil
 }
 
 // Loopback is the NID of ServeLoopback's target.

@@ -1,5 +1,5 @@
-// Package fleet runs one benchmark on many hosts that a launcher has started.
-// Rank 0 leads: the others join it over plain TCP, and in each round every rank
+// Package fleet runs one command on many hosts that a launcher has started. Rank 0
+// leads, and the others join it over plain TCP. In each round of a benchmark every rank
 // loads one other, all at once.
 package fleet
 
@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	protocolVersion = 1
+	protocolVersion = 2
 	// JoinTimeout is how long ranks wait for each other to start.
 	JoinTimeout = time.Minute
 	maxNote     = 8 << 20
@@ -29,11 +29,12 @@ type Runner func(context.Context, bench.Spec) ([]bench.Result, error)
 
 // A note is one line of JSON between the leader and a rank.
 type note struct {
-	// A rank joins with these.
-	Version int      `json:"version,omitempty"`
-	Job     string   `json:"job,omitempty"`
-	Rank    int      `json:"rank,omitempty"`
-	NID     wire.NID `json:"nid,omitzero"`
+	// The leader greets with its job and its NIDs, and a rank then joins with the rest.
+	NIDs    []wire.NID `json:"nids,omitempty"`
+	Version int        `json:"version,omitempty"`
+	Job     string     `json:"job,omitempty"`
+	Rank    int        `json:"rank,omitempty"`
+	NID     wire.NID   `json:"nid,omitzero"`
 	// The leader starts a round, cuts it short, or ends the run. Every rank has the
 	// same command line, so a round needs only the spec's place in it.
 	Spec   int      `json:"spec,omitempty"`
@@ -81,16 +82,38 @@ func (j *Job) LeaderAddress(ctx context.Context) string {
 	return net.JoinHostPort(j.leader, strconv.Itoa(j.Port+1))
 }
 
-// Follow serves as a rank other than 0, whose node has nid, until the leader ends
-// the run. The leader reports whatever fails in a round.
-func Follow(ctx context.Context, job *Job, nid wire.NID, specs []bench.Spec, run Runner) error {
+// A Follower is a rank other than 0 that has reached the leader.
+type Follower struct {
+	// LeaderNIDs are those of rank 0's node.
+	LeaderNIDs []wire.NID
+	job        *Job
+	leader     *link
+}
+
+// Dial reaches the leader. Follow must come next.
+func Dial(ctx context.Context, job *Job) (*Follower, error) {
+	ctx, cancel := context.WithTimeout(ctx, JoinTimeout)
+	defer cancel()
 	conn, err := dialLeader(ctx, job)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer conn.Close()
+	keep := context.AfterFunc(ctx, func() { conn.Close() })
 	leader := newLink(conn)
-	if err := leader.send(note{Version: protocolVersion, Job: job.ID, Rank: job.Rank, NID: nid}); err != nil {
+	greeting, err := leader.receive()
+	if !keep() || err != nil || greeting.Job != job.ID || greeting.Version != protocolVersion || len(greeting.NIDs) == 0 {
+		conn.Close()
+		return nil, fmt.Errorf("what listens on %s is not rank 0 of this step and this release of lnet", job.LeaderAddress(ctx))
+	}
+	return &Follower{greeting.NIDs, job, leader}, nil
+}
+
+// Follow joins with a node that has nid, and serves until the leader ends the run. The
+// leader reports whatever fails in a round.
+func (f *Follower) Follow(ctx context.Context, nid wire.NID, specs []bench.Spec, run Runner) error {
+	job, leader := f.job, f.leader
+	defer leader.conn.Close()
+	if err := leader.send(note{Job: job.ID, Rank: job.Rank, NID: nid}); err != nil {
 		return fmt.Errorf("joining rank 0: %w", err)
 	}
 	stop, finished := func() {}, make(chan struct{})
@@ -101,8 +124,6 @@ func Follow(ctx context.Context, job *Job, nid wire.NID, specs []bench.Spec, run
 		switch {
 		case err != nil:
 			return fmt.Errorf("rank 0 on %s has gone: %w", job.Hosts[0], err)
-		case order.Error != "":
-			return fmt.Errorf("rank 0: %q", order.Error)
 		case order.End:
 			return nil
 		case order.Stop:
@@ -136,8 +157,6 @@ func perform(ctx context.Context, spec bench.Spec, target wire.NID, run Runner, 
 }
 
 func dialLeader(ctx context.Context, job *Job) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, JoinTimeout)
-	defer cancel()
 	for {
 		conn, err := new(net.Dialer).DialContext(ctx, "tcp", job.LeaderAddress(ctx))
 		if err == nil {

@@ -8,7 +8,6 @@ import (
 	"net"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"time"
 
@@ -17,25 +16,29 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// Leader is rank 0, with every other rank joined.
+// Leader is rank 0, with the ranks that have joined.
 type Leader struct {
 	job   *Job
 	links []*link // by rank; nil for 0
 	nids  []wire.NID
+	// absent says, by rank, why one did not join or has gone.
+	absent []error
 }
 
-// Lead waits for the other ranks. Its own node has nid.
-func Lead(ctx context.Context, job *Job, nid wire.NID) (*Leader, error) {
+// Lead waits for the other ranks, and goes on without those that do not come in time. Its
+// own node has the NIDs.
+func Lead(whole context.Context, job *Job, nids []wire.NID, patience time.Duration) (*Leader, error) {
 	listener, err := net.Listen("tcp", ":"+strconv.Itoa(job.Port+1))
 	if err != nil {
 		return nil, fmt.Errorf("%w; choose another --port", err)
 	}
-	ctx, cancel := context.WithTimeout(ctx, JoinTimeout)
+	ctx, cancel := context.WithTimeout(whole, patience)
 	defer cancel()
 	context.AfterFunc(ctx, func() { listener.Close() })
 
-	l := &Leader{job: job, links: make([]*link, len(job.Hosts)), nids: make([]wire.NID, len(job.Hosts))}
-	l.nids[0] = nid
+	l := &Leader{job: job, links: make([]*link, len(job.Hosts)), nids: make([]wire.NID, len(job.Hosts)), absent: make([]error, len(job.Hosts))}
+	l.nids[0] = nids[0]
+	joined := 1
 	var mu sync.Mutex
 	var greeting sync.WaitGroup
 	for {
@@ -46,43 +49,53 @@ func Lead(ctx context.Context, job *Job, nid wire.NID) (*Leader, error) {
 		greeting.Go(func() {
 			keep := context.AfterFunc(ctx, func() { conn.Close() })
 			rank := newLink(conn)
+			_ = rank.send(note{Version: protocolVersion, Job: job.ID, NIDs: nids}) // a failure shows in receive
 			hello, err := rank.receive()
 			mu.Lock()
 			defer mu.Unlock()
-			if err != nil || !l.admits(rank, hello) || !keep() {
+			if err != nil || !l.admits(hello) || !keep() {
 				conn.Close()
 				return
 			}
 			l.links[hello.Rank], l.nids[hello.Rank] = rank, hello.NID
-			if len(l.missing()) == 0 {
+			if joined++; joined == len(job.Hosts) {
 				cancel()
 			}
 		})
 	}
 	cancel()
 	greeting.Wait()
-	if missing := l.missing(); len(missing) > 0 {
+	if whole.Err() != nil {
 		l.Close()
-		return nil, fmt.Errorf("no rank joined from %s; check that they can reach %s", strings.Join(missing, ", "), job.LeaderAddress(context.WithoutCancel(ctx)))
+		return nil, whole.Err()
+	}
+	for rank, nid := range l.nids {
+		if !nid.IsValid() {
+			l.absent[rank] = fmt.Errorf("its task did not join in %v; check that it runs, and can reach %s", patience, job.LeaderAddress(whole))
+		}
 	}
 	return l, nil
 }
 
-func (l *Leader) admits(rank *link, hello note) bool {
-	if hello.Job == l.job.ID && hello.Version != protocolVersion {
-		_ = rank.send(note{Error: "the ranks run different releases of lnet"}) // a courtesy
-		return false
-	}
+func (l *Leader) admits(hello note) bool {
 	return hello.Job == l.job.ID && hello.Rank > 0 && hello.Rank < len(l.links) && l.links[hello.Rank] == nil && hello.NID.IsValid()
 }
 
-func (l *Leader) missing() (hosts []string) {
-	for rank, nid := range l.nids {
-		if !nid.IsValid() {
-			hosts = append(hosts, l.job.Hosts[rank])
+// Rank returns the NID of a rank's node, or why it takes no part.
+func (l *Leader) Rank(rank int) (wire.NID, error) { return l.nids[rank], l.absent[rank] }
+
+// Present returns the ranks that take part.
+func (l *Leader) Present() (ranks []int) {
+	for rank, err := range l.absent {
+		if err == nil {
+			ranks = append(ranks, rank)
 		}
 	}
-	return hosts
+	return ranks
+}
+
+func (l *Leader) blame(rank int, cause string) error {
+	return fmt.Errorf("rank %d on %s: %s", rank, l.job.Hosts[rank], escape.Line(cause))
 }
 
 // Close lets the other ranks exit.
@@ -97,17 +110,26 @@ func (l *Leader) Close() {
 
 // Measure runs the spec at that index of every rank's list. Each rank loads the
 // next, in a ring, so that a slow node shows in two pairs and can be told from its
-// partners. With allPairs, further rounds have each load every other.
+// partners. With allPairs, further rounds have each load every other. A rank that fails
+// makes the result partial, and the others go on.
 func (l *Leader) Measure(ctx context.Context, index int, spec bench.Spec, allPairs bool, run Runner) ([]bench.Result, error) {
 	var rounds [][]bench.Result
-	var err error
-	for step := 1; step < len(l.nids) && err == nil && (step == 1 || allPairs); step++ {
-		var results []bench.Result
-		if results, err = l.round(ctx, index, spec, step, run); len(results) > 0 {
+	ring, failures := l.Present(), make([]string, len(l.nids))
+	for step := 1; step < len(ring) && ctx.Err() == nil && (step == 1 || allPairs); step++ {
+		if results := l.round(ctx, index, spec, ring, step, run, failures); len(results) > 0 {
 			rounds = append(rounds, results)
 		}
 	}
-	results := combine(rounds, bench.Chain)
+	var errs []error
+	for rank, failure := range failures {
+		if l.absent[rank] != nil {
+			failure = l.absent[rank].Error()
+		}
+		if failure != "" {
+			errs = append(errs, l.blame(rank, failure))
+		}
+	}
+	results, err := combine(rounds, bench.Chain), cmp.Or(ctx.Err(), errors.Join(errs...))
 	for i := range results {
 		if r := &results[i]; err != nil {
 			r.Partial, r.Error = true, cmp.Or(r.Error, err.Error())
@@ -132,26 +154,34 @@ func combine(lists [][]bench.Result, join func([]bench.Result) bench.Result) (jo
 	}
 }
 
-func (l *Leader) round(ctx context.Context, index int, spec bench.Spec, step int, run Runner) ([]bench.Result, error) {
+// round has each rank of the ring load the one that many steps on. It enters the first failure
+// of each rank.
+func (l *Leader) round(ctx context.Context, index int, spec bench.Spec, ring []int, step int, run Runner, failures []string) []bench.Result {
+	targets := make(map[int]wire.NID)
+	for i, rank := range ring {
+		if target := ring[(i+step)%len(ring)]; l.absent[rank] == nil && l.absent[target] == nil {
+			targets[rank] = l.nids[target]
+		}
+	}
 	outcomes := make([]note, len(l.nids))
-	live := liveSum{ranks: len(l.nids), report: spec.Progress, sums: make(map[liveKey]*liveEntry)}
+	live := liveSum{ranks: len(targets), report: spec.Progress, sums: make(map[liveKey]*liveEntry)}
 	var all sync.WaitGroup
-	for rank := range l.nids {
-		target := l.nids[(rank+step)%len(l.nids)]
+	for rank, target := range targets {
 		seen := make(map[bench.Op]int)
 		take := func(n note) {
-			if n.Sample == nil {
-				outcomes[rank] = n
-				return
+			if n.Sample != nil {
+				seen[n.SampleOp]++
+				live.add(liveKey{n.SampleOp, seen[n.SampleOp]}, *n.Sample)
+			} else if outcomes[rank] = n; len(seen) == 0 {
+				live.leave()
 			}
-			seen[n.SampleOp]++
-			live.add(liveKey{n.SampleOp, seen[n.SampleOp]}, *n.Sample)
 		}
 		all.Go(func() {
 			if rank == 0 {
 				perform(ctx, spec, target, run, take)
 			} else if err := l.links[rank].order(ctx, note{Spec: index, Target: target}, spec, take); err != nil {
-				take(note{Error: "it has gone: " + err.Error()})
+				l.absent[rank] = fmt.Errorf("it has gone: %w", err)
+				take(note{Error: l.absent[rank].Error()})
 			}
 		})
 	}
@@ -159,21 +189,16 @@ func (l *Leader) round(ctx context.Context, index int, spec bench.Spec, step int
 
 	var parts [][]bench.Result
 	var lost []bench.Pair
-	var errs []error
 	for rank, outcome := range outcomes {
-		parts = append(parts, outcome.Results)
-		if outcome.Error != "" {
-			errs = append(errs, fmt.Errorf("rank %d on %s: %s", rank, l.job.Hosts[rank], escape.Line(outcome.Error)))
-		}
-		if len(outcome.Results) == 0 {
-			lost = append(lost, bench.Pair{From: l.nids[rank], To: l.nids[(rank+step)%len(l.nids)], Error: outcome.Error})
+		parts, failures[rank] = append(parts, outcome.Results), cmp.Or(failures[rank], outcome.Error)
+		if target, took := targets[rank]; took && len(outcome.Results) == 0 {
+			lost = append(lost, bench.Pair{From: l.nids[rank], To: target, Error: outcome.Error})
 		}
 	}
-	results := combine(parts, func(alike []bench.Result) bench.Result {
+	return combine(parts, func(alike []bench.Result) bench.Result {
 		alike[0].Pairs = slices.Concat(alike[0].Pairs, lost)
 		return bench.Merge(alike)
 	})
-	return results, cmp.Or(ctx.Err(), errors.Join(errs...))
 }
 
 // order has a rank run one round, and passes on what it reports.
@@ -216,6 +241,13 @@ type liveEntry struct {
 	ranks int
 }
 
+// leave stops waiting for a rank that has failed before its first sample.
+func (l *liveSum) leave() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.ranks--
+}
+
 func (l *liveSum) add(key liveKey, s bench.Sample) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -227,7 +259,7 @@ func (l *liveSum) add(key liveKey, s bench.Sample) {
 	sum.BytesPerSecond += s.BytesPerSecond
 	sum.MessagesPerSecond += s.MessagesPerSecond
 	sum.P50, sum.P99 = max(sum.P50, s.P50), max(sum.P99, s.P99)
-	if sum.ranks++; sum.ranks == l.ranks {
+	if sum.ranks++; sum.ranks >= l.ranks {
 		delete(l.sums, key)
 		if l.report != nil {
 			l.report(sum.Sample)

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/lnetgo/lnetgo/bench/selftest"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/benchnode"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/exit"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
@@ -13,7 +12,7 @@ import (
 
 // Start runs this rank's full node, as benchnode.Serve does. Unless the options name NIs,
 // it takes the one that routes to the other ranks.
-func (j *Job) Start(ctx context.Context, options plan.Options, workers int, member *selftest.MemberConfig) (nodes benchnode.Workers, stop func(), err error) {
+func (j *Job) Start(ctx context.Context, options plan.Options, workers int) (nodes benchnode.Workers, stop func(), err error) {
 	defer func() {
 		if err != nil {
 			err = fmt.Errorf("%s: %w", j.Hosts[j.Rank], err)
@@ -33,6 +32,6 @@ func (j *Job) Start(ctx context.Context, options plan.Options, workers int, memb
 	if nodes, err = benchnode.Start(ctx, p, workers); err != nil {
 		return nil, nil, err
 	}
-	stop, err = benchnode.Serve(nodes[0], member)
+	stop, err = benchnode.Serve(nodes[0], nil)
 	return nodes, stop, err
 }

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -23,8 +24,6 @@ type Job struct {
 	leader string // the address of rank 0, once it is known
 }
 
-const maxHosts = 1 << 16
-
 // FromSlurm returns the job step that srun has started, or nil if this process is
 // not one of several tasks.
 func FromSlurm(getenv func(string) string) (*Job, error) {
@@ -36,7 +35,7 @@ func FromSlurm(getenv func(string) string) (*Job, error) {
 	if tasks < 2 || getenv("SLURM_PTY_PORT") != "" { // the shell of srun --pty has its step's variables
 		return nil, nil
 	}
-	hosts, err := expandHosts(getenv("SLURM_STEP_NODELIST"))
+	hosts, err := targets.ExpandNames(getenv("SLURM_STEP_NODELIST"), targets.Max)
 	if err != nil {
 		return nil, fmt.Errorf("SLURM_STEP_NODELIST: %w", err)
 	}
@@ -85,57 +84,4 @@ func (j *Job) neighbour(ctx context.Context) (wire.NID, error) {
 		errs = append(errs, err)
 	}
 	return wire.NID{}, errors.Join(errs...)
-}
-
-// expandHosts expands a Slurm host list, such as "a,r[1-2]n[08-10,12]".
-func expandHosts(list string) ([]string, error) {
-	var hosts []string
-	names := []string{""}
-	for rest := list + ","; rest != ""; {
-		at := strings.IndexAny(rest, ",[")
-		suffixes, mark := []string{""}, rest[at]
-		text := rest[:at]
-		if rest = rest[at+1:]; mark == '[' {
-			ranges, after, closed := strings.Cut(rest, "]")
-			if suffixes = expandRanges(ranges); !closed || suffixes == nil {
-				return nil, fmt.Errorf("%q has a bad range", list)
-			}
-			rest = after
-		}
-		if len(hosts)+len(names)*len(suffixes) > maxHosts {
-			return nil, fmt.Errorf("%q has over %d hosts", list, maxHosts)
-		}
-		var longer []string
-		for _, name := range names {
-			for _, suffix := range suffixes {
-				longer = append(longer, name+text+suffix)
-			}
-		}
-		if names = longer; mark == ',' {
-			if names[0] == "" {
-				return nil, fmt.Errorf("%q has an empty name", list)
-			}
-			hosts, names = append(hosts, names...), []string{""}
-		}
-	}
-	return hosts, nil
-}
-
-// expandRanges returns nil for bad or oversized ones.
-func expandRanges(ranges string) (numbers []string) {
-	for item := range strings.SplitSeq(ranges, ",") {
-		first, last, ranged := strings.Cut(item, "-")
-		if !ranged {
-			last = first
-		}
-		low, lowErr := strconv.ParseUint(first, 10, 32)
-		high, highErr := strconv.ParseUint(last, 10, 32)
-		if lowErr != nil || highErr != nil || low > high || len(first) > 10 || uint64(len(numbers))+high-low >= maxHosts {
-			return nil
-		}
-		for n := low; n <= high; n++ {
-			numbers = append(numbers, fmt.Sprintf("%0*d", len(first), n))
-		}
-	}
-	return numbers
 }

@@ -1,0 +1,5 @@
+//go:build !linux
+
+package retransmit
+
+func readTCP() map[Addrs]totals { return nil }

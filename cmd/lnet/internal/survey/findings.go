@@ -1,0 +1,186 @@
+package survey
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/lnetgo/lnetgo/bench/selftest"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey/probe"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey/report"
+	"github.com/lnetgo/lnetgo/internal/blame"
+	"github.com/lnetgo/lnetgo/internal/units"
+	"github.com/lnetgo/lnetgo/transport"
+	"github.com/lnetgo/lnetgo/wire"
+)
+
+// leaveOut makes a finding of a node that cannot take part.
+func (c *console) leaveOut(m *member, err error) {
+	f := report.Finding{
+		Code: "not-a-member", NID: m.NID, Name: m.Name, Direction: blame.Both.String(),
+		Cause: strings.ReplaceAll(err.Error(), fmt.Sprintf("selftest on %s: ", m.NID), ""),
+		Cure:  "load lnet_selftest there, or run 'lnet serve --selftest' and let this console use it",
+	}
+	_, unreachable := errors.AsType[*transport.Error](err)
+	switch {
+	case errors.Is(err, selftest.ErrBusy):
+		f.Code, f.Cure = "busy", "let that session finish, or end it; the node was left alone"
+	case errors.Is(err, selftest.ErrNotMember):
+		f.Cause, _, _ = strings.Cut(f.Cause, ";")
+	case m.rails == nil || unreachable || errors.Is(err, transport.ErrTimeout):
+		f.Code, f.Cure = "node-down", "check its power, its cable and that LNet runs there; 'lnet doctor' tells which"
+		if m.NID.IsValid() && m.rails == nil {
+			f.Evidence = "it was tried by this NID alone, so any other rail of it may still work"
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.report.Findings = append(c.report.Findings, f)
+}
+
+// symptoms has the code of each symptom at a rail, and its cure.
+var symptoms = map[blame.Symptom]struct{ code, cure string }{
+	blame.Down:      {"rail-down", "check the cable, the switch port and its VLAN or partition, and any firewall"},
+	blame.LargeLost: {"mtu", "give the interface and its switch port the MTU of the rest of the network"},
+	blame.Lossy:     {"lossy", "read the error counters of the port and the switch; reseat or replace the cable or transceiver"},
+	blame.Slow:      {"slow", "check the negotiated speed and width of the link and its PCIe slot, and any rate limit on the port"},
+	blame.Delayed:   {"latency", "check for a detour in the fabric, interrupt coalescing, and power saving on the host"},
+}
+
+// describe says what a bad test was like.
+func (c *console) describe(t blame.Test) string {
+	switch t.Symptom {
+	case blame.Down:
+		return "pings fail: " + t.Error
+	case blame.LargeLost:
+		return fmt.Sprintf("pings pass, but messages of %s or more do not", units.Size(probe.LightSize))
+	case blame.Lossy:
+		return fmt.Sprintf("%.1f%% of packets are lost under light load (%d of %d)", 100*float64(t.Lost)/float64(max(t.Packets, 1)), t.Lost, t.Packets)
+	case blame.Delayed:
+		return fmt.Sprintf("a round trip takes %s, where %s is usual", units.Duration(t.Latency), units.Duration(t.Usual.Latency))
+	}
+	if c.Expect > 0 {
+		return fmt.Sprintf("%s, %.0f%% of the %s expected", units.Rate(t.Rate), 100*t.Rate/c.Expect, units.Rate(c.Expect))
+	}
+	return fmt.Sprintf("%s, %.0f%% of the usual %s", units.Rate(t.Rate), 100*t.Rate/t.Usual.Rate, units.Rate(t.Usual.Rate))
+}
+
+func (c *console) detailsOf(rail blame.Rail) (name string, details probe.Rail) {
+	m := c.memberAt(rail)
+	if m == nil {
+		return "this host", details
+	}
+	return m.Name, m.rails[slices.IndexFunc(m.rails, func(r probe.Rail) bool { return r.NID == rail.NID })]
+}
+
+func (c *console) finding(found blame.Finding) report.Finding {
+	symptom, tests := symptoms[found.Evidence.Symptom], report.Count(found.Failed, "test")
+	f := report.Finding{Code: symptom.code, Direction: found.Direction.String(), Likely: found.Likely, Cause: c.describe(found.Evidence), Cure: symptom.cure}
+	for _, rail := range found.Rails {
+		f.NIDs = append(f.NIDs, c.rails[rail].NID)
+	}
+	switch found.Place {
+	case blame.AtRail:
+		name, details := c.detailsOf(c.rails[found.Rails[0]])
+		f.NID, f.NIDs, f.Name, f.Device = details.NID, nil, name, details.Device
+		if details.LinkDown {
+			f.Cause = "its link is down"
+		}
+		f.Evidence = fmt.Sprintf("failed %s with %s that passed with others", tests, report.Count(found.Partners, "partner"))
+		if found.Intermittent {
+			f.Evidence += "; it passed at other times"
+		}
+	case blame.BetweenGroups:
+		f.Code, f.Cause = "between-groups", "between these and the rest of their network, "+f.Cause
+		f.Evidence = fmt.Sprintf("they are good among themselves, and failed %s with others", tests)
+		f.Cure = "check the uplinks of the switch that they share; an oversubscribed one looks the same"
+	case blame.OnPath:
+		f.Code, f.Cause = "path", "between these two alone, "+f.Cause
+		f.Evidence = fmt.Sprintf("failed %s together, and each is good with others", tests)
+		f.Cure = "check the links between their switches, such as one member of a LAG, and filters for the pair"
+	case blame.Undecided:
+		f.Code = "undecided"
+		f.Evidence = fmt.Sprintf("%s failed, and no partner is known to be good, so the ends cannot be told apart", tests)
+		f.Cure = "survey them again with two nodes that are known to be good; meanwhile " + f.Cure
+	}
+	return f
+}
+
+func figuresOf(t blame.Test, tests int) report.Figures {
+	f := report.Figures{Tests: tests, Rate: t.Rate, Packets: t.Packets, Lost: t.Lost}
+	if t.Usual.Rate > 0 {
+		f.Share = t.Rate / t.Usual.Rate
+	}
+	return f
+}
+
+func latencyOf(t blame.Test) float64 { return units.Microseconds(t.Latency) }
+
+// judgeRails enters the findings, each rail's figures, and what was not measured.
+func (c *console) judgeRails() {
+	named := make(map[int]bool)
+	for _, found := range c.analysis.Findings() {
+		c.report.Findings = append(c.report.Findings, c.finding(found))
+		for _, rail := range found.Rails {
+			named[rail] = true
+		}
+	}
+	places, consoleNets := make(map[wire.NID]int), make(map[wire.Net]bool)
+	for i, rail := range c.rails {
+		if rail.Kind == blame.Console {
+			consoleNets[rail.NID.Net()] = true
+		} else {
+			places[rail.NID] = i
+		}
+	}
+	for _, m := range c.members {
+		for _, details := range m.rails {
+			rail := report.Rail{NID: details.NID, Node: m.NID, Name: m.Name, Device: details.Device, Speed: details.Speed, Verbs: details.Verbs, Kernel: !m.native}
+			if i, listed := places[rail.NID]; !listed {
+				c.note(rail.NID.String(), "Not tested, because a kernel's selftest has room for IPv4 NIDs only")
+			} else if in, out := c.measure(i, &rail); !named[i] && !m.lost {
+				c.noteGaps(i, in, out, consoleNets[rail.NID.Net()])
+			}
+			c.report.Rails = append(c.report.Rails, rail)
+		}
+	}
+	if c.Load == 0 {
+		c.note("", "Bandwidth was not measured")
+	} else if c.Expect == 0 {
+		for _, i := range c.analysis.Uncompared() {
+			c.note(c.rails[i].NID.String(), "No other pair is like these in link speed and kind of node, so a slow one cannot be told from a sound one; give --expect")
+		}
+	}
+}
+
+func (c *console) measure(i int, rail *report.Rail) (in, out blame.Test) {
+	in, inTests := c.analysis.Typical(i, blame.In)
+	out, outTests := c.analysis.Typical(i, blame.Out)
+	rail.In, rail.Out, rail.Latency = figuresOf(in, inTests), figuresOf(out, outTests), cmp.Or(latencyOf(out), latencyOf(in))
+	rail.Passed = c.analysis.Cleared(i) == blame.Both
+	return in, out
+}
+
+func (c *console) noteGaps(i int, in, out blame.Test, withConsole bool) {
+	rail := c.rails[i]
+	note := func(text string) { c.note(rail.NID.String(), text) }
+	switch cleared := c.analysis.Cleared(i); {
+	case cleared != blame.Both && max(in.Stalled, out.Stalled) > 0.2:
+		note("Not judged, because the hosts were too busy")
+	case cleared != blame.Both && cmp.Or(in.Error, out.Error) != "":
+		note("Not judged: " + cmp.Or(in.Error, out.Error))
+	case cleared != blame.Both:
+		note("Not judged in both directions, for want of a sound partner on their network")
+	case out.Packets == 0 && in.Packets == 0:
+		note("Loss was not measured, because no sender told its retransmissions")
+	case out.Packets == 0:
+		note("Outbound loss was not measured, because these do not tell their retransmissions")
+	case in.Packets == 0:
+		note("Inbound loss was not measured, because their partners do not tell their retransmissions")
+	}
+	if withConsole && rail.Kind == blame.Passive && c.Load > 0 {
+		note("Kernels cannot be held to one of several rails, so this host measured these, and its own link bounds their bandwidth")
+	}
+}
