@@ -13,8 +13,8 @@ import (
 
 type pingCommand struct {
 	*nodeFlags
-	ping  ping.Options
-	quiet bool
+	ping            ping.Options
+	quiet, failures bool
 }
 
 func newPingCommand() *cobra.Command {
@@ -44,6 +44,9 @@ tries a NID that does not answer only once.`, targets.Max),
 	fs.Var(countFlag(&p.ping.Parallel, 1, 4096), "parallel", "NIDs to ping at once")
 	fs.BoolVar(&p.ping.AllPaths, "all-paths", false, "try every local NI against every NI of the peer")
 	fs.BoolVarP(&p.quiet, "quiet", "q", false, "print only the summary; of a sweep, only the NIDs that answered")
+	fs.BoolVar(&p.failures, "failures", false, "in a table, print only what failed, lost pings or packets, or has a rail down")
+	fs.VarP(parsedFlag(&p.ping.Size, "SIZE", parseMessageSize), "size", "s", "carry SIZE bytes there and back, to a node that runs 'lnet serve'")
+	cmd.MarkFlagsMutuallyExclusive("quiet", "failures")
 	return cmd
 }
 

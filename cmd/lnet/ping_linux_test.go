@@ -1,10 +1,13 @@
 package main
 
 import (
+	"regexp"
+	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 )
 
 // lnetPing waits long enough for an overloaded machine.
@@ -19,13 +22,15 @@ func TestPing(t *testing.T) {
 
 	const keys = "results nid ok primary_nid nids multi_rail sent received rtt_us error"
 	text := s.want(lnetPing+"--json $B@tcp1", exitOK, `"primary_nid": "$A@tcp"`, `"ok": true`, `"multi_rail": true`, `"received": 3`)
-	s.wantKeys(text, keys+" min p50 p99 max")
+	s.wantKeys(text, keys+" min p50 p99 max packets retransmitted")
 	s.wantKeys(s.want(lnetPing+"--json $C@tcp", exitFailure, `"ok": false`, `"nids": \[\]`, `"error": "connect: .*refused`), keys)
 
 	s.want(lnetPing+"$C@tcp", exitFailure, `ping 1 failed \(connect\)`, "100% loss", `^lnet ping: $C@tcp: connect: .*refused`)
 	s.want(lnetPing+"$A@tcp7", exitFailure, "1 sent", "handshake: ")
 	s.want(lnetPing+"'$NET.[1-4]@tcp'", exitFailure, `^$A@tcp +3/3 `, `^$D@tcp +0/1 .*refused`, "3 of 4 NIDs did not answer")
 	s.want(lnetPing+"-q '$NET.[1-4]@tcp'", exitFailure, "^$A@tcp", "!^$D@tcp")
+	s.want(lnetPing+"--failures '$NET.[1-4]@tcp'", exitFailure, `!^$A@tcp .*\)$`, "^$D@tcp")
+	s.want(lnetPing+"--size 1M $A@tcp", exitOK, "3 received")
 	s.want(lnetPing+"-c 1 $A@tcp >/dev/full", exitFailure, "no space left")
 	s.want(lnetPing+"--nid 192.0.2.77@tcp $A@tcp", exitHost, "none on this host has the address")
 	s.want(lnetPing+"--networks 'tcp(absent0)' $A@tcp", exitHost, "absent0", "lnet devices")
@@ -49,6 +54,27 @@ func TestPingAllPaths(t *testing.T) {
 	s.want(all+"--timeout 2m --json", exitOK, `"local_nid": "$D@tcp"`, `"received": 4`)
 	s.want("lnet fault drop add -s $D@tcp -d $B@tcp --rate 1", exitOK)
 	s.eventually(all+"--timeout 500ms; echo status $?", `^$D@tcp +$B@tcp +0/1 .*timed out`, "1 of 4 paths did not answer", "status 1")
+}
+
+func TestPingShowsWhatTCPHides(t *testing.T) {
+	lnet := testenv.Build(t, "./cmd/lnet")
+	a, b := nstest.Pair(t)
+	second, other := nstest.Cable(t, a, b)
+	second.AddAddress(t, "10.0.1.1/24")
+	other.AddAddress(t, "10.0.1.2/24")
+	b.Start(t, lnet, "serve", "--nid", "10.0.0.2@tcp,10.0.1.2@tcp1").WaitFor(t, "listening")
+	want := func(words, pattern string) {
+		t.Helper()
+		if got := a.Try(t, append([]string{lnet, "ping", "-i", "0"}, strings.Fields(words)...)...).Output(); !regexp.MustCompile(pattern).MatchString(got) {
+			t.Errorf("%s: no %q in:\n%s", words, pattern, got)
+		}
+	}
+	b.Firewall(t, "meta length > 100 numgen inc mod 10 == 7 drop")
+	want("-q -c 20 --timeout 1m 10.0.0.2@tcp", `20 received.* [1-9]\d* of \d+ packets retransmitted`)
+	b.Firewall(t, "meta length > 1000 drop")
+	want("-c 1 --size 8K --timeout 5s 10.0.0.2@tcp", "small pings pass, but 8 KiB to it did not")
+	b.Firewall(t, "iifname eth1 drop")
+	want("-c 1 --all-paths --failures --timeout 5s 10.0.0.[2-3]@tcp", `(?s)10.0.1.2@tcp1 .*lnet ping: 10.0.0.3@tcp: .*have 1 dead rail`)
 }
 
 func TestPingThroughARouter(t *testing.T) {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/doctor"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/ping"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey/report"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/internal/units"
 	"github.com/lnetgo/lnetgo/rdma"
@@ -85,9 +86,9 @@ func (p *pingCommand) report(cmd *cobra.Command, results []*ping.Result) error {
 	case p.json:
 		_ = printJSON(w, pingDocument(results)) // Flush reports it
 	case p.ping.AllPaths:
-		printPaths(w, results)
+		printPaths(w, results, p.failures)
 	case len(results) > 1:
-		printSweep(w, results, p.quiet)
+		printSweep(w, results, p.quiet, p.failures)
 	case results[0].Sent > 0:
 		printSummary(w, &results[0].Series)
 	}
@@ -95,7 +96,16 @@ func (p *pingCommand) report(cmd *cobra.Command, results []*ping.Result) error {
 	if i := slices.IndexFunc(results, inSoftware); i >= 0 && !p.json {
 		fmt.Fprintf(w, "o2ib ran on RoCE in software (verbs: %s)\n", results[i].Verbs)
 	}
-	return errors.Join(pingVerdict(results), w.Flush())
+	flushErr, err := w.Flush(), pingVerdict(results)
+	if dead := ping.DeadRails(results); dead > 0 && (len(results) > 1 || p.ping.AllPaths) {
+		rails := "nodes that answered have " + report.Count(dead, "dead rail")
+		if err == nil {
+			fmt.Fprintln(cmd.ErrOrStderr(), rails)
+		} else {
+			err = fmt.Errorf("%w; %s", err, rails)
+		}
+	}
+	return errors.Join(err, flushErr)
 }
 
 func pingVerdict(results []*ping.Result) error {
@@ -138,7 +148,15 @@ func printSummary(w io.Writer, s *ping.Series) {
 		fmt.Fprintf(w, "; min %s, p50 %s, p99 %s, max %s", units.Duration(s.Fastest),
 			units.Duration(s.Percentile(50)), units.Duration(s.Percentile(99)), units.Duration(s.Slowest))
 	}
-	fmt.Fprintln(w)
+	fmt.Fprintln(w, retransmissions(s, "; "))
+}
+
+// retransmissions is empty if there were none. They show the loss that TCP and RDMA hide.
+func retransmissions(s *ping.Series, before string) string {
+	if s.Packets.Retransmits == 0 {
+		return ""
+	}
+	return fmt.Sprintf("%s%d of %d packets retransmitted", before, s.Packets.Retransmits, s.Packets.Packets)
 }
 
 func newTable(w io.Writer, heading string) *tabwriter.Writer {
@@ -156,12 +174,15 @@ func pingCells(s *ping.Series) string {
 	return fmt.Sprintf("%s\t%d/%d\t%s\t%s", seriesName(s), s.Received, s.Sent, median, slowest)
 }
 
-func printSweep(w io.Writer, results []*ping.Result, quiet bool) {
+func printSweep(w io.Writer, results []*ping.Result, quiet, onlyFailures bool) {
 	table := newTable(w, "NID\tANSWERED\tP50\tMAX\tRESULT")
 	defer table.Flush()
 	for _, r := range results {
+		if onlyFailures && r.Flawless() {
+			continue
+		}
 		if r.OK() {
-			fmt.Fprintf(table, "%s\t%s\n", pingCells(&r.Series), describeNode(&r.Series))
+			fmt.Fprintf(table, "%s\t%s%s\n", pingCells(&r.Series), describeNode(&r.Series), retransmissions(&r.Series, "; "))
 		} else if !quiet && r.Err != nil {
 			fmt.Fprintf(table, "%s\t%s\n", pingCells(&r.Series), lossReason(&r.Series))
 		}
@@ -169,10 +190,13 @@ func printSweep(w io.Writer, results []*ping.Result, quiet bool) {
 }
 
 // printPaths has a column for the gateway only if some path is routed.
-func printPaths(w io.Writer, results []*ping.Result) {
+func printPaths(w io.Writer, results []*ping.Result, onlyFailures bool) {
 	var paths []*ping.Series
 	for _, r := range results {
 		paths = append(paths, r.Paths...)
+	}
+	if onlyFailures {
+		paths = slices.DeleteFunc(paths, func(s *ping.Series) bool { return s.Err == nil && s.Packets.Retransmits == 0 })
 	}
 	from := "FROM"
 	routed := slices.ContainsFunc(paths, func(s *ping.Series) bool { return s.Gateway.IsValid() })
@@ -182,7 +206,7 @@ func printPaths(w io.Writer, results []*ping.Result) {
 	table := newTable(w, from+"\tTO\tANSWERED\tP50\tMAX\tRESULT")
 	defer table.Flush()
 	for _, path := range paths {
-		from, result := nidOrDash(path.Local), cmp.Or(lossReason(path), "ok")
+		from, result := nidOrDash(path.Local), cmp.Or(lossReason(path), "ok"+retransmissions(path, "; "))
 		if routed {
 			from += "\t" + nidOrDash(path.Gateway)
 		}
@@ -201,14 +225,20 @@ func nidOrDash(nid wire.NID) string {
 }
 
 type seriesJSON struct {
-	NID      string   `json:"nid"`
-	Name     string   `json:"name,omitempty"`
-	Verbs    string   `json:"verbs,omitempty"`
-	OK       bool     `json:"ok"`
-	Sent     int      `json:"sent"`
-	Received int      `json:"received"`
-	RTT      *rttJSON `json:"rtt_us"`
-	Error    string   `json:"error"`
+	NID      string       `json:"nid"`
+	Name     string       `json:"name,omitempty"`
+	Verbs    string       `json:"verbs,omitempty"`
+	OK       bool         `json:"ok"`
+	Sent     int          `json:"sent"`
+	Received int          `json:"received"`
+	RTT      *rttJSON     `json:"rtt_us"`
+	Error    string       `json:"error"`
+	Packets  *packetsJSON `json:"packets,omitempty"`
+}
+
+type packetsJSON struct {
+	Sent          int64 `json:"sent"`
+	Retransmitted int64 `json:"retransmitted"`
 }
 
 type rttJSON struct {
@@ -220,6 +250,9 @@ type rttJSON struct {
 
 func seriesToJSON(s *ping.Series) seriesJSON {
 	j := seriesJSON{NID: targetName(s.Target), Name: s.Name, Verbs: s.Verbs, OK: s.OK(), Sent: s.Sent, Received: s.Received, Error: lossReason(s)}
+	if s.Packets.Packets > 0 {
+		j.Packets = &packetsJSON{s.Packets.Packets, s.Packets.Retransmits}
+	}
 	if us := units.Microseconds; s.OK() {
 		j.RTT = &rttJSON{us(s.Fastest), us(s.Percentile(50)), us(s.Percentile(99)), us(s.Slowest)}
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/retransmit"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -25,6 +26,9 @@ type Series struct {
 	Answer           transport.PingResult // the latest
 	Err              error                // the latest
 	Fastest, Slowest time.Duration
+
+	// Packets counts what the connections sent. It is zero where that cannot be told.
+	Packets retransmit.Counts
 
 	samples  []time.Duration
 	progress Progress

@@ -14,6 +14,7 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/exit"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/retransmit"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
@@ -28,6 +29,8 @@ type Options struct {
 	// Parallel is the number of targets that are pinged at once.
 	Parallel          int
 	Interval, Timeout time.Duration
+	// Size, unless it is zero, has each ping carry that many bytes there and back.
+	Size int
 	// AllPaths tries every local NI against every NI of each target.
 	AllPaths bool
 	// OneTry gives up on a target whose first ping fails, as suits a sweep.
@@ -38,6 +41,7 @@ type Options struct {
 
 type pinger struct {
 	Options
+	alone  bool // there is one series
 	plan   *plan.Plan
 	node   *transport.Node
 	adding sync.Mutex // an NI to node
@@ -45,7 +49,7 @@ type pinger struct {
 
 // Run returns a Result for each target. It fails only if no node can start.
 func Run(ctx context.Context, o Options, all []targets.Target) ([]*Result, error) {
-	p := &pinger{Options: o}
+	p := &pinger{Options: o, alone: len(all) == 1 && !o.AllPaths}
 	if atOnce := min(p.Parallel, p.batchSize()); p.Count == 0 && (p.AllPaths || len(all) > atOnce) {
 		return nil, exit.Usagef("-c 0 never ends, so it cannot go with --all-paths or with more than the %d NIDs that are pinged at once", atOnce)
 	}
@@ -93,6 +97,7 @@ func (p *pinger) sweep(ctx context.Context, results []*Result) error {
 			return err
 		}
 		inParallel(ctx, p.Parallel, batch, func(r *Result) { p.pingTarget(ctx, r) })
+		p.countTCP(batch)
 		if p.node.Close(); ctx.Err() != nil {
 			break
 		}
@@ -156,10 +161,17 @@ func addVerbs(list, verbs string) string {
 
 // ping runs one series.
 func (p *pinger) ping(ctx context.Context, s *Series) {
+	if p.alone && s.Local.Net().Type() == wire.O2IB { // RDMA's counters are those of a whole port
+		meter := retransmit.Start(p.node, s.Local, s.Target.NID)
+		defer func() { s.Packets = meter.Counts() }()
+	}
 	s.Verbs = p.verbsOf(s.Path)
 	for {
 		next := time.After(p.Interval)
 		answer, err := s.Measure(ctx, p.node, p.Timeout, s.connected)
+		if err == nil && p.Size > 0 {
+			answer.RoundTrip, err = p.echo(ctx, s, answer)
+		}
 		if ctx.Err() != nil {
 			return
 		}
@@ -177,5 +189,5 @@ func (p *pinger) ping(ctx context.Context, s *Series) {
 
 // isFinal reports a failure that another ping would only repeat.
 func isFinal(err error) bool {
-	return failureStatus(err) == lnd.Rejected || exit.Status(err) != exit.Failure
+	return errors.Is(err, errNoEcho) || failureStatus(err) == lnd.Rejected || exit.Status(err) != exit.Failure
 }
