@@ -49,6 +49,18 @@ func TestSavedReportOpensWhole(t *testing.T) {
 	}
 }
 
+// This one has several pairs and rails, and names a slowest of each.
+func TestSavedReportOfSeveralNodesOpensWhole(t *testing.T) {
+	text, err := os.ReadFile("testdata/report-v1-rails.json")
+	if err != nil {
+		t.Fatal(err)
+	}
+	report, err := ReadReport(bytes.NewReader(text))
+	if err != nil || written(t, report.WriteJSON) != string(text) {
+		t.Errorf("it was read as %+v, %v", report, err)
+	}
+}
+
 func TestOtherFilesAreRefusedWithTheCause(t *testing.T) {
 	for text, want := range map[string]string{
 		`{"format_version": 2, "results": 1}`: "use a newer lnet", `{"results": []}`: "no format_version", "OP SIZE": "not the JSON", "": "not the JSON",

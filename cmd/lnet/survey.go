@@ -12,7 +12,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/lnetgo/lnetgo/cmd/lnet/internal/exit"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/fleet"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey/probe"
@@ -155,7 +154,10 @@ func (s *surveyCommand) perform(cmd *cobra.Command, node *transport.Node, target
 	if err := s.print(cmd, r, r.WriteText, s.json); err != nil || r.OK {
 		return err
 	}
-	return exit.Quietly(exitFailure)
+	if r.Partial {
+		return errors.New("interrupted")
+	}
+	return errors.New(report.Count(len(r.Findings), "finding"))
 }
 
 func describePlan(p survey.Plan, load time.Duration) string {

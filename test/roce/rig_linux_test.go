@@ -34,9 +34,7 @@ func (s *site) users(verbs string) (a, b cmdtest.User) {
 func load(t *testing.T, u cmdtest.User, verbs string, words ...string) {
 	t.Helper()
 	out := u.Start(t, append([]string{"bench", "--json", "--timeout", cmdtest.Timeout}, words...)...).Succeed(t)
-	if verbs == "" {
-		wantVerbs(t, out, verbs)
-	}
+	wantVerbs(t, out, verbs)
 }
 
 func wantVerbs(t *testing.T, out, verbs string) {

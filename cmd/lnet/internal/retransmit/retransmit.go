@@ -12,7 +12,7 @@ import (
 )
 
 // Counts are the packets that were sent, and those of them that were sent again. Lost leaves
-// out the retransmissions that the peer reports to have been needless.
+// out the retransmissions that a late acknowledgement may have caused.
 type Counts struct{ Packets, Retransmits, Lost int64 }
 
 // Addrs are the two ends of a TCP connection.
@@ -31,7 +31,7 @@ func OverTCP() map[Addrs]Counts {
 type totals map[uint32]total
 
 // The counts of a total wrap at 2^32.
-type total struct{ packets, lost, spurious uint32 }
+type total struct{ packets, resent, lost uint32 }
 
 // A Meter reads one path. Over TCP it counts this process's connections to the peer alone.
 // Over RDMA it counts the whole port, or the whole NI of software RoCE.
@@ -61,8 +61,8 @@ func (t totals) since(before totals) (c Counts) {
 	for key, now := range t {
 		then := before[key]
 		c.Packets += int64(now.packets - then.packets)
-		c.Retransmits += int64(now.lost - then.lost)
-		c.Lost += max(0, int64(now.lost-then.lost)-int64(now.spurious-then.spurious))
+		c.Retransmits += int64(now.resent - then.resent)
+		c.Lost += max(0, int64(int32(now.lost-then.lost)))
 	}
 	return c
 }
@@ -73,7 +73,8 @@ func (m *Meter) read() totals {
 	}
 	for _, ni := range m.node.Interfaces() {
 		if _, software := ni.Counters["retransmits_total"]; software && ni.NID == m.local {
-			return sum(ni.Counters, []string{"packets_sent_total"}, []string{"retransmits_total"})
+			// Its timeouts also fire when the peer's process is kept waiting, so only a NAK proves loss.
+			return totals{0: {uint32(ni.Counters["packets_sent_total"]), uint32(ni.Counters["retransmits_total"]), uint32(ni.Counters["naks_received_total"])}}
 		}
 	}
 	devices, _ := rdma.Devices() // without them there are no counts
@@ -89,21 +90,12 @@ func (m *Meter) read() totals {
 
 // ofPort counts a NAK or a timeout as one loss, although all that follows it is sent again.
 func ofPort(counters map[string]uint64) totals {
-	if _, soft := counters["rcvd_seq_err"]; soft { // rxe
-		return sum(counters, []string{"sent_pkts"}, []string{"rcvd_seq_err"})
+	if naks, soft := counters["rcvd_seq_err"]; soft { // rxe
+		return totals{0: {uint32(counters["sent_pkts"]), uint32(naks), uint32(naks)}}
 	}
-	if _, counted := counters["packet_seq_err"]; counted { // mlx5
-		return sum(counters, []string{"port_xmit_packets"}, []string{"packet_seq_err", "implied_nak_seq_err", "local_ack_timeout_err"})
+	if naks, counted := counters["packet_seq_err"]; counted { // mlx5
+		lost := uint32(naks + counters["implied_nak_seq_err"] + counters["local_ack_timeout_err"])
+		return totals{0: {uint32(counters["port_xmit_packets"]), lost, lost}}
 	}
 	return nil
-}
-
-func sum(counters map[string]uint64, packets, lost []string) totals {
-	add := func(names []string) (n uint32) {
-		for _, name := range names {
-			n += uint32(counters[name])
-		}
-		return n
-	}
-	return totals{0: {packets: add(packets), lost: add(lost)}}
 }

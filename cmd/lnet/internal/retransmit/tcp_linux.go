@@ -28,7 +28,7 @@ func readTCP() map[Addrs]totals {
 		if all[addrs] == nil {
 			all[addrs] = make(totals)
 		}
-		all[addrs][inode] = total{info.Data_segs_out, info.Total_retrans, info.Dsack_dups}
+		all[addrs][inode] = total{info.Data_segs_out, info.Total_retrans, info.Total_retrans - info.Dsack_dups}
 	}
 	return all
 }

@@ -167,6 +167,8 @@ func (c *console) noteGaps(i int, in, out blame.Test, withConsole bool) {
 	rail := c.rails[i]
 	note := func(text string) { c.note(rail.NID.String(), text) }
 	switch cleared := c.analysis.Cleared(i); {
+	case cleared != blame.Both && c.report.Partial:
+		note("Not judged before the interruption")
 	case cleared != blame.Both && max(in.Stalled, out.Stalled) > 0.2:
 		note("Not judged, because the hosts were too busy")
 	case cleared != blame.Both && cmp.Or(in.Error, out.Error) != "":

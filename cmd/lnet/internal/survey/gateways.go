@@ -83,6 +83,7 @@ func (c *console) testGateways(ctx context.Context) {
 		c.report.Rounds++
 		c.judgeGateways()
 	}
+	c.report.Partial = ctx.Err() != nil
 	c.reportGateways()
 }
 
@@ -146,7 +147,7 @@ func (c *console) reportGateways() {
 		c.report.Gateways = append(c.report.Gateways, report.Gateway{
 			NID: g.Gateway, Net: g.Net, Figures: figuresOf(typical, len(telling)), Latency: latencyOf(typical),
 		})
-		if len(telling) == 0 {
+		if len(telling) == 0 && !c.report.Partial {
 			c.note(fmt.Sprintf("%s to %s", g.Gateway, g.Net), "These gateways were not tested, for want of a sound pair of members with routes both ways")
 		}
 		if len(telling) == 0 || g.good() {

@@ -82,15 +82,15 @@ func Run(ctx context.Context, node *transport.Node, targets []Target, options Op
 	c.listRails(ctx)
 	c.listGateways()
 	c.analysis = blame.New(c.rails, blame.Options{Expect: c.Expect, AllPairs: c.AllPairs, Seed: rand.Uint64()})
-	if ctx.Err() == nil {
+	if ctx.Err() == nil && len(c.members) > 0 {
 		_, rounds, _ := c.analysis.Progress()
 		rounds += min(len(c.gateways), 2)
 		c.Planned(Plan{len(c.members), c.memberRails(), len(c.gateways), rounds, time.Duration(rounds) * c.roundTime()})
 	}
 	c.testRails(ctx)
+	c.report.Partial = ctx.Err() != nil
 	c.judgeRails()
 	c.testGateways(ctx)
-	c.report.Partial = ctx.Err() != nil
 	c.release()
 	c.report.Load, c.report.Expect = c.Load > 0, c.Expect
 	c.report.Finish(time.Since(began))
