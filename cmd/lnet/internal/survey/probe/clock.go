@@ -7,8 +7,8 @@ import (
 	"time"
 )
 
-// Clock is a reading of how long a process has existed, and how long its threads have
-// waited for a processor. A slow test on a busy host says nothing about its rail.
+// Clock is a reading of how long a process has existed, and the longest that any of its
+// threads has waited for a processor. A slow test on a busy host says nothing of its rail.
 type Clock struct {
 	Elapsed time.Duration `json:"elapsed"`
 	Waited  time.Duration `json:"waited"`
@@ -24,7 +24,7 @@ func ReadClock() Clock {
 		var ran, waited time.Duration
 		text, _ := os.ReadFile(path) // a thread that has gone counts for nothing
 		_, _ = fmt.Sscan(string(text), &ran, &waited)
-		c.Waited += waited
+		c.Waited = max(c.Waited, waited) // they wait at the same time, so a sum would be too much
 	}
 	return c
 }
