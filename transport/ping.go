@@ -1,35 +1,28 @@
 package transport
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/native"
 	"github.com/lnetgo/lnetgo/lnd"
-	"github.com/lnetgo/lnetgo/transport/internal/peers"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// Nodes of this package know each other by a mark that kernels never see. Their
-// pings and pushes carry nativeMark in the top of the wire handle's interface
-// cookie, which only its issuer interprets, and which for a kernel is a time that
-// would lie in the year 2217. Only such a ping gets peers.NativeTrailer after its answer.
-const (
-	cookieBits = 48
-	nativeMark = 0x6c67
-)
+// cookieBits leaves room for the mark by which nodes of this package know each other.
+const cookieBits = native.CookieBits
 
 func (n *Node) handleOf(m *message) wire.Handle {
 	h := wire.Handle{Interface: n.cookie, Object: m.op.ID}
 	if m.purpose != purposeData {
-		h.Interface |= nativeMark << cookieBits
+		h.Interface |= native.Mark << cookieBits
 	}
 	return h
 }
 
-func isNative(h wire.Handle) bool { return h.Interface>>cookieBits == nativeMark }
+func isNative(h wire.Handle) bool { return h.Interface>>cookieBits == native.Mark }
 
 // PingResult is a node's description of itself.
 type PingResult struct {
@@ -78,7 +71,7 @@ func (n *Node) PingWith(ctx context.Context, p PingRequest) (PingResult, error) 
 }
 
 // firstPingSize holds the answer of a node with wire.MaxInterfaces IPv6 NIDs.
-const firstPingSize = 32 + 24*(wire.MaxInterfaces-1) + len(peers.NativeTrailer)
+const firstPingSize = 32 + 24*(wire.MaxInterfaces-1) + len(native.Trailer)
 
 // enlargePing gives r the buffer that its cut-off answer asks for, and reports
 // whether to ping again. It does so once, so that a peer cannot keep us asking.
@@ -87,7 +80,7 @@ func enlargePing(r *Request, length int, err error) bool {
 	if !ok || length != firstPingSize || len(r.Data) != firstPingSize {
 		return false
 	}
-	r.Data = make([]byte, short.Need+len(peers.NativeTrailer))
+	r.Data = make([]byte, short.Need+len(native.Trailer))
 	return true
 }
 
@@ -107,8 +100,7 @@ func readPing(r *Request, length int, err error) (PingResult, error) {
 	if err != nil {
 		return PingResult{}, &Error{Op: "ping", Target: r.target(), Stage: lnd.StageResponse, Err: fmt.Errorf("%w: %w", ErrBadReply, err)}
 	}
-	mark := peers.NativeTrailer[:len(peers.NativeTrailer)-1]
-	return PingResult{PingInfo: info, Native: bytes.HasSuffix(answer[:length-1], []byte(mark))}, nil
+	return PingResult{PingInfo: info, Native: native.Answered(answer)}, nil
 }
 
 // receiveOwn serves portal 0: pings and pushes.

@@ -3,19 +3,16 @@ package peers
 import (
 	"slices"
 
+	"github.com/lnetgo/lnetgo/internal/native"
 	"github.com/lnetgo/lnetgo/wire"
 )
-
-// NativeTrailer follows the answer to a ping that came from a node of this package. Its
-// last byte is a version.
-const NativeTrailer = "lnetgo\x00\x01"
 
 // An announcement is what the node says of itself. It is replaced, never changed, since
 // replies that are under way point into it.
 type announcement struct {
 	state     wire.PingInfo
 	info      []byte
-	forNative []byte // info and NativeTrailer
+	forNative []byte // info and native.Trailer
 }
 
 const soleFeatures = wire.FeatureNIStatus | wire.FeatureRoutingDisabled | wire.FeatureMultiRail
@@ -70,7 +67,7 @@ func (t *Table) Announce() {
 		}
 	}
 	encoded := encodeInfo(&info)
-	forNative := append(encoded, NativeTrailer...)
+	forNative := append(encoded, native.Trailer...)
 	t.announced.Store(&announcement{info, forNative[:len(encoded)], forNative})
 	for peer := range t.Selector.Peers() {
 		if p := RemoteOf(peer.NIs()[0]); p.Known() && p.known.Load().knowsUs {

@@ -15,7 +15,6 @@ import (
 	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/internal/o2ibwire"
 	"github.com/lnetgo/lnetgo/internal/units"
-	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -140,8 +139,11 @@ func echoes(ctx context.Context, source, peer netip.Addr, size int) bool {
 
 // checkEndToEnd moves large messages both ways, through any routers, if the peer is an
 // 'lnet serve'. A kernel takes and gives them only for its own services.
-func (e *exam) checkEndToEnd(paths []path) {
-	if len(paths) == 0 {
+func (e *exam) checkEndToEnd(paths []path, isNative bool) {
+	if len(paths) == 0 || !isNative {
+		for _, p := range paths {
+			e.untested(p.largeMessages())
+		}
 		return
 	}
 	ctx, cancel := e.share(lastShare)
@@ -152,15 +154,12 @@ func (e *exam) checkEndToEnd(paths []path) {
 	}
 	share := time.Until(e.deadline) / time.Duration(3*len(paths))
 	for _, p := range paths {
-		start, what := time.Now(), "large messages from "+p.target.NID.String()
-		if p.routed() {
-			what = "large messages beyond the gateway"
-		}
+		start, what := time.Now(), p.largeMessages()
 		move := func(op bench.Op, size int) bool {
 			results, err := bench.Run(ctx, bench.Spec{Targets: []wire.NID{p.target.NID}, Source: p.id.NID, OneRail: true, Op: op, Size: size, Count: 2, Timeout: share}, node)
 			return err == nil && results[0].Errors == 0 && !results[0].Partial
 		}
-		if err != nil || share < leastWait || !isNative(ctx, node, p) || !move(bench.Get, 8) {
+		if err != nil || share < leastWait || !move(bench.Get, 8) {
 			e.untested(what)
 			continue
 		}
@@ -185,7 +184,10 @@ func (e *exam) checkEndToEnd(paths []path) {
 	}
 }
 
-func isNative(ctx context.Context, node *transport.Node, p path) bool {
-	answer, err := node.PingWith(ctx, transport.PingRequest{Target: p.target, Source: p.id.NID, NoResend: true})
-	return err == nil && answer.Native
+// largeMessages names what only checkEndToEnd can test.
+func (p path) largeMessages() string {
+	if p.routed() {
+		return "large messages beyond the gateway"
+	}
+	return "large messages from " + p.target.NID.String()
 }

@@ -9,8 +9,8 @@ import (
 )
 
 // startNode puts a node in place of the probes, for the stages that need more than
-// pings. Like them, it pushes nothing and resends nothing. It has the routes to the
-// given networks, and to the target's.
+// pings. It resends nothing, and tells a kernel of no NID but the one that it sends from.
+// It has the routes to the given networks, and to the target's.
 func (e *exam) startNode(ctx context.Context, nets []wire.Net) (*transport.Node, error) {
 	c := transport.Config{DisableDiscovery: true, RetryCount: transport.Off, Logger: e.Logger}
 	for _, p := range e.probes {

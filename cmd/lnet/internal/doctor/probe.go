@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/native"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -62,6 +63,7 @@ type contact struct {
 	began, ended time.Time
 	info         wire.PingInfo
 	via          wire.NID // the last hop of the answer
+	native       bool     // the target is an lnetgo node
 	err          error
 	icmp         bool // an ICMP "unreachable" came to this host meanwhile
 }
@@ -70,7 +72,7 @@ func (c *contact) took() time.Duration { return c.ended.Sub(c.began) }
 
 func (e *exam) openProbe(driver lnd.Driver, nid wire.NID) (*probe, error) {
 	p := &probe{
-		id: wire.ProcessID{NID: nid, PID: e.pid}, cookie: uint64(time.Now().UnixNano()),
+		id: wire.ProcessID{NID: nid, PID: e.pid}, cookie: native.Mark<<native.CookieBits | uint64(time.Now().UnixNano())&(1<<native.CookieBits-1),
 		pending: map[uint64]*exchange{}, dials: map[wire.NID]dial{},
 	}
 	// The backend's own timeout must not end a wait before ours does.
@@ -135,6 +137,7 @@ func (p path) ping(ctx context.Context, filler int) *contact {
 	p.mu.Unlock()
 	switch c.err {
 	case nil:
+		c.native = native.Answered(x.answer)
 		if c.info, c.err = wire.ParsePingInfo(x.answer); c.err != nil {
 			c.err = &lnd.Error{Stage: lnd.StageResponse, Err: fmt.Errorf("%w: %w", transport.ErrBadReply, c.err)}
 		}

@@ -38,7 +38,7 @@ func (e *exam) walk() {
 	paths := e.checkLarge(e.checkRails(c))
 	open := e.checkWayBack(paths)
 	e.checkLoss(paths)
-	e.checkEndToEnd(open)
+	e.checkEndToEnd(open, c.native)
 }
 
 // probesOn returns the local NIs on a network.
