@@ -207,7 +207,6 @@ func (n *ni) join(c *incomingDial) (refusal, uint64) {
 	c.socket.OnRelease(func() { n.admission.Release(from) })
 	if s == nil || s.ended {
 		s = n.newSession(c.peer)
-		s.mu.Lock()
 		defer s.mu.Unlock()
 		if c.mayBeKernel() && hello.Type == sockwire.ConnControl {
 			time.AfterFunc(min(bulkWarningDelay, n.config.Timeout), s.warnIfNoBulk)

@@ -62,9 +62,10 @@ type dialer struct {
 	helloUnsent bool              // nothing has been written on it
 }
 
-// startDial starts the dialer of a new session, which no other goroutine has seen
-// yet.
+// startDial starts the dialer of a new session, and releases the lock that
+// newSession took.
 func (s *session) startDial(last backend.Backoff, probeWaiting bool) {
+	defer s.mu.Unlock()
 	s.dial = dialState{done: make(chan struct{}), probeWaiting: probeWaiting, stage: lnd.StageConnect}
 	if time.Since(last.At) < backend.MaxBackoff && !probeWaiting {
 		s.dial.hungUp = last.Diagnosis

@@ -57,11 +57,12 @@ type session struct {
 }
 
 // newSession begins an epoch for a peer whose last session, if any, has ended. It
-// needs n.mu.
+// needs n.mu. The session is returned locked, since senders find it without n.mu.
 func (n *ni) newSession(peer wire.ProcessID) *session {
 	n.epoch++
 	s := &session{ni: n, peer: peer, epoch: n.epoch, settled: make(chan struct{}), wakeDialer: make(chan struct{}, 1)}
 	s.idle.L = &s.mu
+	s.mu.Lock()
 	if last := n.sessions[peer]; last != nil {
 		n.replaced[last] = struct{}{}
 		s.reports, s.watch.silent = last.reports, last.watch.silent
