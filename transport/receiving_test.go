@@ -166,11 +166,11 @@ func TestTraceTellsWayAndTimes(t *testing.T) {
 			openInbox(t, node, transport.InboxConfig{Portal: 10})
 			var trace transport.Trace
 			r := transport.Request{Target: node.ID(), Portal: 10, Ack: true, Trace: &trace}
-			if _, err := client.Put(t.Context(), r); err != nil || trace.Out != want || trace.Back != want || trace.Answered.IsZero() {
+			if _, err := client.Put(t.Context(), r); err != nil || trace.Out != want || trace.Back != want || trace.Answered.Sub(trace.Sent) != 2*time.Millisecond {
 				t.Errorf("%+v, want the way %+v: %v", trace, want, err)
 			}
 			r.Portal, r.Timeout = 11, time.Second
-			if _, err := client.Put(t.Context(), r); err == nil || trace.Out != want || !trace.Answered.IsZero() {
+			if _, err := client.Put(t.Context(), r); err == nil || trace.Out != want || trace.Sent.IsZero() || !trace.Answered.IsZero() {
 				t.Errorf("with no answer: %+v: %v", trace, err)
 			}
 		}

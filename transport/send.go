@@ -8,6 +8,7 @@ package transport
 
 import (
 	"errors"
+	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/selector"
@@ -226,7 +227,9 @@ func (b *backend) Sent(tx *lnd.Tx, result lnd.Result) {
 func (s *section) attemptSucceeded(m *message, result *lnd.Result) {
 	kind, length := m.Tx.Header.Type, m.Tx.Payload.Len()
 	m.Path.CountSent(kind, length)
-	m.retry.Arrived = true
+	if m.retry.Arrived = true; m.traced() {
+		m.caller.Trace.Sent = time.Now()
+	}
 	switch {
 	case m.op == nil:
 		if m.left = true; m.role == roleForward {

@@ -12,8 +12,10 @@ type Trace struct {
 	// Out is the way of the last attempt, and Back that of the ACK or REPLY. Each is zero
 	// if there was none.
 	Out, Back Way
-	// Answered is when the ACK or REPLY came, and is zero if none did.
-	Answered time.Time
+	// Sent is when the message last left, as the kernel's SEND event tells, and Answered
+	// when its ACK or REPLY came. Each is zero if that did not happen. A direct GET over
+	// RDMA learns both at once.
+	Sent, Answered time.Time
 }
 
 // A Way is the path of one message.
@@ -50,5 +52,9 @@ func (m *message) traceEnd() {
 	}
 	if m.wantAnswer && m.succeeded() && t.Answered.IsZero() {
 		t.Back, t.Answered = t.Out, time.Now()
+	}
+	// An answer can overtake the news that its request has left.
+	if !t.Answered.IsZero() && (t.Sent.IsZero() || t.Sent.After(t.Answered)) {
+		t.Sent = t.Answered
 	}
 }
