@@ -211,10 +211,17 @@ func compareGoroutines(b *testing.B, w workload, goroutines int) {
 	defer node.Close()
 	var shared, separate []func(int)
 	for group := range goroutines {
+		shared = append(shared, driver(group))
+	}
+	for i := range 100 { // the groups' peers turn up in turn, so their records lie next to each other
+		for _, step := range shared {
+			step(i)
+		}
+	}
+	for group := range goroutines {
 		own, ownDriver := w(b)
 		defer own.Close()
-		shared, separate = append(shared, driver(group)), append(separate, ownDriver(group))
-		drive(shared[group:], 100)
+		separate = append(separate, ownDriver(group))
 		drive(separate[group:], 100)
 	}
 	alone, together, apart := math.Inf(1), math.Inf(1), math.Inf(1)
