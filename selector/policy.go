@@ -149,7 +149,7 @@ func (r ruleSet) meets(other ruleSet) bool {
 	return false
 }
 
-// policyIndex finds the policies that match an interface.
+// policyIndex finds the policies that match an interface. Its sets are nil if there is no policy.
 type policyIndex struct {
 	local, peer endIndex
 	gateway     *wire.PatternSet
@@ -161,6 +161,9 @@ type policyIndex struct {
 type endIndex struct{ nidRanks, netRanks, pairs *wire.PatternSet }
 
 func newPolicyIndex(policies []Policy) policyIndex {
+	if len(policies) == 0 {
+		return policyIndex{}
+	}
 	set := func(end func(*Policy) wire.Pattern, include func(*Policy) bool) *wire.PatternSet {
 		var patterns []wire.Pattern
 		for i := range policies {
@@ -232,6 +235,9 @@ func (s *Selector) firstPriority(nid wire.NID, ranks *wire.PatternSet) priority 
 
 // resolveGateway returns the policies that name any NID of a gateway, or nil.
 func (s *Selector) resolveGateway(gateway *Peer) *ruleSet {
+	if len(s.policies) == 0 {
+		return nil
+	}
 	var rules ruleSet
 	for _, ni := range gateway.nis {
 		for i := range s.index.gateway.Matches(ni.nid) {

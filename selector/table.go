@@ -30,7 +30,7 @@ type slot struct {
 	peer atomic.Pointer[Peer]
 }
 
-const minSlots = 16
+const minSlots = 4
 
 func (t *table) init() {
 	t.salt, t.pidSalt = rand.Uint64()|1, rand.Uint64()|1<<63
