@@ -98,11 +98,12 @@ func (n NID) Addr() netip.Addr {
 	if !n.Net().Type().hasIP() {
 		return netip.Addr{}
 	}
-	b := n.Bytes()
-	switch {
-	case !n.IsLarge():
-		return netip.AddrFrom4([4]byte(b[4:]))
-	case b[0] == ipv6SizeByte:
+	if !n.IsLarge() {
+		var ip [4]byte
+		binary.BigEndian.PutUint32(ip[:], uint32(n.head))
+		return netip.AddrFrom4(ip)
+	}
+	if b := n.Bytes(); b[0] == ipv6SizeByte {
 		return netip.AddrFrom16([16]byte(b[4:]))
 	}
 	return netip.Addr{}
