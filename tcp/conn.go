@@ -42,7 +42,6 @@ func newConn(s *session, socket *sock.Socket, remote netip.Addr, hello *sockwire
 	c.trySend = func(uintptr) bool { return c.sendOnce() }
 	c.tryReceive = func(uintptr) bool { return c.receiveOnce(sock.Quick) }
 	c.wakeReader = make(chan struct{}, 1)
-	c.rx = &rx{conn: c}
 	return c
 }
 

@@ -42,7 +42,7 @@ type input struct {
 	aborted     bool
 
 	// These belong to the reader.
-	rx       *rx
+	rx       *rx // see currentRx
 	corked   int // messages since the reader corked; zero if it has not
 	draining bool
 	closing  bool
@@ -103,7 +103,7 @@ func (c *conn) readLoop() {
 // recoverFromExit ends the session of a reader whose goroutine a callback has
 // ended, as t.Fatal does in a test's handler, so that Close can still return.
 func (c *conn) recoverFromExit() {
-	s, r := c.session, c.rx
+	s, r := c.session, c.currentRx()
 	s.mu.Lock()
 	s.end(failure(lnd.LocalAborted, lnd.StageTransfer, "", "a handler has ended the goroutine that reads from %s", s.peer), stop)
 	if c.corked > 0 {
@@ -189,12 +189,12 @@ func (c *conn) readFrame() error {
 	if c.corked >= maxCorked {
 		c.uncork()
 	}
-	r := c.rx
-	frame := &r.frame
-	size, err := c.readHeader(frame)
+	size, err := c.readHeader()
 	if err != nil {
 		return err
 	}
+	r := c.rx
+	frame := &r.frame
 	// The handler may change the frame, and keep it past its answer.
 	p := payload{left: int(frame.Header.PayloadLength), checksum: frame.Checksum}
 	cookie := frame.ZCRequest()
@@ -230,17 +230,27 @@ func (c *conn) readFrame() error {
 	return err
 }
 
-// readHeader decodes a frame from the start of c.unread and returns its size.
-func (c *conn) readHeader(frame *sockwire.Frame) (int, error) {
+// currentRx makes the rx when it is first needed, since many connections only ever send.
+func (c *conn) currentRx() *rx {
+	if c.rx == nil {
+		c.rx = &rx{conn: c}
+	}
+	return c.rx
+}
+
+// readHeader decodes the frame of c.rx from the start of c.unread and returns its size.
+func (c *conn) readHeader() (int, error) {
 	for {
 		if err := c.syncWithSession(); err != nil {
 			return 0, err
 		}
-		size, err := c.inFormat.Decode(c.unread, frame)
-		if err == nil {
-			return size, nil
-		} else if err != io.ErrUnexpectedEOF {
-			return 0, fmt.Errorf("%w: %w", errProtocol, err)
+		if len(c.unread) > 0 {
+			size, err := c.inFormat.Decode(c.unread, &c.currentRx().frame)
+			if err == nil {
+				return size, nil
+			} else if err != io.ErrUnexpectedEOF {
+				return 0, fmt.Errorf("%w: %w", errProtocol, err)
+			}
 		}
 		if _, err := c.fill(lnd.Buffer{}, 0); err != nil {
 			return 0, err

@@ -105,7 +105,7 @@ func (c *conn) offer(r *rx, whole bool) bool {
 		}
 		s.mu.Unlock()
 		if r.state.CompareAndSwap(awaited, abandoned) {
-			c.rx = &rx{conn: c}
+			c.rx = nil
 			return false
 		}
 	}

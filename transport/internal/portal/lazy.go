@@ -108,7 +108,7 @@ func (t *Table) offer(p *portal, b *Buffer, now time.Duration) (resolved []Resol
 // call EndCopy. Copies stop at an eighth of the limits for one address and at half for
 // all, so that a flood is held back by its connection before any of it is dropped.
 func (t *Table) StartCopy(m *Message) bool {
-	p := t.portals[m.Header.Portal].Load()
+	p := t.portalAt(m.Header.Portal)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !m.waits || m.state != Held {
@@ -126,7 +126,7 @@ func (t *Table) StartCopy(m *Message) bool {
 // EndCopy offers a PUT to the buffers that were attached while it was copied. If the
 // copy failed, the PUT ceases to wait.
 func (t *Table) EndCopy(m *Message, copied bool, now time.Duration) Outcome {
-	p := t.portals[m.Header.Portal].Load()
+	p := t.portalAt(m.Header.Portal)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	outcome := NoMatch
@@ -150,7 +150,7 @@ func (t *Table) EndCopy(m *Message, copied bool, now time.Duration) Outcome {
 // whenever an older one finds a buffer, since the queue is then moving. If that is past,
 // a PUT that is not being copied ceases to wait, and expired is true.
 func (t *Table) Deadline(m *Message, timeout, now time.Duration) (deadline time.Duration, expired bool) {
-	p := t.portals[m.Header.Portal].Load()
+	p := t.portalAt(m.Header.Portal)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !m.waits {

@@ -82,11 +82,13 @@ type Config struct {
 
 // Table is the portals of one node.
 type Table struct {
-	portals [wire.MaxPortals]atomic.Pointer[portal]
+	portals atomic.Pointer[portalArray] // nil until a portal is opened, which many clients never do
 	stripes []atomic.Pointer[bucket]
 	closed  atomic.Bool
 	lazy    [2]share.Pool // messages and bytes
 }
+
+type portalArray [wire.MaxPortals]atomic.Pointer[portal]
 
 type portal struct {
 	bucket
@@ -116,11 +118,22 @@ func (t *Table) stripeOf(index uint32, bits uint64) *atomic.Pointer[bucket] {
 	return &t.stripes[t.stripeNumber(index, bits)]
 }
 
-func (t *Table) openPortal(index uint32) *portal {
-	if t.portals[index].Load() == nil {
-		t.portals[index].CompareAndSwap(nil, &portal{bucket: bucket{serial: slots.Serial{Shard: uint8(index)}}})
+// portalAt returns a portal, or nil if it has never been opened.
+func (t *Table) portalAt(index uint32) *portal {
+	if all := t.portals.Load(); all != nil {
+		return all[index].Load()
 	}
-	return t.portals[index].Load()
+	return nil
+}
+
+func (t *Table) openPortal(index uint32) *portal {
+	if t.portals.Load() == nil {
+		t.portals.CompareAndSwap(nil, new(portalArray))
+	}
+	if t.portalAt(index) == nil {
+		t.portals.Load()[index].CompareAndSwap(nil, &portal{bucket: bucket{serial: slots.Serial{Shard: uint8(index)}}})
+	}
+	return t.portalAt(index)
 }
 
 func (t *Table) openStripe(number int) *bucket {
@@ -137,7 +150,7 @@ func (t *Table) bucketAt(number int) *bucket {
 	} else if stripe >= 0 {
 		return t.stripes[stripe].Load()
 	}
-	if p := t.portals[number].Load(); p != nil {
+	if p := t.portalAt(uint32(number)); p != nil {
 		return &p.bucket
 	}
 	return nil
@@ -178,7 +191,7 @@ func (t *Table) add(k *bucket, spec *Spec, before bool) (uint64, *Buffer) {
 	b.Spec, b.ID, b.bucket = *spec, id, k
 	k.link(b, before)
 	if b.IgnoreBits != 0 {
-		t.portals[b.Portal].Load().loose.Add(1)
+		t.portalAt(b.Portal).loose.Add(1)
 	}
 	return id, b
 }
@@ -190,14 +203,14 @@ func (t *Table) detach(b *Buffer) {
 	b.detached = true
 	b.bucket.unlink(b)
 	if b.IgnoreBits != 0 {
-		t.portals[b.Portal].Load().loose.Add(-1)
+		t.portalAt(b.Portal).loose.Add(-1)
 	}
 }
 
 // Match finds the first buffer that fits a PUT or GET. Those with ignore bits are tried
 // first. The header's portal must be below wire.MaxPortals.
 func (t *Table) Match(m *Message, now time.Duration) Outcome {
-	p := t.portals[m.Header.Portal].Load()
+	p := t.portalAt(m.Header.Portal)
 	if p == nil {
 		return NoMatch
 	}
@@ -280,7 +293,7 @@ func (t *Table) Trim() { t.eachBucket(func(k *bucket) { k.buffers.Trim() }) }
 func (t *Table) Close() (attached []uint64, dropped []Resolved) {
 	t.closed.Store(true)
 	for index := range uint32(wire.MaxPortals) {
-		if t.portals[index].Load() != nil {
+		if t.portalAt(index) != nil {
 			dropped = append(dropped, t.SetLazy(index, nil)...)
 		}
 	}
