@@ -164,7 +164,8 @@ func (s *section) trim() {
 	s.eachShard(func(sh *shard) {
 		sh.ops.Trim()
 		sh.receiving.Trim()
-		sh.spare, sh.section.actions = nil, sh.firstActions[:0]
+		sh.dropSpares()
+		sh.section.actions = sh.firstActions[:0]
 	})
 	s.actions = append([]action(nil), s.actions...)
 	n.portals.Trim()

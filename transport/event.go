@@ -124,23 +124,29 @@ func (n *Node) deliver(r *rxMessage, more **rxMessage) {
 
 func (r *rxMessage) describe(n *Node) *Event {
 	if r.event == nil {
-		r.event = new(paddedEvent)
+		r.event = r.shard.supplies.events.New()
 	}
 	e, h, b := &r.event.Event, &r.header, r.match.Buffer
 	if r.use == forUnlink {
 		*e = Event{Kind: EventUnlink}
 	} else {
-		e.Source, e.Target = wire.ProcessID{NID: h.Src, PID: h.SrcPID}, wire.ProcessID{NID: h.Dst, PID: h.DstPID}
-		if e.Initiator, e.Sender = e.Source, r.from; r.origin.Known() {
+		// Each large field has a statement of its own, or it would be copied by way of the stack.
+		e.Source.NID = h.Src
+		e.Target.NID = h.Dst
+		e.Sender = r.from
+		if r.origin.Known() {
 			e.Initiator.NID = r.origin.Primary()
+		} else {
+			e.Initiator.NID = h.Src
 		}
+		e.Initiator.PID, e.Source.PID, e.Target.PID = h.SrcPID, h.SrcPID, h.DstPID
 		e.Kind, e.Portal, e.MatchBits, e.HdrData, e.Requested = EventPut, h.Portal, h.MatchBits, h.HdrData, int(h.PayloadLength)
 		if h.Type == wire.Get {
 			e.Kind, e.Requested = EventGet, int(h.Length)
 		}
 		e.SenderAddr, e.Offset, e.Length, e.Err = r.senderAddr, r.match.Offset, r.match.Length, r.err
 		if e.RemoteOffset = h.Offset; b.Contiguous {
-			e.Data = slices.Clip(r.dst.First())
+			e.Data = slices.Clip(b.First[e.Offset:][:e.Length])
 		}
 	}
 	e.Buffer, e.Tag, e.Unlinked = BufferID{n, b.ID}, b.Tag, r.match.Last

@@ -76,12 +76,12 @@ func (n *Node) receiveForOther(a *arrival, h *wire.Header) {
 	m.Credited, m.source, r.message = true, r, m
 	m.setPath(&path)
 	if sh.forwarding == nil {
-		sh.forwarding = new(forwarding)
+		sh.forwarding = sh.supplies.forwarding.New()
 	}
 	if r.transit == nil {
-		r.transit = new(router.Transit)
-		r.transit.Owner = r
+		r.transit = sh.supplies.transits.New()
 	}
+	r.transit.Owner = r
 	sh.timers.Soon(&r.timer, r)
 	s.wake(n.router.Load().Admit(r.transit, &sh.forwarding.buffers, int(h.PayloadLength), &a.hop.Address.Router, &hop.Address.Router, s.now()))
 	if r.transit.State() == router.Receiving {
@@ -216,6 +216,7 @@ func (s *section) endForwarding(r *rxMessage, forwarded bool) {
 
 func (s *section) releaseBuffer(r *rxMessage, forwarded bool) {
 	s.wake(s.node.router.Load().Release(r.transit, &r.shard.forwarding.buffers, forwarded, s.now()))
+	r.transit.Owner = nil // or their pages would keep each other
 }
 
 // stopWaitingForBuffer drops a message if it waits for a buffer, and reports whether it did.

@@ -123,8 +123,8 @@ func (s *section) newMessage(home *shard, role role) *message {
 	home.use()
 	m := home.spare
 	if m == nil {
-		m = &message{home: home}
-		m.Tx.Owner = m
+		m = home.supplies.messages.New()
+		m.home, m.Tx.Owner = home, m
 	}
 	home.spare = m.next
 	home.messages++

@@ -240,7 +240,7 @@ func (s *section) proceed(r *rxMessage, outcome portal.Outcome) {
 func (s *section) transfer(r *rxMessage) {
 	b := r.match.Buffer
 	if r.noAck = b.NoAck; b.Contiguous {
-		r.dst = lnd.Bytes(b.Data.First()[r.match.Offset:][:r.match.Length])
+		r.dst = lnd.Bytes(b.First[r.match.Offset:][:r.match.Length])
 	} else {
 		r.dst = b.Data.Slice(r.match.Offset, r.match.Length)
 	}
@@ -295,7 +295,7 @@ func (b *backend) Received(id uint64, result lnd.Result) {
 		return
 	}
 	if r.use == forBuffer && ok {
-		r.path.CountReceived(wire.Put, r.dst.Len())
+		r.path.CountReceived(wire.Put, r.match.Length)
 		s.conclude(r, nil)
 		s.unlock()
 		return

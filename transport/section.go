@@ -41,6 +41,7 @@ type shard struct {
 	receiving slots.Table[rxMessage]
 	timers    wheel.Wheel[rxMessage]
 
+	supplies               supplies
 	spare                  *message
 	messages, mostMessages int // the most since its last tick
 	operations             int // callers' PUTs and GETs
@@ -74,7 +75,7 @@ func (n *Node) nextShard() *shard {
 	number, shards := max(n.addresses-1, 0)%n.maxShards, n.allShards()
 	n.addresses++
 	if number == len(shards) {
-		sh := new(shard)
+		sh := newShard(number)
 		sh.section, sh.Outbox, sh.Serial.Shard = section{node: n, shard: sh, actions: sh.firstActions[:0]}, sh, uint8(number)
 		shards = append(slices.Clip(shards), sh)
 		n.shards.Store(&shards)

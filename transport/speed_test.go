@@ -19,6 +19,10 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
+// apart keeps what one goroutine's caller or backend writes from the next one's, further
+// than a processor prefetches. It separates nothing that a node allocates.
+type apart [4096]byte
+
 // An idleBackend moves nothing. It files each message under its peer's group, and whoever
 // drives that group plays the backend's part.
 type idleBackend struct {
@@ -27,7 +31,7 @@ type idleBackend struct {
 	nid     wire.NID
 	groups  [256]struct {
 		sent []*lnd.Tx
-		_    [104]byte
+		_    apart
 	}
 }
 
@@ -46,7 +50,7 @@ func (b *idleBackend) Send(tx *lnd.Tx) {
 	nid, _ := tx.Peer.NID.Uint64()
 	g := &b.groups[byte(nid>>16)]
 	if g.sent == nil {
-		g.sent = make([]*lnd.Tx, 0, 64)
+		g.sent = make([]*lnd.Tx, 0, len(apart{})/8)
 	}
 	g.sent = append(g.sent, tx)
 }
@@ -67,7 +71,7 @@ func (b *idleBackend) finish(group int, then func(*wire.Header)) {
 type idleRx struct {
 	backend *idleBackend
 	header  wire.Header
-	_       [128]byte
+	_       apart
 }
 
 func (r *idleRx) Header() *wire.Header           { return &r.header }
@@ -132,7 +136,7 @@ func putting(b *testing.B) (*transport.Node, func(int) func(int)) {
 	return node, func(group int) func(int) {
 		state := &struct {
 			op transport.Op
-			_  [128]byte
+			_  apart
 		}{}
 		op, peers, ack := &state.op, groupPeers("tcp", group), backends[0].newRx(wire.Ack)
 		op.Request = transport.Request{Portal: idlePortal, Ack: true, Data: make([]byte, 64)}

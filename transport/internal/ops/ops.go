@@ -75,6 +75,9 @@ type Table struct {
 	deadlines wheel.Wheel[Op]
 }
 
+// SetSupply says where the operations are made.
+func (t *Table) SetSupply(s *slots.Supply[Op]) { t.slots.Supply = s }
+
 // Len returns the number of operations.
 func (t *Table) Len() int { return t.slots.Len() }
 

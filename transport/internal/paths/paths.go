@@ -78,7 +78,19 @@ type Shard struct {
 
 	busy  wheel.Wheel[Path] // every path with an attempt, by the time of its next review
 	rails []*railUse
+
+	newRails *slots.Supply[railUse]
+	newPaths *slots.Batch[Path]
 }
+
+// Supply makes a shard's paths and its parts of the rails.
+type Supply struct {
+	rails slots.Supply[railUse]
+	paths slots.Batch[Path]
+}
+
+// SetSupply keeps what the shard makes away from other shards' memory.
+func (s *Shard) SetSupply(from *Supply) { s.newRails, s.newPaths = &from.rails, &from.paths }
 
 // railUse is one shard's part of a rail.
 type railUse struct {
@@ -94,7 +106,8 @@ func (s *Shard) useOf(r *Rail) *railUse {
 			return u
 		}
 	}
-	u := &railUse{rail: r}
+	u := s.newRails.New()
+	u.rail = r
 	s.rails = append(s.rails, u)
 	return u
 }
@@ -250,7 +263,8 @@ func (h *Hop) From(r *Rail) *Path {
 
 func (h *Hop) addPath(r *Rail) *Path {
 	s := h.Address.Shard
-	p := &Path{Rail: r, Hop: h, shard: s, use: s.useOf(r), account: h.Address.accountWith(r)}
+	p := s.newPaths.New()
+	*p = Path{Rail: r, Hop: h, shard: s, use: s.useOf(r), account: h.Address.accountWith(r)}
 	h.paths = append(slices.DeleteFunc(slices.Clone(h.paths), func(p *Path) bool { return p.Rail.closed() && p.Len() == 0 }), p)
 	return p
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/lnetgo/lnetgo/internal/share"
 	"github.com/lnetgo/lnetgo/selector"
 	"github.com/lnetgo/lnetgo/transport/internal/paths"
+	"github.com/lnetgo/lnetgo/transport/internal/slots"
 	"github.com/lnetgo/lnetgo/transport/internal/wheel"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -153,7 +154,8 @@ type Table struct {
 	rails  []*Rail // those that are being removed too
 
 	addresses map[wire.NID]*Address
-	sponsor   *Address // see newRemote
+	batches   []slots.Batch[Remote] // for each shard but the first
+	sponsor   *Address              // see newRemote
 	callerIP  netip.Addr
 	peerPool  share.Pool
 	nidPool   share.Pool

@@ -15,6 +15,7 @@ import (
 	"github.com/lnetgo/lnetgo/transport/internal/paths"
 	"github.com/lnetgo/lnetgo/transport/internal/portal"
 	"github.com/lnetgo/lnetgo/transport/internal/router"
+	"github.com/lnetgo/lnetgo/transport/internal/slots"
 	"github.com/lnetgo/lnetgo/transport/internal/wheel"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -119,7 +120,9 @@ func RemoteOf(cell *selector.PeerNI) *Remote { return cell.Owner.(*Remote) }
 // cannot pass on who has caused that, so its caller leaves that in the table.
 func (t *Table) newRemote(cell *selector.PeerNI) any {
 	id := cell.ID()
-	p := &Remote{table: t, Address: t.useAddress(keyOf(id.NID, t.callerIP)), sponsor: t.sponsor}
+	address := t.useAddress(keyOf(id.NID, t.callerIP))
+	p := t.batchOf(address.Shard).New()
+	p.table, p.Address, p.sponsor = t, address, t.sponsor
 	p.ID, p.Cell, p.Hop.Address = id, cell, &p.Address.Address
 	p.usedAt.set(t.host.Now())
 	if p.sponsor != nil {
@@ -140,6 +143,18 @@ func (t *Table) newRemote(cell *selector.PeerNI) any {
 		t.users[id.NID] = users
 	}
 	return p
+}
+
+// batchOf returns nil for the first shard, which is all that a small client has.
+func (t *Table) batchOf(shard *paths.Shard) *slots.Batch[Remote] {
+	number := int(shard.Serial.Shard)
+	if number == 0 {
+		return nil
+	}
+	for len(t.batches) < number {
+		t.batches = append(t.batches, slots.Batch[Remote]{})
+	}
+	return &t.batches[number-1]
 }
 
 // forget undoes newRemote, once the selector has removed the peer NI.

@@ -16,7 +16,7 @@ type bucket struct {
 	buffers slots.Table[Buffer]
 	loose   list.List[Buffer]
 	exact   map[key]list.List[Buffer]
-	_       [32]byte // fills two cache lines, so that buckets share none
+	_       [24]byte // fills two cache lines, so that buckets share none
 	recent  *Buffer  // the first of the list in exact that was last searched, or nil
 }
 
@@ -92,7 +92,7 @@ func (t *Table) matchExact(m *Message) Outcome {
 }
 
 func (b *Buffer) exhausted() bool {
-	return b.Threshold == 0 || b.MaxSize > 0 && b.offset+b.MaxSize > b.Data.Len()
+	return b.Threshold == 0 || b.MaxSize > 0 && b.offset+b.MaxSize > b.size
 }
 
 func (b *Buffer) fits(m *Message) bool {
@@ -114,7 +114,7 @@ func (t *Table) take(b *Buffer, m *Message) Outcome {
 	if b.ManageRemote {
 		offset = int(h.Offset)
 	}
-	room := min(b.Data.Len()-offset, wire.MTU)
+	room := min(b.size-offset, wire.MTU)
 	if b.MaxSize > 0 {
 		room = min(room, b.MaxSize)
 	}

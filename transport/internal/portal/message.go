@@ -116,7 +116,6 @@ func (t *Table) Finish(m *Message) State {
 	b := m.Buffer
 	k := b.bucket
 	k.mu.Lock()
-	defer k.mu.Unlock()
 	if m.copied && b.Handler != nil {
 		b.backlog.copies.Remove(m.Account, &m.turn)
 	}
@@ -135,7 +134,9 @@ func (t *Table) Finish(m *Message) State {
 			b.openBacklog().events.Push(m.Account, &m.turn, m)
 		}
 	}
-	return m.state
+	state := m.state
+	k.mu.Unlock()
+	return state
 }
 
 func (b *Buffer) deliver(m *Message) {
@@ -152,7 +153,6 @@ func (t *Table) Delivered(m *Message) (next *Message, resumed [2]*Message) {
 	b := m.Buffer
 	k := b.bucket
 	k.mu.Lock()
-	defer k.mu.Unlock()
 	m.become(Outside, nil)
 	m.unlinks, b.delivering = false, false
 	if q := b.backlog; q != nil {
@@ -175,6 +175,7 @@ func (t *Table) Delivered(m *Message) (next *Message, resumed [2]*Message) {
 		b.deliver(next)
 	}
 	b.freeIfDone()
+	k.mu.Unlock()
 	return next, resumed
 }
 

@@ -41,6 +41,8 @@ type Spec struct {
 type Buffer struct {
 	Spec
 	ID uint64
+	// First is Data.First(), which would copy Data for each message.
+	First []byte
 	// Returned is for the caller to set when the last event reaches the handler.
 	Returned atomic.Bool
 
@@ -49,6 +51,7 @@ type Buffer struct {
 	bucket     *bucket
 	link       list.Link[Buffer]
 	offset     int
+	size       int // of Data
 	transfers  list.List[Message]
 	backlog    *backlog
 }
@@ -138,9 +141,27 @@ func (t *Table) openPortal(index uint32) *portal {
 
 func (t *Table) openStripe(number int) *bucket {
 	if t.stripes[number].Load() == nil {
-		t.stripes[number].CompareAndSwap(nil, &bucket{serial: slots.Serial{Shard: uint8(wire.MaxPortals + number)}})
+		t.stripes[number].CompareAndSwap(nil, t.newStripe(number))
 	}
 	return t.stripes[number].Load()
+}
+
+// A stripePage keeps a stripe and its first buffer away from the others: see slots.Supply.
+type stripePage struct {
+	bucket
+	supply slots.Supply[Buffer]
+	_      [slots.PageSize * 13 / 16]byte // nearly fills the page
+}
+
+func (t *Table) newStripe(number int) (k *bucket) {
+	if len(t.stripes) == 1 {
+		k = new(bucket)
+	} else {
+		p := new(stripePage)
+		k, p.buffers.Supply = &p.bucket, &p.supply
+	}
+	k.serial.Shard = uint8(wire.MaxPortals + number)
+	return k
 }
 
 // bucketAt returns the bucket with that number, or nil. The portals come first.
@@ -189,6 +210,7 @@ func (t *Table) add(k *bucket, spec *Spec, before bool) (uint64, *Buffer) {
 	}
 	b, id := k.buffers.New(&k.serial)
 	b.Spec, b.ID, b.bucket = *spec, id, k
+	b.First, b.size = spec.Data.First(), spec.Data.Len()
 	k.link(b, before)
 	if b.IgnoreBits != 0 {
 		t.portalAt(b.Portal).loose.Add(1)

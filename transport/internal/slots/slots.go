@@ -40,6 +40,9 @@ func (s *Serial) id(index uint32) uint64 {
 
 // Table is empty as a zero value. It is not safe for concurrent use.
 type Table[T any] struct {
+	// Supply makes the objects. It may be nil.
+	Supply *Supply[T]
+
 	slots []slot[T]
 	free  uint32 // one more than the index of the first free slot
 	used  int
@@ -71,7 +74,7 @@ func (t *Table[T]) grow() {
 	if len(t.slots) == indexMask {
 		panic("slots: the table is full")
 	}
-	t.slots = append(slices.Grow(t.slots, 4), slot[T]{object: new(T)}) // four fill a cache line
+	t.slots = append(slices.Grow(t.slots, 4), slot[T]{object: t.Supply.New()}) // four fill a cache line
 	t.free = uint32(len(t.slots))
 }
 
@@ -108,6 +111,6 @@ func (t *Table[T]) All() iter.Seq[*T] {
 // Trim gives up the memory of a burst, if no object is in use.
 func (t *Table[T]) Trim() {
 	if t.used == 0 && len(t.slots) > keptWhenIdle {
-		*t = Table[T]{}
+		*t = Table[T]{Supply: t.Supply}
 	}
 }
