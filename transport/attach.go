@@ -2,7 +2,9 @@ package transport
 
 import (
 	"cmp"
+	"fmt"
 
+	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport/internal/portal"
 	"github.com/lnetgo/lnetgo/transport/internal/slots"
 	"github.com/lnetgo/lnetgo/wire"
@@ -85,7 +87,10 @@ func (n *Node) Attach(b Buffer) (BufferID, error) {
 		spec.From.PID = b.From.PID
 	}
 	id, resolved := n.portals.Attach(&spec, b.Before, n.clock.lastTick())
-	if id == 0 {
+	switch {
+	case id == 0 && n.running():
+		return BufferID{}, fmt.Errorf("too many buffers are attached: %w", lnd.ErrLimit)
+	case id == 0:
 		return BufferID{}, ErrClosed
 	}
 	n.resumeAside(resolved)

@@ -60,7 +60,7 @@ var (
 	forgedSource   = &dropReason{DropRefused, slog.LevelWarn, "dropped a message for another node: its source is on the destination's own network"}
 	noPath         = &dropReason{DropNotForwarded, slog.LevelWarn, "dropped a message for another node: no path is usable"}
 	noMemory       = &dropReason{DropNotForwarded, slog.LevelWarn, "dropped a message for another node: no memory for its buffer"}
-	nextHopFailed  = &dropReason{DropNotForwarded, slog.LevelInfo, "dropped a message for another node: it could not be sent to its next hop"}
+	nextHopFailed  = &dropReason{DropNotForwarded, slog.LevelWarn, "dropped a message for another node: it could not be sent on"}
 	hopStalled     = &dropReason{DropNotForwarded, slog.LevelWarn, "dropped a message for another node: its next hop has stalled, and others need the buffers"}
 	senderStalled  = &dropReason{DropNotForwarded, slog.LevelWarn, "dropped a message for another node: its payload does not come, and others need the buffers"}
 )
@@ -115,7 +115,7 @@ func (s *section) countDropped(a *arrival, h *wire.Header) {
 }
 
 // logDrop tells the log and Config.OnDrop.
-func (s *section) logDrop(a *arrival, h *wire.Header, reason *dropReason) {
+func (s *section) logDrop(a *arrival, h *wire.Header, reason *dropReason, details ...any) {
 	if onDrop := s.node.config.OnDrop; onDrop != nil {
 		d := Drop{Kind: reason.kind, Why: reason.text, Header: *h, Sender: a.from, Local: a.rail.NID}
 		s.later(action{callFunc, func() { onDrop(d) }})
@@ -123,7 +123,7 @@ func (s *section) logDrop(a *arrival, h *wire.Header, reason *dropReason) {
 	if !s.node.logs(reason.level) {
 		return
 	}
-	details := []any{"from", a.from, "type", h.Type, "source", h.Src, "to", h.Dst, "length", h.PayloadLength}
+	details = append([]any{"from", a.from, "type", h.Type, "source", h.Src, "to", h.Dst, "length", h.PayloadLength}, details...)
 	if h.Type == wire.Put || h.Type == wire.Get {
 		details = append(details, "portal", h.Portal, "match_bits", h.MatchBits)
 	}

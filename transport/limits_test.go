@@ -93,6 +93,17 @@ func TestGetsWithNoHandleCountAsResponses(t *testing.T) {
 	})
 }
 
+func TestResponseThatCannotBeSentIsLogged(t *testing.T) {
+	scenario(t, func(c *cluster) {
+		var log sharedLog
+		server, client := c.node("1", log.attach), c.node("2")
+		client.burst("1", 1)
+		c.must(server.faults.Add(fault.Rule{Types: []wire.MsgType{wire.Ack}, Rate: 1, Statuses: []lnd.Status{lnd.RemoteError}}))
+		c.wantError(client.put("1", givenUpAfter(time.Second)), transport.ErrTimeout)
+		expect(c, "the log names the peer", log.count(`dropped a response that could not be sent" type=ACK to=12345-10.0.0.2@tcp`) > 0, true)
+	})
+}
+
 func TestOnePeerCannotUseUpTheResponses(t *testing.T) {
 	scenario(t, func(c *cluster) {
 		server := c.node("1", limited(transport.Limits{Responses: 32}))

@@ -2,6 +2,7 @@ package transport
 
 import (
 	"errors"
+	"log/slog"
 
 	"github.com/lnetgo/lnetgo/internal/share"
 	"github.com/lnetgo/lnetgo/lnd"
@@ -184,6 +185,9 @@ func (s *section) finish(m *message, err *Error) {
 	if err != nil {
 		failure = err
 		s.countFailure(m)
+		if m.role == roleResponse && s.node.running() {
+			s.log(slog.LevelInfo, "dropped a response that could not be sent", "type", m.Tx.Header.Type, "to", m.target, "cause", err.Err)
+		}
 	} else if m.op != nil {
 		result.length = m.op.Length
 	}
@@ -212,8 +216,8 @@ func (s *section) finish(m *message, err *Error) {
 		then(result, failure)
 	case source == nil:
 	case source.use == forForwarding:
-		if err != nil && !errors.Is(err, errStalled) { // a stall has been reported
-			s.logDrop(&source.arrival, &source.header, nextHopFailed)
+		if err != nil && !errors.Is(err, errStalled) && s.node.running() { // a stall has been reported
+			s.logDrop(&source.arrival, &source.header, nextHopFailed, "cause", err.Err)
 		}
 		s.endForwarding(source, err == nil)
 	case err != nil:

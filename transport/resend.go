@@ -118,17 +118,8 @@ func (s *section) retry(m *message) {
 		m.request.History.Failed(m.path, peers.KindOf(t.cause.Status))
 		s.resend(m)
 	default:
-		s.giveUp(m, errorOfLastAttempt(m))
+		s.finish(m, errorOfLastAttempt(m))
 	}
-}
-
-// giveUp ends a message that has no further attempt. No caller learns of a forwarded one.
-func (s *section) giveUp(m *message, err *Error) {
-	if m.role == roleForward && s.node.running() {
-		s.warn("dropped a message for another node: it could not be sent on",
-			"from", m.source.from, "source", m.Tx.Header.Src, "to", m.target, "cause", err.Err)
-	}
-	s.finish(m, err)
 }
 
 func errorOfLastAttempt(m *message) *Error {

@@ -55,11 +55,11 @@ func (s *section) place(m *message) (placed bool) {
 	case err == nil:
 		return true
 	case m.trouble == nil || m.trouble.cause.Status == lnd.OK:
-		s.giveUp(m, errorOf(m, lnd.StageRoute, err))
+		s.finish(m, errorOf(m, lnd.StageRoute, err))
 	default:
 		failure := errorOfLastAttempt(m)
 		failure.notResent = err
-		s.giveUp(m, failure)
+		s.finish(m, failure)
 	}
 	return false
 }

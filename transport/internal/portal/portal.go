@@ -178,7 +178,8 @@ func (t *Table) bucketAt(number int) *bucket {
 }
 
 // Attach adds a buffer behind those like it, or before them, and offers it to the PUTs
-// that wait. It returns those whose wait has ended, or an id of zero after Close.
+// that wait. It returns those whose wait has ended, or an id of zero if the table is
+// closed or full.
 func (t *Table) Attach(spec *Spec, before bool, now time.Duration) (id uint64, resolved []Resolved) {
 	p := t.openPortal(spec.Portal)
 	k := &p.bucket
@@ -205,7 +206,7 @@ func (t *Table) Attach(spec *Spec, before bool, now time.Duration) (id uint64, r
 }
 
 func (t *Table) add(k *bucket, spec *Spec, before bool) (uint64, *Buffer) {
-	if t.closed.Load() {
+	if t.closed.Load() || k.buffers.Full() {
 		return 0, nil
 	}
 	b, id := k.buffers.New(&k.serial)

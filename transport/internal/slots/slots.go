@@ -58,6 +58,9 @@ func inUse(id uint64) bool { return id>>(shardBits+indexBits) != 0 }
 // Len returns the number of objects in use.
 func (t *Table[T]) Len() int { return t.used }
 
+// Full reports whether every id is in use, so that New would panic.
+func (t *Table[T]) Full() bool { return t.used == indexMask }
+
 // New returns an object, as its last user left it, and its id.
 func (t *Table[T]) New(serial *Serial) (*T, uint64) {
 	if t.free == 0 {
