@@ -12,7 +12,7 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
 	"github.com/lnetgo/lnetgo/config"
 	"github.com/lnetgo/lnetgo/rdma"
-	_ "github.com/lnetgo/lnetgo/rdma/xdp" // for --verbs xdp
+	_ "github.com/lnetgo/lnetgo/rdma/xdp"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -88,7 +88,7 @@ func addNodeFlags(cmd *cobra.Command, listen bool, timeout time.Duration, timeou
 // options returns what the flags say, with cmd's log and warnings.
 func (f *nodeFlags) options(cmd *cobra.Command) plan.Options {
 	o := f.Options
-	o.Logger, o.Warn = f.logger(cmd), warner(cmd)
+	o.Logger, o.Warn, o.KernelTimeout = f.logger(cmd), warner(cmd), f.timeout/2
 	return o
 }
 

@@ -33,7 +33,7 @@ func (e *exam) checkOrigin() bool {
 		e.step("config", Passed, 0, "%s", e.Origin)
 	}
 	if k != nil && k.State == kernel.Unreadable {
-		e.untested("what kernel LNet runs with, which takes root")
+		e.untested("what kernel LNet runs with, which takes root, and debugfs or lnetctl")
 	}
 	return true
 }

@@ -60,7 +60,7 @@ esac`
 		"NoNetwork":    {map[string]string{nis: heading + "0@lo up 0\n"}, 1, "fail no-route", "started with no network", false},
 		"RouteDown":    {map[string]string{nis: running, routes: "tcp1 -1 0 down 10.0.0.9@tcp"}, 1, "fail route-down, note nid-owned", `^ok ping`, true},
 		"NoDebugfs":    {map[string]string{"lnetctl": lnetctl}, 0, "warn unhealthy", "10.1.0.2@tcp1 has health 700", true},
-		"Unreadable":   {map[string]string{"etc/modprobe.d/lustre.conf": options}, 0, "", `only by root, by /etc/modprobe.d/lustre.conf`, true},
+		"Unreadable":   {map[string]string{"etc/modprobe.d/lustre.conf": options}, 0, "", `could not be read, by /etc/modprobe.d/lustre.conf`, true},
 		"Unconfigured": {map[string]string{nis: heading, parameters + "networks": "tcp(eth0)\n", parameters + "routes": "tcp1 10.0.0.9@tcp\n"}, 0, "", "not configured, by the lnet module's parameters", true},
 		"NotReloaded":  {map[string]string{nis: heading, "etc/modprobe.d/lustre.conf": options}, 0, "warn bad-config", "lustre_rmmod", true},
 		"BadFile":      {map[string]string{nis: heading, "etc/lnet.conf": "net:\n- net type: ib"}, 1, "fail bad-config", "/etc/lnet.conf:2: ", false},

@@ -24,7 +24,7 @@ type State uint8
 // The states.
 const (
 	NotLoaded  State = iota
-	Unreadable       // loaded, and only root can tell more
+	Unreadable       // loaded, and no more can be told without root, or debugfs or lnetctl
 	Stopped          // loaded, and not configured
 	Running
 )
@@ -182,7 +182,7 @@ func (k *LNet) Describe() string {
 	if k.State == Running {
 		return "this host's kernel LNet, as it runs"
 	}
-	why := [...]string{NotLoaded: "is not loaded", Unreadable: "can be read only by root", Stopped: "is loaded but not configured"}[k.State]
+	why := [...]string{NotLoaded: "is not loaded", Unreadable: "could not be read", Stopped: "is loaded but not configured"}[k.State]
 	from := "its defaults"
 	if k.Files != nil {
 		from = strings.Join(k.Files, ", ")

@@ -36,12 +36,12 @@ func (k *LNet) askLnetctl(ctx context.Context, s *config.Settings) State {
 	if os.Geteuid() != 0 {
 		return Unreadable
 	}
-	switch err := show(ctx, &shown, "net", "show"); err.(type) {
-	case nil:
-	case *exec.ExitError:
-		return Stopped
-	default:
-		return Unreadable
+	// Some releases fail if LNet is stopped, or if there is no route.
+	netErr, routeErr := show(ctx, &shown, "net", "show"), show(ctx, &shown, "route", "show", "-v")
+	for _, err := range []error{netErr, routeErr} {
+		if _, ran := err.(*exec.ExitError); err != nil && (!ran || ctx.Err() != nil) {
+			return Unreadable
+		}
 	}
 	if len(shown.Net) == 0 {
 		return Stopped
@@ -53,7 +53,6 @@ func (k *LNet) askLnetctl(ctx context.Context, s *config.Settings) State {
 			}
 		}
 	}
-	_ = show(ctx, &shown, "route", "show", "-v") // some releases fail if there is none
 	for _, route := range shown.Route {
 		k.addRoute(s, route)
 	}

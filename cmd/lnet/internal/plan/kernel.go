@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -16,8 +17,7 @@ func (o *Options) readKernel() *kernel.LNet {
 	if o.Listen || o.NoKernel || len(o.Files) > 0 {
 		return nil
 	}
-	const patience = 3 * time.Second // with lnetctl, if it comes to that
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), cmp.Or(o.KernelTimeout, 3*time.Second))
 	defer cancel()
 	host, _ := config.LocalHost() // without it, the files' NIs have no address
 	return kernel.Read(ctx, host)

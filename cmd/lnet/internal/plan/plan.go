@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/exit"
 	"github.com/lnetgo/lnetgo/config"
@@ -34,6 +35,8 @@ type Options struct {
 	// NoKernel keeps a node that does not listen, and has no Files, from taking the
 	// routes and ports of this host's kernel LNet.
 	NoKernel bool
+	// KernelTimeout bounds the wait for lnetctl, where that must be asked [3 s].
+	KernelTimeout time.Duration
 
 	Port, BulkPort       int
 	Accept               tcp.AcceptPolicy
