@@ -98,7 +98,7 @@ func (k *oldKernel) serve(l *line, depth uint16) {
 		var owed, held uint16
 		send := func(m o2ibwire.Msg) {
 			m.Credits, owed = uint8(owed), 0
-			l.sendBytes(l.encode(l.addressed(m)))
+			_ = l.sendBytes(l.encode(l.addressed(m)))
 		}
 		for {
 			var m *o2ibwire.Msg

@@ -210,7 +210,7 @@ func (b *backend) Sent(tx *lnd.Tx, result lnd.Result) {
 		s.unlock()
 		return
 	}
-	m.Attempt.Sent(result.Epoch, now)
+	m.Sent(result.Epoch, now)
 	if !ok {
 		s.attemptFailed(m, &result) // first, so that its credits send no waiter the same way
 	}

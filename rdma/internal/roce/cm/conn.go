@@ -174,7 +174,7 @@ func (c *Conn) receive(now time.Duration, msg *rocewire.CM) bool {
 		c.wait = longWait
 		c.setTimer(now + c.wait)
 	case kind == rocewire.REJ && (c.state == requestSent || fromPeer || msg.LocalID == 0 && c.state == replySent):
-		var err error = verbs.ErrDisconnected
+		err := verbs.ErrDisconnected
 		if c.state != established {
 			err = &verbs.ConnError{Kind: verbs.ErrRejected, Reason: int(msg.Reason), Data: keep(msg).Private}
 		}
