@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os/exec"
-	"strings"
 	"testing"
 	"time"
 
@@ -169,7 +168,7 @@ func (r *rig) tuneKernel(options string) {
 }
 
 func kernelPings(nid wire.NID) *exec.Cmd {
-	return exec.Command("lnetctl", "ping", "--timeout", "15", nid.String())
+	return exec.Command("lctl", "ping", nid.String(), "15") // The lnetctl of 2.16.1 takes no timeout.
 }
 
 // pingedByKernel lets the kernel ping a node, and returns the node's counters.
@@ -178,8 +177,7 @@ func (r *rig) pingedByKernel(nid wire.NID, d *Driver, allow wire.NIDList, succee
 	node, err := transport.New(r.Context(), transport.Config{Interfaces: []transport.Interface{{NID: nid, Driver: d}}, Listen: true, Allow: allow})
 	r.must(err)
 	defer node.Close()
-	out, _ := kernelPings(nid).CombinedOutput()
-	if strings.Contains(string(out), "errno") == succeeds {
+	if out, err := kernelPings(nid).CombinedOutput(); (err == nil) != succeeds {
 		r.Fatalf("the kernel's ping gave:\n%s", out)
 	}
 	return node.Interfaces()[0].Counters

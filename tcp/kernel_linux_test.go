@@ -238,14 +238,14 @@ func serve(t *testing.T, d *tcp.Driver, nid string) func(name string) uint64 {
 // dialsPastALimit gets its three types, and NONE for the spare connections.
 func (k *kernelRig) dialsPastALimit(t *testing.T) {
 	counter := serve(t, k.driver(&tcp.Driver{MaxConns: 1}), "10.0.0.11@tcp")
-	k.Lnetctl(t, "ping --timeout 30 10.0.0.11@tcp")
+	k.Lnetctl(t, k.PingVerb(30)+"10.0.0.11@tcp")
 	testproc.Eventually(t, func() error {
 		if have, refused := counter("connections"), counter("refused_max_conns_total"); have != 3 || refused < 3 {
 			return fmt.Errorf("%d connections stand and %d were refused", have, refused)
 		}
 		return nil
 	})
-	k.Lnetctl(t, "ping --timeout 30 10.0.0.11@tcp")
+	k.Lnetctl(t, k.PingVerb(30)+"10.0.0.11@tcp")
 	if !strings.Contains(k.Sh(t, "ss -Htn dst 10.0.0.11"), "10.0.0.3:") {
 		t.Error("the kernel did not dial from its second address")
 	}
@@ -254,7 +254,7 @@ func (k *kernelRig) dialsPastALimit(t *testing.T) {
 func (k *kernelRig) noBulkPort(t *testing.T) {
 	serve(t, &tcp.Driver{Port: kernelPort}, "10.0.0.12@tcp")
 	for range 2 {
-		k.Lnetctl(t, "ping --timeout 30 10.0.0.12@tcp")
+		k.Lnetctl(t, k.PingVerb(30)+"10.0.0.12@tcp")
 	}
 }
 
@@ -262,7 +262,7 @@ func (k *kernelRig) noBulkPort(t *testing.T) {
 func (k *kernelRig) isRefused(t *testing.T) {
 	counter := serve(t, k.driver(&tcp.Driver{MaxConns: 1}), "10.0.0.13@tcp")
 	open(t, k.driver(&tcp.Driver{}), client(k.us)).ping(kernelAt("10.0.0.13@tcp"))
-	if r := k.Try(t, "lnetctl", "ping", "--timeout", "5", "10.0.0.13@tcp"); !strings.Contains(r.Output(), "failed to ping") {
+	if r := k.Try(t, strings.Fields("lnetctl "+k.PingVerb(5)+"10.0.0.13@tcp")...); !strings.Contains(r.Output(), "failed to ping") {
 		t.Errorf("the ping gave %s", r.Output())
 	}
 	if counter("refused_max_conns_total") == 0 {

@@ -33,7 +33,7 @@ func TestBesideKernelLNet(t *testing.T) {
 		client.Run(t, "ip", "address", "add", "10.0.0.3/24", "dev", "eth0")
 		clientPings := func(t *testing.T) {
 			for _, net := range []string{"@tcp", "@o2ib"} {
-				ask(t, client, "ping --timeout "+timeout+" --source 10.0.0.2"+net+" 10.0.0.1"+net)
+				ask(t, client, client.PingVerb(timeout)+"--source 10.0.0.2"+net+" 10.0.0.1"+net)
 			}
 		}
 		ask(t, client, "discover 10.0.0.1@tcp")

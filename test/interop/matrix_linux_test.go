@@ -165,7 +165,7 @@ func (s *tunedSite) testExit(t *testing.T, signal syscall.Signal, op string) {
 		s.plain.Listen(t, "serve", "--selftest", "--nid", s.nid(1)),
 		s.tuned.Listen(t, "serve", "--selftest", "--nid", s.nid(3)),
 	}
-	sameNIDs(t, "lnetctl ping", ask(t, s.kernel, "ping --timeout "+timeout+" "+s.nid(1)).nids(), s.nid(1))
+	sameNIDs(t, "lnetctl ping", ask(t, s.kernel, s.kernel.PingVerb(timeout)+s.nid(1)).nids(), s.nid(1))
 
 	console, ours := s.plain.With("--nid", s.nid(4)), "10.0.0.[1,3]@"+s.net
 	verifiedLoad(t, console, "--from "+ours+" --to "+s.nid(2)+" --op put,get --size 32K --depth 8 --time 1s")

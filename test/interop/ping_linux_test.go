@@ -72,7 +72,7 @@ func testDirect(t *testing.T, k *vmtest.Kernel, nids []string, target string, on
 		nid := fmt.Sprintf(format, 3)
 		for range 2 {
 			serve := cmdtest.As(on, nid).Listen(t, "serve")
-			sameNIDs(t, "lnetctl ping", ask(t, k, "ping --timeout "+timeout+" "+nid).nids(), nid)
+			sameNIDs(t, "lnetctl ping", ask(t, k, k.PingVerb(timeout)+nid).nids(), nid)
 			p := ask(t, k, "discover --force "+nid)
 			if p.Primary != nid || !p.MultiRail {
 				t.Errorf("lnetctl discover found %+v", p)

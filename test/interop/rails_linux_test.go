@@ -67,7 +67,7 @@ func usesBothRails(t *testing.T, k *vmtest.Kernel, ours []string) {
 	sameNIDs(t, "the kernel's peer", before.nids(), ours...)
 	// A kernel sends on the network that it has used less, until they are level.
 	const pings = 24
-	k.Lnetctl(t, "ping --timeout "+timeout+strings.Repeat(" "+ours[0], pings))
+	k.Lnetctl(t, k.PingVerb(timeout)+strings.Repeat(" "+ours[0], pings))
 	for i, ni := range ask(t, k, show).nis() {
 		now, then := ni.Statistics, before.nis()[i].Statistics
 		if sent, received := now.Sent-then.Sent, now.Received-then.Received; min(sent, received) < pings/6 {

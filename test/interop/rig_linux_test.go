@@ -15,7 +15,7 @@ import (
 const modern vmtest.Release = "2.17.0"
 
 // timeout is for an emulated kernel on a busy machine, in seconds.
-const timeout = "120"
+const timeout = 120
 
 // bootKernel starts kernel LNet in a guest whose interfaces are yet to be plugged in.
 func bootKernel(t *testing.T, lab *nstest.Lab, name string, r vmtest.Release, options vmtest.ModuleOptions) *vmtest.Kernel {

@@ -82,7 +82,7 @@ func awaitRoute(t *testing.T, k *vmtest.Kernel, nid string) {
 		if routes := k.Lnetctl(t, "route show -v"); !strings.Contains(routes, "state: up") {
 			return fmt.Errorf("the route is not up:\n%s", routes)
 		}
-		if r := k.Try(t, "lnetctl", "ping", "--timeout", "10", nid); r.Status != 0 {
+		if r := k.Try(t, strings.Fields("lnetctl "+k.PingVerb(10)+nid)...); r.Status != 0 {
 			return fmt.Errorf("no answer from %s: %s", nid, r.Output())
 		}
 		return nil

@@ -119,9 +119,11 @@ func (k *Kernel) Load(t testing.TB, modules ...string) {
 			}
 			continue
 		}
-		k.Load(t, dependencies(t, path)...)
+		if needs := moduleInfo(t, path, "depends"); needs != "" {
+			k.Load(t, strings.Split(needs, ",")...)
+		}
 		k.Run(t, append([]string{"insmod", path}, strings.Fields(defaultOptions[name]+" "+k.options[name])...)...)
-		k.own = append(k.own, name)
+		k.own = append(k.own, moduleInfo(t, path, "name")) // 2.16 gives ko2iblnd another.
 	}
 }
 
@@ -149,7 +151,7 @@ for i in $(seq 300); do rdma resource show qp | grep -q ko2iblnd || break; sleep
 	k.CheckUnharmed(t, expected...)
 }
 
-func dependencies(t testing.TB, module string) []string {
+func moduleInfo(t testing.TB, module, key string) string {
 	t.Helper()
 	f, err := elf.Open(module)
 	if err != nil {
@@ -165,11 +167,11 @@ func dependencies(t testing.TB, module string) []string {
 		t.Fatal(err)
 	}
 	for entry := range strings.SplitSeq(string(info), "\x00") {
-		if list, ok := strings.CutPrefix(entry, "depends="); ok && list != "" {
-			return strings.Split(list, ",")
+		if value, ok := strings.CutPrefix(entry, key+"="); ok {
+			return value
 		}
 	}
-	return nil
+	return ""
 }
 
 // Lnetctl runs lnetctl with the given words, which must succeed, as in
@@ -177,6 +179,15 @@ func dependencies(t testing.TB, module string) []string {
 func (k *Kernel) Lnetctl(t testing.TB, words string) string {
 	t.Helper()
 	return k.Run(t, append([]string{"lnetctl"}, strings.Fields(words)...)...)
+}
+
+// PingVerb returns the start of an lnetctl ping that waits for that many seconds.
+// 2.16.1 refuses any timeout, and waits for three minutes without one.
+func (k *Kernel) PingVerb(seconds int) string {
+	if k.Release == "2.16.1" {
+		return "ping "
+	}
+	return fmt.Sprintf("ping --timeout %d ", seconds)
 }
 
 // AddNet puts an interface on a net, such as "tcp1" or "o2ib". An o2ib
