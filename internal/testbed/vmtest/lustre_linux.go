@@ -89,7 +89,7 @@ type Kernel struct {
 	options ModuleOptions
 	loaded  []string
 	own     []string // those that are Lustre's, in the order of loading
-	checked int // how much of the log CheckLog has seen
+	checked int      // how much of the log CheckLog has seen
 }
 
 // LoadLNet starts the guest's kernel LNet, with no network yet.
