@@ -154,7 +154,7 @@ func TestKernelIsUnharmed(t *testing.T) {
 		kernel := g.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "lnet_peer_discovery_disabled=1 lnet_health_sensitivity=0 lnet_retry_count=0"})
 		kernel.AddNet(t, "o2ib", "eth0")
 		kernel.Load(t, "lnet_selftest")
-		g.Test(t, inGuest)
+		g.Test(t, inGuest, "-test.timeout=100s")
 		kernel.Unload(t)
 	})
 }
@@ -312,7 +312,8 @@ var unusualTraffic = []struct {
 			counters := r.pingedByKernel(nid, d, wire.NIDList{}, true)
 			equal(r, "queue_depth", counters["queue_depth"], depth)
 			equal(r, "it was rejected first", counters["refused_queue_depth_total"]+counters["refused_memory_total"] > 0, depth < 80)
-			r.sh("while rdma resource show qp | grep -q ko2iblnd; do sleep 0.1; done") // It frees the connection.
+			r.sh(`for i in $(seq 100); do rdma resource show qp | grep -q ko2iblnd || exit 0; sleep 0.1; done
+rdma resource show qp; exit 1`) // It frees the connection.
 		}
 	}},
 }

@@ -37,7 +37,7 @@ func TestInfo(t *testing.T) {
 	onModel(t, func(r *rig) {
 		r.host(nidA).SetPort(false)
 		a := r.open(nidA)
-		equal(r, "the info", a.ni.Info(), lnd.Info{Device: "model0", NUMANode: verbstest.Node, Credits: 256, PeerCredits: 32, Down: true})
+		equal(r, "the info", a.ni.Info(), lnd.Info{Device: "model0", Verbs: "kernel", NUMANode: verbstest.Node, Credits: 256, PeerCredits: 32, Down: true})
 		a.put(nidB, nil)
 		r.fails(a.sent(), lnd.LocalDropped, ErrPortDown)
 		r.host(nidA).SetPort(true)

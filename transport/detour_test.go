@@ -216,6 +216,7 @@ func TestRouteThatOneDestinationLostIsSuspectForAll(t *testing.T) {
 func TestRequestsThatTimeOutSoonStillFindTheLiveRouter(t *testing.T) {
 	scenario(t, func(c *cluster) {
 		a, _, _, _ := c.twoRouters()
+		c.pass(0) // The pings that prove the routes must not straddle the cut.
 		c.Cut(at("8@o2ib"))
 		hurried := givenUpAfter(100 * time.Millisecond)
 		for range 20 {

@@ -124,7 +124,9 @@ func (n *Node) deliver(r *rxMessage, more **rxMessage) {
 
 func (r *rxMessage) describe(n *Node) *Event {
 	if r.event == nil {
+		r.shard.mu.Lock()
 		r.event = r.shard.supplies.events.New()
+		r.shard.mu.Unlock()
 	}
 	e, h, b := &r.event.Event, &r.header, r.match.Buffer
 	if r.use == forUnlink {

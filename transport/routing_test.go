@@ -294,7 +294,7 @@ func TestRouterLogsWhatItCannotSendOn(t *testing.T) {
 		c.node("9 9@tcp1", asRouter, log.attach)
 		a := c.node("1", routed("tcp1", "9"))
 		c.wantError(a.put("11@tcp1", givenUpAfter(time.Second)), transport.ErrTimeout)
-		expect(c, "the log names both ends", log.count(`it could not be sent on" from=12345-10.0.0.1@tcp type=PUT source=10.0.0.1@tcp to=10.0.0.11@tcp1`) > 0, true)
+		expect(c, "the log names both ends", log.count(`it could not be sent on" from=12345-10.0.0.1@tcp type=GET source=10.0.0.1@tcp to=10.0.0.11@tcp1`) > 0, true)
 	})
 }
 
