@@ -168,7 +168,7 @@ func (r *rig) tuneKernel(options string) {
 }
 
 func kernelPings(nid wire.NID) *exec.Cmd {
-	return exec.Command("lctl", "ping", nid.String(), "15") // The lnetctl of 2.16.1 takes no timeout.
+	return exec.Command("lctl", "ping", nid.String(), "15")
 }
 
 // pingedByKernel lets the kernel ping a node, and returns the node's counters.
@@ -177,7 +177,9 @@ func (r *rig) pingedByKernel(nid wire.NID, d *Driver, allow wire.NIDList, succee
 	node, err := transport.New(r.Context(), transport.Config{Interfaces: []transport.Interface{{NID: nid, Driver: d}}, Listen: true, Allow: allow})
 	r.must(err)
 	defer node.Close()
-	if out, err := kernelPings(nid).CombinedOutput(); (err == nil) != succeeds {
+	// The lnetctl of 2.16.1 refuses a timeout, and waits long without one.
+	ping := exec.Command("sh", "-c", "lnetctl ping --timeout 15 $0 || lnetctl ping $0", nid.String())
+	if out, err := ping.CombinedOutput(); (err == nil) != succeeds {
 		r.Fatalf("the kernel's ping gave:\n%s", out)
 	}
 	return node.Interfaces()[0].Counters
@@ -274,9 +276,9 @@ var unusualTraffic = []struct {
 		offer() // The connection closes with this one open.
 	}},
 	{"EndlessRNR", func(r *rig, nid wire.NID) {
-		const timeout = "/sys/module/ko2iblnd/parameters/timeout"
-		r.sh("echo 3 >" + timeout)
-		defer r.sh("echo 0 >" + timeout)
+		const timeout = "/sys/module/*ko2iblnd/parameters/timeout"
+		r.sh("echo 3 | tee " + timeout)
+		defer r.sh("echo 0 | tee " + timeout)
 		s := r.script(nid)
 		s.recvs = 0
 		l := s.dialKernel()
@@ -298,9 +300,9 @@ var unusualTraffic = []struct {
 		equal(r, "it was refused", r.pingedByKernel(nid, new(Driver), wire.MustParseNIDList("10.0.0.3@o2ib"), false)["refused_not_allowed_total"] > 0, true)
 	}},
 	{"FatalWithOurIncarnation", func(r *rig, nid wire.NID) {
-		const option = "/sys/module/ko2iblnd/parameters/use_privileged_port"
-		r.sh("echo 0 >" + option)
-		defer r.sh("echo 1 >" + option)
+		const option = "/sys/module/*ko2iblnd/parameters/use_privileged_port"
+		r.sh("echo 0 | tee " + option)
+		defer r.sh("echo 1 | tee " + option)
 		equal(r, "it was refused", r.pingedByKernel(nid, &Driver{RequirePrivilegedPort: true}, wire.NIDList{}, false)["refused_unprivileged_total"] > 0, true)
 	}},
 	{"NoResources", func(r *rig, nid wire.NID) {
