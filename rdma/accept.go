@@ -163,7 +163,7 @@ func (n *ni) accept(ctx context.Context, c *conn, request *o2ibwire.Msg) error {
 		n.rememberLimits(request.Src.NID, peerLimits{request.Src.Stamp, request.Params.QueueDepth, request.Params.MaxFrags})
 	}
 	c.establish(request.Src, request.Params, !first)
-	return c.id.Accept(ctx, verbs.Params{Data: data, RNRRetries: infiniteRNR})
+	return c.id.Accept(ctx, verbs.Params{Data: data, RNRRetries: rnrRetries})
 }
 
 // depthThatFits halves a depth for which memory is short until it can be prepared.

@@ -16,10 +16,10 @@ import (
 )
 
 const (
-	transportRetries = 7
-	// infiniteRNR lets the peer's adapter wait while this process is paused. Both
-	// ends have a timeout of their own.
-	infiniteRNR = 7
+	// These counts govern the peer's queue pair too, and must run out. Seven is endless for
+	// RNR, and on Soft-RoCE for both. A 2.15 kernel whose send then times out can never
+	// shut its network down.
+	transportRetries, rnrRetries = 6, 6
 	// maxResolveTime lets an absent host fail with an address error, well before
 	// the whole dial times out.
 	maxResolveTime = 5 * time.Second
@@ -214,7 +214,7 @@ func (d *dial) handshake(ctx context.Context, c *conn) error {
 		return err
 	}
 	stop := d.watchForSilence()
-	data, err := c.id.Connect(ctx, verbs.Params{Data: request, Retries: transportRetries, RNRRetries: infiniteRNR})
+	data, err := c.id.Connect(ctx, verbs.Params{Data: request, Retries: transportRetries, RNRRetries: rnrRetries})
 	stop()
 	if err != nil {
 		return err

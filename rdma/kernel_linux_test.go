@@ -154,7 +154,7 @@ func TestKernelIsUnharmed(t *testing.T) {
 		kernel := g.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "lnet_peer_discovery_disabled=1 lnet_health_sensitivity=0 lnet_retry_count=0"})
 		kernel.AddNet(t, "o2ib", "eth0")
 		kernel.Load(t, "lnet_selftest")
-		g.Test(t, inGuest, "-test.timeout=100s")
+		g.Test(t, inGuest, "-test.timeout=5m")
 		kernel.Unload(t)
 	})
 }
@@ -275,10 +275,7 @@ var unusualTraffic = []struct {
 		l.pingsDirectly()
 		offer() // The connection closes with this one open.
 	}},
-	{"EndlessRNR", func(r *rig, nid wire.NID) {
-		const timeout = "/sys/module/*ko2iblnd/parameters/timeout"
-		r.sh("echo 3 | tee " + timeout)
-		defer r.sh("echo 0 | tee " + timeout)
+	{"NoReceiveBuffer", func(r *rig, nid wire.NID) {
 		s := r.script(nid)
 		s.recvs = 0
 		l := s.dialKernel()

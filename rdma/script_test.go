@@ -143,7 +143,7 @@ func (s *script) ask(to wire.NID, request []byte) (*line, *o2ibwire.Msg, *o2ibwi
 	s.Helper()
 	l := s.newLine(s.resolve(to))
 	l.start()
-	data, err := l.id.Connect(s.Context(), verbs.Params{Data: request, Retries: 5, RNRRetries: infiniteRNR})
+	data, err := l.id.Connect(s.Context(), verbs.Params{Data: request, Retries: 5, RNRRetries: rnrRetries})
 	if e, ok := errors.AsType[*verbs.ConnError](err); ok && e.Reason == verbs.ReasonConsumer {
 		var reject o2ibwire.Reject
 		s.must(reject.Decode(e.Data))

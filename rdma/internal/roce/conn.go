@@ -15,7 +15,7 @@ import (
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
-// ackTimeout is 0.54 s. With 7 retries, either side bears a pause of 4 s in the other.
+// ackTimeout is 0.54 s. With 6 retries, either side bears a pause of 3.7 s in the other.
 const ackTimeout rocewire.Timeout = 17
 
 // A conn joins a connection of the manager to a queue pair.
