@@ -54,7 +54,8 @@ func withForger(t *testing.T, op rpcwire.Opcode, answer func(forger), test func(
 		ost := s.connect(node, ptlrpc.OST)
 		test(t, ost)
 		time.Sleep(2 * time.Minute)
-		if expect(t, "a ping afterwards", ost.Ping(t.Context()), nil); node.Stats().Buffers != 0 {
+		expect(t, "a ping afterwards", ost.Ping(t.Context()), nil)
+		if synctest.Wait(); node.Stats().Buffers != 0 {
 			t.Errorf("%d buffers are left attached", node.Stats().Buffers)
 		}
 	})

@@ -87,9 +87,10 @@ func (c *Call) bulk(start func(*transport.Op) error, data []byte) error {
 			done <- err
 		}
 	}
+	node := c.server.node // The cancellation can outlast the call, which is then reused.
 	defer context.AfterFunc(c.server.ctx, func() {
 		for i := range ops {
-			c.server.node.Cancel(&ops[i])
+			node.Cancel(&ops[i])
 		}
 	})()
 	var err error
