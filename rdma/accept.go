@@ -166,14 +166,23 @@ func (n *ni) accept(ctx context.Context, c *conn, request *o2ibwire.Msg) error {
 	return c.id.Accept(ctx, verbs.Params{Data: data, RNRRetries: rnrRetries})
 }
 
-// depthThatFits halves a depth for which memory is short until it can be prepared.
-// It returns 0 if even a kernel's default is too much.
+// depthThatFits halves a depth for which memory is short until its buffers can be had.
+// It returns 0 if even a kernel's default is too much. It keeps none of that memory,
+// because the peer dials again as soon as it is rejected.
 func (c *conn) depthThatFits(ctx context.Context, depth int) int {
+	n := c.ni
+	c.freeQueues()
+	c.cq, c.buffers = nil, nil
 	for depth > kernelDepth && ctx.Err() == nil {
-		c.freeQueues()
-		c.cq, c.buffers = nil, nil
 		depth = max(depth/2, kernelDepth)
-		if err := c.prepare(ctx, depth); err == nil {
+		err := n.withMemory(ctx, func() error {
+			trial, err := c.adapter.account.Allocate(bufferBytes(depth))
+			if err == nil {
+				trial.Free()
+			}
+			return err
+		})
+		if err == nil {
 			return depth
 		} else if !pinned.IsShortage(err) {
 			break

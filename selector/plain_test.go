@@ -93,6 +93,8 @@ func (m plain) choices() []Path {
 		return !l.Down() && (m.r.Source == nil || m.r.Source == l) &&
 			slices.ContainsFunc(nis, func(ni *PeerNI) bool { return ni.NID().Net() == l.NID().Net() })
 	})
+	// A routed message goes to an NI that is announced down only as a last resort.
+	slices.SortStableFunc(nis, func(a, b *PeerNI) int { return int(bit(a.Down())) - int(bit(b.Down())) })
 	for _, dst := range nis {
 		if shared || len(paths) > 0 {
 			break
