@@ -81,6 +81,7 @@ func TestCallbackToAClientThatDoesNotListen(t *testing.T) {
 		_, err = s.connect(node, ptlrpc.OST).Call(t.Context(), ptlrpc.Request{Opcode: rpcwire.LDLMEnqueue})
 		expect(t, "the enqueue", err, nil)
 		holder := <-holders
+		synctest.Wait() // The reset must not cut off the discovery that the enqueue began.
 		// The client must restore its connection by itself, long before its next ping.
 		s.Reset(node.ID().NID, wire.AnyNID())
 		time.Sleep(2 * time.Second)
