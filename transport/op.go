@@ -36,6 +36,9 @@ type Request struct {
 	Repeatable bool
 	// NoResend gives up after one failed attempt.
 	NoResend bool
+	// More hints that further messages to the peer follow at once, so that a backend
+	// may write them together. The message is sent promptly even if none does.
+	More bool
 	// Timeout replaces Config.TransactionTimeout. It is kept to within 100 ms.
 	Timeout time.Duration
 

@@ -274,7 +274,7 @@ func (s *section) newRequest(home *shard, d *draft) *message {
 	m.op.Data = d.data
 	m.target = d.target
 	m.request = d.request
-	if m.Request, m.purpose = true, d.purpose; d.selected {
+	if m.Request, m.More, m.purpose = true, d.More, d.purpose; d.selected {
 		m.setPath(&d.path)
 	} else {
 		m.path = selector.Path{}

@@ -40,6 +40,8 @@ type Attempt struct {
 	Credited bool
 	// Request says that the message is the node's own PUT or GET.
 	Request bool
+	// More says that the caller of a request has further messages for the peer.
+	More bool
 
 	state                  State
 	peerCredit, railCredit bool
@@ -167,7 +169,7 @@ func (p *Path) CreditGranted(now time.Duration) {
 
 func (p *Path) send(a *Attempt) {
 	a.become(Sending, p.In(Sending))
-	a.Tx.ID, a.Tx.Lone = p.shard.Serial.Next(), a.Request && p.Hop.attempts == 1
+	a.Tx.ID, a.Tx.Lone = p.shard.Serial.Next(), a.Request && !a.More && p.Hop.attempts == 1
 	p.shard.Outbox.Send(a)
 }
 
