@@ -202,6 +202,14 @@ type Rx interface {
 	Drop()
 }
 
+// A BufferedRx is an Rx whose backend may have read the payload with the header. A handler
+// that copies it from there and answers with Drop saves the calls of Accept and Received.
+type BufferedRx interface {
+	// Payload returns the whole payload, already checked, or false if Accept is needed.
+	// Both the call and the bytes are valid only inside Arrived, before the answer.
+	Payload() ([]byte, bool)
+}
+
 // A Registrar is an NI whose adapter moves registered memory without a copy.
 // It must accept any other memory too.
 type Registrar interface {

@@ -134,6 +134,12 @@ func (s *Selector) Heard(l *Local, ni *PeerNI) {
 	}
 }
 
+// HeardAgain reports whether Heard would change nothing, on a pair that is at full health and
+// is not suspect.
+func (s *Selector) HeardAgain(l *Local, ni *PeerNI) bool {
+	return l.own.status.Load()|ni.state.status.Load() == 0 && l.counted.Load() && ni.heardBy.Load()&l.bit() != 0
+}
+
 // Tick tells the Selector that some time has passed, much less than any timeout. A
 // caller that calls it while messages are under way spares Heard a write to memory
 // that all peers share: a local interface then notes only its first message of a tick.

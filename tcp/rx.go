@@ -38,6 +38,14 @@ func (r *rx) From() wire.ProcessID   { return r.conn.session.peer }
 func (r *rx) RemoteAddr() netip.Addr { return r.conn.remote }
 func (r *rx) Direct() bool           { return false }
 
+// Payload implements lnd.BufferedRx. A payload with a checksum is verified only as it is stored.
+func (r *rx) Payload() ([]byte, bool) {
+	if !r.whole || r.frame.Checksum != 0 {
+		return nil, false
+	}
+	return r.conn.unread[:r.frame.Header.PayloadLength], true
+}
+
 func (r *rx) Accept(id uint64, dst lnd.Buffer) {
 	c := r.conn
 	r.accepted, r.id, r.dst = true, id, dst

@@ -87,8 +87,8 @@ func (s *section) conclude(r *rxMessage, err error) {
 
 // retire acknowledges a PUT whose handler has returned, and frees its record.
 func (s *section) retire(r *rxMessage) {
-	if r.use == forBuffer && r.header.Type == wire.Put && r.err == nil && !r.noAck {
-		s.acknowledge(r)
+	if r.use == forBuffer && r.header.Type == wire.Put && r.err == nil && !r.match.NoAck {
+		s.acknowledge(r, r.match.Length)
 	}
 	s.release(r)
 }

@@ -132,5 +132,5 @@ func (s *section) pushReceived(r *rxMessage) {
 	if n := s.node; r.rail != n.loop && n.running() {
 		n.peers.Pushed(r.hop, r.origin, r.scratch, isNative(r.header.Handle))
 	}
-	s.acknowledge(r)
+	s.acknowledge(r, r.dst.Len())
 }

@@ -52,7 +52,6 @@ type rxState struct {
 	accepted bool // a backend is storing its payload
 	waiting  bool // on a lazy portal
 	owes     bool // it holds a unit of Limits.Responses
-	noAck    bool
 
 	abortCause error // why it is being cut short
 	err        error // for its event
@@ -130,9 +129,7 @@ func (b *backend) Arrived(rx lnd.Rx) {
 	case h.Portal >= wire.MaxPortals:
 		n.drop(&a, h, noMatch)
 	default:
-		s := shardOf(a.hop).lock()
-		s.receiveRequest(&a, h)
-		s.unlock()
+		n.receiveRequest(&a, h)
 	}
 }
 
@@ -187,27 +184,56 @@ func (n *Node) heard(r *peers.Rail, hop *peers.Remote) {
 	}
 }
 
-func (s *section) receiveRequest(a *arrival, h *wire.Header) {
-	n, sh := s.node, s.shard
-	r, now := sh.receive(a, h, forBuffer), s.now()
-	r.path, r.senderAddr = a.hop.From(&a.rail.Rail), a.rx.RemoteAddr()
-	if !n.running() {
-		s.dropReceived(r, closing)
-		return
-	}
-	if h.Type == wire.Get || !h.Handle.IsNone() {
-		if r.owes = n.responses.TakeLeased(&r.path.Responses) || n.responses.Take(&sh.responses, responseClaim(a.hop.Address), now); !r.owes {
-			n.counters.refusedResponses.Add(1)
-			s.dropReceived(r, tooManyResponses)
-			return
+// maxStoredAtOnce is the largest payload that is copied under the locks, from a backend that
+// has read it already.
+const maxStoredAtOnce = 8 << 10
+
+func (n *Node) receiveRequest(a *arrival, h *wire.Header) {
+	var payload []byte
+	if rx, ok := a.rx.(lnd.BufferedRx); ok && h.Type == wire.Put && h.PayloadLength <= maxStoredAtOnce {
+		if payload, ok = rx.Payload(); !ok {
+			payload = nil
 		}
 	}
-	if h.Portal == wire.PingPortal {
+	senderAddr, sh := a.rx.RemoteAddr(), shardOf(a.hop)
+	s := sh.lock()
+	r, now := sh.receive(a, h, forBuffer), s.now()
+	r.path, r.senderAddr = a.hop.From(&a.rail.Rail), senderAddr
+	owes := h.Type == wire.Get || !h.Handle.IsNone()
+	r.owes = owes && n.running() &&
+		(n.responses.TakeLeased(&r.path.Responses) || n.responses.Take(&sh.responses, responseClaim(a.hop.Address), now))
+	switch {
+	case !n.running():
+		s.dropReceived(r, closing)
+	case r.owes != owes:
+		n.counters.refusedResponses.Add(1)
+		s.dropReceived(r, tooManyResponses)
+	case h.Portal == wire.PingPortal:
 		s.receiveOwn(r)
-		return
+	default:
+		r.match.Sender, r.match.Account, r.match.Payload = a.origin, &a.hop.Address.Portal, payload
+		outcome := n.portals.Match(&r.match, now)
+		if r.match.Payload = nil; outcome >= portal.Stored {
+			defer a.rx.Drop()
+			s.stored(r, outcome)
+			return
+		}
+		s.proceed(r, outcome)
 	}
-	r.match.Sender, r.match.Account = a.origin, &a.hop.Address.Portal
-	s.proceed(r, n.portals.Match(&r.match, now))
+	s.unlock()
+}
+
+// stored goes on with a PUT that the portals have stored at once, and ends the section.
+func (s *section) stored(r *rxMessage, outcome portal.Outcome) {
+	r.rx = nil
+	r.path.CountReceived(wire.Put, r.match.Length)
+	switch outcome {
+	case portal.Stored:
+		s.retire(r)
+	case portal.Notify:
+		s.later(action{deliverEvent, r})
+	}
+	s.unlock()
 }
 
 // resume goes on with a message that has waited. The caller holds no lock.
@@ -239,7 +265,7 @@ func (s *section) proceed(r *rxMessage, outcome portal.Outcome) {
 // transfer moves the payload of a message that is bound to a buffer.
 func (s *section) transfer(r *rxMessage) {
 	b := r.match.Buffer
-	if r.noAck = b.NoAck; b.Contiguous {
+	if b.Contiguous {
 		r.dst = lnd.Bytes(b.First[r.match.Offset:][:r.match.Length])
 	} else {
 		r.dst = b.Data.Slice(r.match.Offset, r.match.Length)

@@ -173,10 +173,10 @@ func (s *section) reply(r *rxMessage) {
 }
 
 // acknowledge sends the ACK of a stored PUT, if its sender asked for one.
-func (s *section) acknowledge(r *rxMessage) {
+func (s *section) acknowledge(r *rxMessage, length int) {
 	if r.owes {
 		m := s.newResponse(wire.Ack, r)
-		m.Tx.Header.MatchBits, m.Tx.Header.Length = r.header.MatchBits, uint32(r.dst.Len())
+		m.Tx.Header.MatchBits, m.Tx.Header.Length = r.header.MatchBits, uint32(length)
 		s.respond(m)
 	}
 }

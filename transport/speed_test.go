@@ -71,6 +71,7 @@ func (b *idleBackend) finish(group int, then func(*wire.Header)) {
 type idleRx struct {
 	backend *idleBackend
 	header  wire.Header
+	payload [64]byte
 	_       apart
 }
 
@@ -80,6 +81,8 @@ func (r *idleRx) Direct() bool                   { return false }
 func (r *idleRx) Reply(*lnd.Tx)                  {}
 func (r *idleRx) Drop()                          {}
 func (r *idleRx) Accept(id uint64, _ lnd.Buffer) { r.backend.handler.Received(id, lnd.Result{}) }
+
+func (r *idleRx) Payload() ([]byte, bool) { return r.payload[:r.header.PayloadLength], true }
 
 func (r *idleRx) From() wire.ProcessID {
 	return wire.ProcessID{NID: r.header.Src, PID: wire.LustrePID}

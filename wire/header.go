@@ -165,13 +165,18 @@ func (h *Header) decodeBody(b *[bodySize]byte) error {
 // payload on an ACK or GET, or a payload above the MTU. A kernel that receives
 // such a header closes every connection to its sender.
 func (h *Header) Validate() error {
+	if h.Type <= Reply && h.PayloadLength <= MTU*uint32(h.Type&1) { // Only the odd types have a payload.
+		return nil
+	}
+	return h.fault()
+}
+
+func (h *Header) fault() error {
 	switch {
 	case h.Type > Reply:
 		return fmt.Errorf("%w: unknown message type %d", ErrBadHeader, uint32(h.Type))
 	case h.PayloadLength > MTU:
 		return fmt.Errorf("%w: %s payload of %d bytes exceeds the MTU of %d", ErrBadHeader, h.Type, h.PayloadLength, MTU)
-	case h.PayloadLength != 0 && (h.Type == Ack || h.Type == Get):
-		return fmt.Errorf("%w: %s with a payload of %d bytes", ErrBadHeader, h.Type, h.PayloadLength)
 	}
-	return nil
+	return fmt.Errorf("%w: %s with a payload of %d bytes", ErrBadHeader, h.Type, h.PayloadLength)
 }

@@ -112,8 +112,15 @@ func (n NID) Addr() netip.Addr {
 // IsValid reports whether n is the wildcard, or has a network type and an
 // address of its stated size. A NID read from the wire may have neither.
 func (n NID) IsValid() bool {
-	if !n.IsLarge() {
-		return n.Net().IsValid()
+	if n.head>>56|n.middle|n.tail == 0 {
+		return n.head>>48 != 0
+	}
+	return n.isValidLarge()
+}
+
+func (n NID) isValidLarge() bool {
+	if n.IsAny() {
+		return true
 	}
 	b := n.Bytes()
 	if b[0] > ipv6SizeByte || b[1] == 0 {

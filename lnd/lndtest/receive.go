@@ -124,6 +124,15 @@ func (m *message) From() wire.ProcessID   { return m.conn.peer }
 func (m *message) RemoteAddr() netip.Addr { return m.conn.peer.NID.Addr() }
 func (m *message) Direct() bool           { return m.kind == directGet }
 
+// Payload implements lnd.BufferedRx for the smallest messages, so that tests take both ways.
+func (m *message) Payload() ([]byte, bool) {
+	const maxBuffered = 128
+	c := m.conn
+	c.ni.net.mu.Lock()
+	defer c.ni.net.mu.Unlock()
+	return m.data, len(m.data) <= maxBuffered && c.broken.Status == lnd.OK && !c.ni.closed
+}
+
 // beginAnswer takes the lock, and returns the message's connection.
 func (m *message) beginAnswer() *conn {
 	c := m.conn

@@ -12,6 +12,9 @@ import (
 // HeardAsUsual records a message that came from p by r, and returns true, unless the
 // message is news. The caller must then call Heard. It needs no lock.
 func (t *Table) HeardAsUsual(r *Rail, p *Remote, now time.Duration) bool {
+	if p.heardAt.get() == now && r.HeardAt() == now && t.Selector.HeardAgain(r.Cell, p.Cell) && !r.netSilent.Load() && !p.watched.Load() {
+		return true
+	}
 	if !p.Cell.EverHeard() || p.Cell.Health() < selector.MaxHealth || t.Selector.Suspect(r.Cell, p.Cell) ||
 		r.netSilent.Load() || p.watched.Load() && t.hasUnreachableGateway() {
 		return false

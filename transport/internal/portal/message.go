@@ -32,9 +32,12 @@ type Message struct {
 	Header  *wire.Header
 	Sender  Sender
 	Account *Account // of the address that it came from
+	// Payload is a small PUT's, for Match to store at once. It is nil for any other message.
+	Payload []byte
 
 	Buffer         *Buffer
 	Offset, Length int
+	NoAck          bool // the buffer's
 	// Last is set before delivery if this is the buffer's last event.
 	Last bool
 
@@ -82,7 +85,7 @@ type backlog struct {
 }
 
 func (t *Table) bind(b *Buffer, m *Message) Outcome {
-	m.Buffer = b
+	m.Buffer, m.NoAck = b, b.NoAck
 	inTurn := m.copied && m.state == Held // the caller stores those that Attach finds one after the other
 	if q, a := b.backlog, m.Account; q != nil &&
 		(q.events.LenOf(a) >= MaxQueuedEvents || q.paused.LenOf(a) > 0 || !inTurn && q.copies.LenOf(a) > 0) {
@@ -90,8 +93,31 @@ func (t *Table) bind(b *Buffer, m *Message) Outcome {
 		q.paused.Push(m.Account, &m.turn, m)
 		return Deferred
 	}
+	if m.Payload != nil && m.state == Outside {
+		return b.store(m)
+	}
 	b.startTransfer(m)
 	return Matched
+}
+
+// store copies under the lock, which for a small payload costs less than taking that again.
+func (b *Buffer) store(m *Message) Outcome {
+	if b.Contiguous {
+		copy(b.First[m.Offset:][:m.Length], m.Payload)
+	} else {
+		b.Data.Slice(m.Offset, m.Length).CopyFrom(m.Payload)
+	}
+	switch {
+	case b.Handler == nil:
+		b.freeIfDone()
+		return Stored
+	case !b.delivering:
+		b.deliver(m)
+		return Notify
+	}
+	m.become(Queued, nil)
+	b.openBacklog().events.Push(m.Account, &m.turn, m)
+	return Postponed
 }
 
 func (b *Buffer) startTransfer(m *Message) {

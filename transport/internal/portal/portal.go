@@ -1,6 +1,6 @@
 // Package portal matches incoming PUTs and GETs to attached buffers by the rules of
 // kernel LNet, holds the PUTs that wait on lazy portals, and queues each buffer's
-// events. It touches no payload, reads no clock and calls no handler.
+// events. It reads no clock and calls no handler.
 //
 // Everything is safe for concurrent use. Each portal has a lock for its waiting PUTs
 // and its buffers with ignore bits. The other buffers are hashed over a number of
@@ -31,9 +31,11 @@ type Spec struct {
 	Threshold             int // negative for unlimited
 
 	Put, Get, ManageRemote, Truncate, Retain bool
+	// Contiguous says that Data is in one piece.
+	Contiguous bool
 	// The rest is for the caller. A buffer whose Handler is nil queues no events.
-	NoAck, Contiguous bool
-	Handler, Tag      any
+	NoAck        bool
+	Handler, Tag any
 }
 
 // Buffer is a Spec in use. It lives until its last event has been delivered, and its
@@ -72,6 +74,11 @@ const (
 	Waiting                 // it waits on a lazy portal
 	Deferred                // it is bound, but must not be transferred until Delivered resumes it
 	Matched                 // it is bound: transfer it, and then call Finish
+
+	// These are for a message with a Payload, which has been stored and finished.
+	Stored    // there is no handler, and Message.Buffer may have been reused
+	Notify    // run the handler, and then call Delivered
+	Postponed // a later Delivered returns it
 )
 
 // Config describes a Table.
