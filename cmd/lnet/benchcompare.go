@@ -23,9 +23,9 @@ func newCompareCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "compare OLD NEW",
 		Short: "Compare two saved results",
-		Long: `Compare sets two files from "lnet bench --json" side by side, and says of each
-change whether it exceeds the noise of the two runs. Of two files from
-"lnet survey --json", it names what got worse.`,
+		Long: `Compare reads two files from "lnet bench --json", and says whether each change
+exceeds the noise of the two runs. Given two files from "lnet survey --json",
+it lists what got worse.`,
 		Example: "  lnet bench compare before.json after.json --fail-below 95%",
 		Args:    operands(2, 2, "two files of results, the old and the new"),
 		RunE: func(cmd *cobra.Command, args []string) error {

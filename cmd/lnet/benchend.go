@@ -19,7 +19,7 @@ Name all its members: one that others are still loading is left alone.`,
 		Example: "  lnet bench end-session '192.0.2.[1-8]@tcp'",
 		Args:    someTargets,
 	}
-	flags := addNodeFlags(cmd, oneShot, pingTimeout, "give up a node that is silent this long")
+	flags := addNodeFlags(cmd, oneShot, pingTimeout, "give up on a node that is silent this long")
 	addTargetsFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		members, err := flags.readNIDs(cmd, args)

@@ -38,7 +38,7 @@ type benchOutput struct {
 
 func (o *benchOutput) addFlags(cmd *cobra.Command) {
 	o.output.addFlags(cmd)
-	cmd.Flags().Var(parsedFlag(&o.floor, "RATE", parseFloor), "fail-below", "exit 1 if any pair of nodes is slower: 10G (bytes a second) or 50000msg/s")
+	cmd.Flags().Var(parsedFlag(&o.floor, "RATE", parseFloor), "fail-below", "exit 1 if any pair of nodes is slower: 10G (bytes per second) or 50000msg/s")
 }
 
 func (o *output) say(cmd *cobra.Command, line string) {

@@ -17,10 +17,10 @@ func newConfigCommand() *cobra.Command {
 	var interfaces []config.Interface
 	show := &cobra.Command{
 		Use:   "show FILE...",
-		Short: "Say what an lnet.conf or modprobe file means on this host",
+		Short: "Show what an lnet.conf or modprobe file means on this host",
 		Long: fmt.Sprintf(`Show reads lnetctl YAML, modprobe.d lines or lnet_routes.conf, from files, directories
 or standard input (-), and prints what they set together on this host, as YAML that
-"lnetctl import" accepts. It warns of known traps, and of settings that lnet ignores.
+"lnetctl import" accepts. It warns about common mistakes and ignored settings.
 It needs no privilege, and sends nothing.
 
 A file may have %d MiB, and its ranges or YAML aliases may stand for %d values.`, config.MaxFileSize>>20, config.MaxExpansion),

@@ -41,7 +41,7 @@ func newVerb(command, use, short string) *verb {
 	v.cmd = &cobra.Command{Use: use, Short: short, Args: operands(0, 0, ""), RunE: v.run}
 	fs := v.cmd.Flags()
 	fs.StringVar(&v.node, "node", "", "which 'lnet serve', if several run: a `NID`, a process id or a socket's path ($"+nodeVariable+")")
-	fs.BoolVar(&v.JSON, "json", false, "print JSON in place of YAML")
+	fs.BoolVar(&v.JSON, "json", false, "print JSON instead of YAML")
 	fs.Var(timeoutFlag(&v.timeout), "timeout", "how long to wait for the node")
 	return v
 }

@@ -51,7 +51,7 @@ that, name the interface or give --verbs udp.`,
 		d.verbs, err = rdma.ParseVerbs(text)
 		return err
 	})
-	fs.Var(durationFlag(&d.timeout), "timeout", "the bound on the whole check")
+	fs.Var(durationFlag(&d.timeout), "timeout", "the time limit for the whole check")
 	return cmd
 }
 

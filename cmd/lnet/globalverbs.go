@@ -48,7 +48,7 @@ func newSetCommand() *cobra.Command {
 
 func newImportCommand() *cobra.Command {
 	v := newVerb("import", "import [FILE...]", "Add the settings of files to a running node, all or nothing").tolerate("add", "a")
-	v.toggle(&v.Delete, "del", "d", "take their NIs, routes, peers and policies away")
+	v.toggle(&v.Delete, "del", "d", "remove the files' NIs, routes, peers and policies")
 	v.cmd.Args = cobra.ArbitraryArgs
 	v.operands = func(paths []string) error {
 		if len(paths) == 0 {

@@ -27,10 +27,12 @@ func printUsage(cmd *cobra.Command) error {
 			fmt.Fprintf(&commands, "  %-*s %s\n", sub.NamePadding(), sub.Name(), sub.Short)
 		}
 	}
+	fmt.Fprintln(w, "Usage:")
+	if commands.Len() == 0 || cmd.Use != cmd.Name() { // bench takes operands as well as commands
+		fmt.Fprintf(w, "  %s\n", cmd.UseLine())
+	}
 	if commands.Len() > 0 {
-		fmt.Fprintf(w, "Usage:\n  %s COMMAND\n", cmd.CommandPath())
-	} else {
-		fmt.Fprintf(w, "Usage:\n  %s\n", cmd.UseLine())
+		fmt.Fprintf(w, "  %s COMMAND\n", cmd.CommandPath())
 	}
 	var own, node pflag.FlagSet
 	cmd.Flags().VisitAll(func(f *pflag.Flag) {

@@ -14,7 +14,7 @@ import (
 type limit struct{ name, bounds string }
 
 var limits = []limit{
-	{"connections", "connections in total"},
+	{"connections", "connections at one local address"},
 	{"connections-per-address", "connections from one address"},
 	{"handshakes", "unfinished handshakes"},
 	{"registered-bytes", "memory registered on one RDMA interface"},
@@ -22,15 +22,15 @@ var limits = []limit{
 	{"peer-nids", "NIDs of a discovered peer"},
 	{"peer-expiry", "how long an idle peer is remembered"},
 	{"operations", "unfinished PUTs and GETs"},
-	{"operation-bytes", "their bytes"},
-	{"responses", "ACKs and REPLYs that wait to leave"},
+	{"operation-bytes", "bytes in unfinished PUTs and GETs"},
+	{"responses", "unsent ACKs and REPLYs"},
 	{"lazy-messages", "PUTs that wait on lazy portals"},
-	{"lazy-bytes", "their bytes"},
-	{"lazy-timeout", "how long each waits"},
-	{"tiny-buffers", "a router's messages without payload"},
-	{"small-buffers", "a router's messages of up to 4 KiB"},
-	{"large-buffers", "a router's messages of up to 1 MiB"},
-	{"peer-buffers", "those of each size from one sender"},
+	{"lazy-bytes", "bytes in those PUTs"},
+	{"lazy-timeout", "how long such a PUT waits while the portal makes no progress"},
+	{"tiny-buffers", "router buffers for messages without payload"},
+	{"small-buffers", "router buffers of up to 4 KiB"},
+	{"large-buffers", "router buffers of up to 1 MiB"},
+	{"peer-buffers", "router buffers of each size that one sender may hold"},
 }
 
 func parseLimit(text string) (config.Setting, error) {

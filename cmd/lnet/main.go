@@ -29,7 +29,7 @@ func newRoot() *cobra.Command {
 		Long: `lnet speaks Lustre's network protocol, LNet, over TCP and RDMA, with no kernel module.
 
 Exit status: 0 success; 1 a peer did not answer, or a transfer or check failed;
-2 bad usage or a bad file; 3 this host cannot do it.`,
+2 bad usage or a bad file; 3 this host lacks a privilege, device or other resource.`,
 		Version:           cmp.Or(version, builtVersion()),
 		SilenceErrors:     true,
 		SilenceUsage:      true,

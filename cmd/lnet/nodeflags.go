@@ -49,7 +49,7 @@ func addNodeFlags(cmd *cobra.Command, listen bool, timeout time.Duration, timeou
 		})
 	}
 	fs.Var(listFlag(&f.NIDs, "NID", wire.ParseNID), "nid", "a local NID; repeat it for more rails")
-	fs.StringVar(&f.Networks, "networks", "", "local NIs as Lustre's `LIST` names them: 'tcp(eth0),o2ib(ib0)'")
+	fs.StringVar(&f.Networks, "networks", "", "the local NIs, as a `LIST` in Lustre's syntax: 'tcp(eth0),o2ib(ib0)'")
 	fs.StringArrayVar(&f.configs.paths, "config", nil, "take settings from an lnet.conf or modprobe `FILE`, a directory or -; repeatable")
 	beforeRun(cmd, func() (err error) {
 		f.Files, err = f.configs.read(cmd)
@@ -65,12 +65,12 @@ func addNodeFlags(cmd *cobra.Command, listen bool, timeout time.Duration, timeou
 	})
 	fs.Var(textFlag(&f.Accept, "secure|all"), "accept", "which source ports may connect (secure; all on a port above 1023)")
 	fs.Var(nidListFlag(&f.Allow), "allow", "the only NIDs that may connect, as a Lustre NID list; repeatable")
-	ownSwitch("allow-nat", "believe a peer whose NID is not the address it connects from")
-	fs.Var(countFlag(&f.ConnsPerPeer, 1, 127), "conns-per-peer", "bulk connections to each peer NI (by link speed)")
-	fs.Var(countFlag(&f.Credits, 1, maxCredits), "credits", "unfinished sends on each NI (by backend)")
-	fs.Var(countFlag(&f.PeerCredits, 1, maxCredits), "peer-credits", "unfinished sends to each peer NI (by backend)")
-	ownSwitch("repin", "move an unhealthy preferred NI in place of failing the send")
-	ownSwitch("busy-poll", "spend a core for the lowest latency")
+	ownSwitch("allow-nat", "accept a peer whose NID is not the address it connects from")
+	fs.Var(countFlag(&f.ConnsPerPeer, 1, 127), "conns-per-peer", "bulk connections to each peer NI (default depends on link speed)")
+	fs.Var(countFlag(&f.Credits, 1, maxCredits), "credits", "sends in flight on each NI (default depends on the backend)")
+	fs.Var(countFlag(&f.PeerCredits, 1, maxCredits), "peer-credits", "sends in flight to each peer NI (default depends on the backend)")
+	ownSwitch("repin", "replace an unhealthy preferred NI instead of failing the send")
+	ownSwitch("busy-poll", "keep a core busy for the lowest latency")
 	fs.Var(listFlag(&f.Own, "NAME=VALUE", parseLimit), "limit", "set a limit; 'lnet help limits' lists them")
 	if !listen {
 		fs.BoolVar(&f.NoKernel, "no-kernel", false, "ignore the routes and ports of this host's kernel LNet")

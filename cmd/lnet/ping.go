@@ -22,8 +22,8 @@ func newPingCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "ping TARGET...",
 		Short: "Ping LNet nodes, and time the round trip",
-		Long: fmt.Sprintf(`Ping asks each NID for its node's description, and exits 1 if one never answered.
-Times leave out the dial. It is safe beside a live mount.
+		Long: fmt.Sprintf(`Ping asks each target for its NIDs, and exits 1 if one never answered.
+Times do not include connecting. It is safe beside a live mount.
 
 A target is a NID, a host name in a NID, a range of either, or a mount source.
 Ranges of up to %d NIDs are swept in parallel. Unless -c is given, a sweep
@@ -36,14 +36,14 @@ tries a NID that does not answer only once.`, targets.Max),
 		Args: someTargets,
 		RunE: p.run,
 	}
-	p.nodeFlags = addNodeFlags(cmd, oneShot, pingTimeout, "the bound on each ping")
+	p.nodeFlags = addNodeFlags(cmd, oneShot, pingTimeout, "how long to wait for each ping")
 	addTargetsFlag(cmd)
 	fs := cmd.Flags()
 	fs.VarP(countFlag(&p.ping.Count, 0, math.MaxInt32), "count", "c", "pings to each NID; 0 is until interrupted")
 	fs.VarP(durationFlag(&p.ping.Interval), "interval", "i", "the time between pings to one NID")
 	fs.Var(countFlag(&p.ping.Parallel, 1, 4096), "parallel", "NIDs to ping at once")
 	fs.BoolVar(&p.ping.AllPaths, "all-paths", false, "try every local NI against every NI of the peer")
-	fs.BoolVarP(&p.quiet, "quiet", "q", false, "print only the summary; of a sweep, only the NIDs that answered")
+	fs.BoolVarP(&p.quiet, "quiet", "q", false, "print only the summary; in a sweep, only the NIDs that answered")
 	fs.BoolVar(&p.failures, "failures", false, "in a table, print only what failed, lost pings or packets, or has a rail down")
 	fs.VarP(parsedFlag(&p.ping.Size, "SIZE", parseMessageSize), "size", "s", "carry SIZE bytes there and back, to a node that runs 'lnet serve'")
 	cmd.MarkFlagsMutuallyExclusive("quiet", "failures")

@@ -129,7 +129,7 @@ func newGetCommand() *cobra.Command {
   lnet get 192.0.2.1@tcp --portal 0 --match 0x8000000000000000 --length 4K | xxd   # its ping info`,
 		Args: operands(1, 1, "a NID, such as 192.0.2.1@tcp"),
 	}
-	f := addNodeFlags(cmd, oneShot, pingTimeout, "the bound on the GET")
+	f := addNodeFlags(cmd, oneShot, pingTimeout, "how long to wait for the reply")
 	r.add(cmd)
 	cmd.Flags().Var(sizeFlag(&length), "length", "the bytes to ask for, at most 1M")
 	for _, name := range []string{"portal", "match", "length"} {

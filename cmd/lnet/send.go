@@ -19,7 +19,7 @@ func newSendCommand() *cobra.Command {
 		Use:   "send NID [FILE]",
 		Short: "Send a file to 'lnet recv', or one raw PUT to any node",
 		Long: `Send sends FILE, or standard input, to the 'lnet recv' at NID, over every rail that
-they share. It exits 0 only once the receiver has verified and kept all of it.
+they share. It exits 0 only once the receiver has verified and stored all of it.
 
 With --portal and --match it sends up to 1 MiB as one PUT to any LNet node, and
 waits for the ACK.`,
@@ -32,7 +32,7 @@ waits for the ACK.`,
 	s.add(cmd, oneShot)
 	s.raw.add(cmd)
 	cmd.Flags().Var(bitsFlag(&s.raw.HdrData), "hdr-data", "the header data of a raw PUT")
-	cmd.Flags().BoolVar(&s.raw.noAck, "no-ack", false, "end a raw PUT once it has left")
+	cmd.Flags().BoolVar(&s.raw.noAck, "no-ack", false, "do not wait for the ACK of a raw PUT")
 	return cmd
 }
 

@@ -41,7 +41,7 @@ SIGHUP makes it read the files of --config again.`,
 		Args: operands(0, 0, ""),
 		RunE: func(cmd *cobra.Command, _ []string) error { return s.run(cmd) },
 	}
-	s.nodeFlags = addNodeFlags(cmd, listener, pingTimeout, "the bound on each ping of --watch")
+	s.nodeFlags = addNodeFlags(cmd, listener, pingTimeout, "how long to wait for each ping of --watch")
 	cmd.Flags().Lookup("json").Usage = "log in JSON"
 	cmd.Flags().BoolVar(&s.forward, "forward", false, "act as a router between the local networks")
 	s.addFlags(cmd)

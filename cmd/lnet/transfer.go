@@ -21,7 +21,7 @@ type transferFlags struct {
 }
 
 func (f *transferFlags) add(cmd *cobra.Command, listen bool) {
-	f.nodeFlags = addNodeFlags(cmd, listen, xfer.DefaultTimeout, "the bound on the other side's silence")
+	f.nodeFlags = addNodeFlags(cmd, listen, xfer.DefaultTimeout, "how long the other side may be silent")
 	cmd.Flags().BoolVarP(&f.quiet, "quiet", "q", false, "print no progress bar and no summary")
 }
 

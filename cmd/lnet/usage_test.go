@@ -74,3 +74,15 @@ func TestEveryCommandHasHelpAndTheSharedFlags(t *testing.T) {
 		}
 	}
 }
+
+func TestUsageShowsEachWayToRunACommand(t *testing.T) {
+	for name, usage := range map[string]string{
+		"bench": "  lnet bench [TARGET...] [flags]\n  lnet bench COMMAND\n",
+		"net":   "  lnet net COMMAND\n",
+		"serve": "  lnet serve [flags]\n",
+	} {
+		if help := (offlineCase{args: name + " --help"}).check(t); !strings.Contains(help, "Usage:\n"+usage+"\n") {
+			t.Errorf("lnet %s --help lacks\n%sin\n%s", name, usage, help)
+		}
+	}
+}

@@ -32,12 +32,12 @@ func newNetCommand() *cobra.Command {
 		asIs := func(text string) (string, error) { return strings.TrimSpace(text), nil }
 		return v.net("the network, such as tcp1").
 			flag(listFlag(&v.Interfaces, "NAMES", asIs), "if", "i", "its interfaces, such as eth0,eth1").
-			nid("nid", "N", "the NI's NID, in place of --net and --if")
+			nid("nid", "N", "the NI's NID, instead of --net and --if")
 	}
 	add := withNames(newVerb("net add", "add", "Bring up local NIs"))
 	add.cmd.Flags().StringVarP(&add.IP2Nets, "ip2net", "p", "", "the NIs that ip2nets `RULES` give this host")
-	add.flag(countFlag(&add.Credits, 1, maxCredits), "credits", "r", "unfinished sends on the NI").
-		flag(countFlag(&add.PeerCredits, 1, maxCredits), "peer-credits", "c", "unfinished sends to each peer NI").
+	add.flag(countFlag(&add.Credits, 1, maxCredits), "credits", "r", "sends in flight on the NI").
+		flag(countFlag(&add.PeerCredits, 1, maxCredits), "peer-credits", "c", "sends in flight to each peer NI").
 		ignore("peer-timeout", "t").ignore("peer-buffer-credits", "b").ignore("cpt", "s").ignore("conns-per-peer", "m").ignore("tos", "S").ignore("traffic-class", "T").
 		tolerate("skip-mr-route-setup", "k")
 	set := newVerb("net set", "set", "Set the health or the connections of local NIs").nid("nid", "n", "the NI").health()
@@ -60,7 +60,7 @@ func newPeerCommand() *cobra.Command {
 		newVerb("peer list", "list", "List the peers' primary NIDs"),
 		add.toggle(&add.NonMultiRail, "non_mr", "m", "it is not Multi-Rail"),
 		newVerb("peer del", "del", "Forget a peer, or some of its NIDs").
-			nid("prim_nid", "k", "its primary NID").nids("nid", "n", "the NIDs to remove, in place of the whole peer").tolerate("force", "f"),
+			nid("prim_nid", "k", "its primary NID").nids("nid", "n", "the NIDs to remove, instead of the whole peer").tolerate("force", "f"),
 		set.toggle(&set.All, "all", "a", "every peer NI").
 			toggle(&set.ClearPreferred, "clear-preferred", "", "let the next message choose a healthy local NI").
 			flag(parsedFlag(&set.Preferred, "NID", wire.ParseNID), "preferred", "", "the local NID from which to send"),
@@ -75,7 +75,7 @@ func newRouteCommand() *cobra.Command {
 		return withEnds(v).number(&v.Hops, -1, 255, "hop", "c", "the number of routers on the way").
 			number(&v.Hops, -1, 255, "hop-count", "", "").hide("hop-count").priority("its rank; 0 is best")
 	}
-	explain := newVerb("route explain", "explain NID", "Say which path a message to NID would take, and why")
+	explain := newVerb("route explain", "explain NID", "Show which path a message to NID would take, and why")
 	explain.cmd.Args = operands(1, 1, "a NID, such as 192.0.2.1@tcp")
 	explain.operand(explain.setNID)
 	return newGroup("route", "Show and change a running node's routes",
@@ -91,12 +91,12 @@ func newUDSPCommand() *cobra.Command {
 	add.cmd.Example = `  lnet udsp add --src o2ib --priority 0
   lnet udsp add --src 192.0.2.1@tcp --dst '192.0.2.[10-19]@tcp'
   lnet udsp add --dst '*@o2ib1' --rte 192.0.2.254@tcp`
-	del := newVerb("udsp del", "del", "Delete selection policies").index("the policy's place in the list")
+	del := newVerb("udsp del", "del", "Delete selection policies").index("the policy's position in the list")
 	return newGroup("udsp", "Show and change a running node's selection policies",
-		newVerb("udsp show", "show", "Show the selection policies").index("only the policy at this place"),
+		newVerb("udsp show", "show", "Show the selection policies").index("only the policy at this position"),
 		add.pattern(&add.Src, "src", "s", "local networks or NIDs").pattern(&add.Dst, "dst", "d", "peer networks or NIDs").
 			pattern(&add.Router, "rte", "r", "the gateways to prefer for --dst").
-			priority("the rank of --src or --dst alone; 0 is best").index("its place in the list (the end)"),
+			priority("the rank of --src or --dst alone; 0 is best").index("its position in the list (default last)"),
 		del.toggle(&del.All, "all", "a", "every policy"),
 	)
 }
