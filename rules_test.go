@@ -9,7 +9,7 @@ import (
 	"testing"
 )
 
-// The rules and scenarios of docs/selection.md each have a test with the id in its name.
+// Each rule of selector/rules.go, and each failure scenario, has a test with its number in the name.
 func TestEverySelectionRuleIsNamedByATestAndDocumented(t *testing.T) {
 	named := map[string]bool{}
 	testName := regexp.MustCompile(`(?m)^func Test(\w+)\(`)
@@ -27,7 +27,7 @@ func TestEverySelectionRuleIsNamedByATestAndDocumented(t *testing.T) {
 			}
 		}
 	}
-	page, err := os.ReadFile("docs/selection.md")
+	rules, err := os.ReadFile("selector/rules.go")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -37,8 +37,8 @@ func TestEverySelectionRuleIsNamedByATestAndDocumented(t *testing.T) {
 			if !named[id] {
 				t.Errorf("no test names %s", id)
 			}
-			if !regexp.MustCompile(`(?m)^\| (\w+, )*` + id + `\b`).Match(page) {
-				t.Errorf("docs/selection.md has no row for %s", id)
+			if series != "F" && !regexp.MustCompile(`(?m)^//\t(\w+, )*`+id+`\b`).Match(rules) {
+				t.Errorf("selector/rules.go does not list %s", id)
 			}
 		}
 	}

@@ -8,7 +8,7 @@
 // [Selector.Heard] and the getters of interfaces take no lock and allocate nothing.
 // Everything may be called from any goroutine.
 //
-// Comments cite rules such as S13 and H5, which docs/selection.md lists.
+// Comments cite rules such as S13 and H5, which rules.go lists.
 package selector
 
 import (
