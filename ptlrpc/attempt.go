@@ -3,25 +3,19 @@ package ptlrpc
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/list"
 	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-const (
-	// latency is allowed for the network, on top of the server's time.
-	latency = 5 * time.Second
-	// spareAfter is when an attempt posts its second reply buffer.
-	spareAfter = 500 * time.Millisecond
-	// mostIdle bounds the attempts that a Client keeps for reuse.
-	mostIdle = 256
-)
+// latency is allowed for the network, on top of the server's time.
+const latency = 5 * time.Second
 
 // An attempt is one sending of a request. It posts its buffers, sends, waits for
 // the reply and the bulk pieces, and takes its buffers back.
@@ -36,46 +30,51 @@ type attempt struct {
 	room    []byte           // the memory of the first reply buffer
 	replies transport.Buffer // the pattern for reply buffers
 	onPiece func(*transport.Event)
-	wake    chan struct{}
-	timer   *time.Timer
+	wake    chan struct{} // tells the caller to look at the state, which may be unchanged
+	started time.Time
+	link    list.Link[attempt] // in the client's outbox
 
 	mu       sync.Mutex // the handlers run on the node's goroutines
 	attached []transport.BufferID
-	lent     int // buffers and operations that the node has not given back
-	closing  bool
+	lent     int           // buffers and operations that the node has not given back
+	waiting  bool          // the caller still wants the outcome
 	allowed  time.Duration // the server's time
 	early    int
 	first    uint64 // the match bits of the first piece
 	pieces   []int  // the length of each
 	missing  int    // pieces that have not moved
-	reply    *Reply
+	answered bool   // reply is the final one
+	reply    Reply
 	err      error
 }
 
-func (c *Client) newAttempt() *attempt {
-	select {
-	case a := <-c.idle:
-		return a
-	default:
-	}
-	a := &attempt{node: c.node, wake: make(chan struct{}, 1), timer: time.NewTimer(spareAfter), room: make([]byte, replyRoom)}
+// attempts is shared by all clients, so that an idle one keeps none.
+var attempts = sync.Pool{New: func() any {
+	a := &attempt{room: make([]byte, replyRoom)}
 	a.put.Done, a.replies.Handler, a.onPiece = a.sent, a.replied, a.moved
+	return a
+}}
+
+func newAttempt(node *transport.Node) *attempt {
+	a := attempts.Get().(*attempt)
+	// A channel belongs to the testing/synctest bubble that made it, as a node does.
+	if a.node != node || len(a.wake) > 0 {
+		a.node, a.wake = node, make(chan struct{}, 1)
+	}
 	return a
 }
 
-func (c *Client) keep(a *attempt) {
-	a.request.Buffers, a.reply, a.err = nil, nil, nil
+func (a *attempt) free() {
+	a.request.Buffers, a.reply.Buffers, a.replies.Data = nil, nil, nil
+	a.attached, a.answered, a.err = a.attached[:0], false, nil
 	if cap(a.put.Data) > replyRoom {
 		a.put.Data = nil
 	}
-	select {
-	case c.idle <- a:
-	default:
-	}
+	attempts.Put(a)
 }
 
-// attempt sends r once. A refusal is returned with its Reply.
-func (c *Client) attempt(ctx context.Context, s *session, r *Request, ids ids) (*Reply, error) {
+// attempt sends r once, and returns reply, filled in, or nil. A refusal has a reply.
+func (c *Client) attempt(ctx context.Context, s *session, r *Request, ids ids, reply *Reply) (*Reply, error) {
 	switch {
 	case len(r.Bulk) > MaxBulk:
 		return nil, invalid("%d bytes of bulk exceed %d", len(r.Bulk), MaxBulk)
@@ -84,24 +83,22 @@ func (c *Client) attempt(ctx context.Context, s *session, r *Request, ids ids) (
 	case ctx.Err() != nil:
 		return nil, ctx.Err()
 	}
-	a := c.newAttempt()
-	defer c.keep(a)
+	a := newAttempt(c.node)
+	defer a.free()
 	a.prepare(c, s, r, ids)
 	if err := c.guard(&a.request, r); err != nil {
 		return nil, err
 	}
 	a.put.Data = a.request.Append(a.put.Data[:0])
-	err := a.post(r, cmp.Or(r.BulkPortal, c.service.BulkPortal))
-	if err == nil {
-		c.batch.calls.Add(1)
-		c.batch.send(a)
-		err = a.wait(ctx, s)
-		c.batch.calls.Add(-1)
-	}
-	if a.close(); err != nil {
+	if err := a.post(r, cmp.Or(r.BulkPortal, c.service.BulkPortal)); err != nil {
 		return nil, err
 	}
-	reply := a.reply
+	c.outbox.send(a)
+	err := a.wait(ctx, s)
+	if c.outbox.remove(a); err != nil {
+		return nil, err
+	}
+	*reply = a.reply
 	reply.XID, reply.EarlyReplies = ids.xid, a.early
 	if reply.Body.Status < 0 {
 		return reply, rpcwire.Errno(-reply.Body.Status)
@@ -113,7 +110,7 @@ func (c *Client) attempt(ctx context.Context, s *session, r *Request, ids ids) (
 }
 
 func (a *attempt) prepare(c *Client, s *session, r *Request, ids ids) {
-	a.allowed, a.closing, a.early, a.first = cmp.Or(r.Timeout, c.options.Timeout), false, 0, ids.first
+	a.allowed, a.early, a.first = cmp.Or(r.Timeout, c.options.Timeout), 0, ids.first
 	a.missing = Pieces(len(r.Bulk))
 	a.pieces = append(a.pieces[:0], make([]int, a.missing)...)
 	m := &a.request
@@ -168,10 +165,13 @@ func (a *attempt) post(r *Request, bulkPortal uint32) error {
 			piece.MatchBits++
 		}
 	}
-	if err == nil {
-		a.lent++ // the request
+	if err != nil {
+		a.close()
+		return err
 	}
-	return err
+	a.lent++ // the request
+	a.waiting, a.started = true, time.Now()
+	return nil
 }
 
 func (a *attempt) attach(b *transport.Buffer) error {
@@ -185,7 +185,7 @@ func (a *attempt) attach(b *transport.Buffer) error {
 
 // attachSpare posts one more reply buffer.
 func (a *attempt) attachSpare() {
-	if !a.closing && a.reply == nil {
+	if a.waiting && !a.answered {
 		spare := a.replies
 		spare.Data = make([]byte, len(spare.Data))
 		a.fail(a.attach(&spare))
@@ -194,7 +194,7 @@ func (a *attempt) attachSpare() {
 
 // fail keeps the first error. Nothing that comes after the outcome changes it.
 func (a *attempt) fail(err error) {
-	if !a.settled() && !a.closing {
+	if !a.settled() && a.waiting {
 		a.err = err
 	}
 }
@@ -202,16 +202,13 @@ func (a *attempt) fail(err error) {
 // settled reports whether the outcome is known. A server that refuses may leave
 // the bulk alone. Otherwise it moves every piece, if need be with no bytes.
 func (a *attempt) settled() bool {
-	return a.err != nil || a.reply != nil && (a.missing == 0 || a.reply.Body.Status < 0)
+	return a.err != nil || a.answered && (a.missing == 0 || a.reply.Body.Status < 0)
 }
 
 // unlock ends a handler, and wakes the caller if it has something to do.
 func (a *attempt) unlock() {
-	if a.closing && a.lent == 0 || !a.closing && a.settled() {
-		select {
-		case a.wake <- struct{}{}:
-		default:
-		}
+	if !a.waiting && a.lent == 0 || a.waiting && a.settled() {
+		a.wakeCaller()
 	}
 	a.mu.Unlock()
 }
@@ -219,7 +216,7 @@ func (a *attempt) unlock() {
 func (a *attempt) sent(op *transport.Op) {
 	a.mu.Lock()
 	defer a.unlock()
-	if a.lent--; op.Err != nil && a.reply == nil {
+	if a.lent--; op.Err != nil && !a.answered {
 		a.fail(lostError{op.Err})
 	}
 }
@@ -233,7 +230,7 @@ func (a *attempt) returned(e *transport.Event) bool {
 	case e.Err != nil:
 		a.fail(lostError{e.Err})
 	default:
-		return !a.closing
+		return a.waiting
 	}
 	return false
 }
@@ -254,14 +251,14 @@ func (a *attempt) moved(e *transport.Event) {
 func (a *attempt) replied(e *transport.Event) {
 	a.mu.Lock()
 	defer a.unlock()
-	if !a.returned(e) || a.reply != nil {
+	if !a.returned(e) || a.answered {
 		return
 	}
 	if e.Requested > e.Length {
 		a.fail(fmt.Errorf("%w: it has %d bytes, and Request.ReplySize leaves room for %d", ErrReplySize, e.Requested, e.Length))
 		return
 	}
-	reply := new(Reply)
+	reply := &a.reply
 	if err := reply.Decode(e.Data); err != nil {
 		a.fail(err)
 		return
@@ -280,7 +277,7 @@ func (a *attempt) replied(e *transport.Event) {
 		a.fail(err)
 		return
 	}
-	reply.Way, a.reply = e.Way(), reply
+	reply.Way, a.answered = e.Way(), true
 }
 
 func checkReply(b *rpcwire.Body, asked rpcwire.Opcode) error {
@@ -292,72 +289,4 @@ func checkReply(b *rpcwire.Body, asked rpcwire.Opcode) error {
 		return fmt.Errorf("%w: the reply is to %v", rpcwire.ErrMalformed, b.Opcode)
 	}
 	return nil
-}
-
-var errReplaced = lostError{errors.New("the connection was replaced")}
-
-// wait returns once the outcome is known.
-func (a *attempt) wait(ctx context.Context, s *session) error {
-	a.timer.Reset(spareAfter)
-	defer a.timer.Stop()
-	var start time.Time // only a slow RPC reads the clock
-	for {
-		var err error
-		expired := false
-		select {
-		case <-a.wake:
-		case <-a.timer.C:
-			expired = true
-		case <-s.ended:
-			err = errReplaced
-		case <-ctx.Done():
-			err = fmt.Errorf("no reply: %w", ctx.Err())
-		}
-		a.mu.Lock()
-		if expired && start.IsZero() {
-			start = time.Now().Add(-spareAfter)
-			a.attachSpare()
-		}
-		if expired {
-			err = a.rearm(start)
-		}
-		if a.settled() {
-			err, a.closing = a.err, true
-		}
-		done := a.closing || err != nil
-		if a.mu.Unlock(); done {
-			return err
-		}
-	}
-}
-
-// rearm sets the timer for the deadline, which early replies may have moved. It
-// returns an error if that has passed.
-func (a *attempt) rearm(start time.Time) error {
-	if left := time.Until(start.Add(a.allowed + latency)); left > 0 {
-		a.timer.Reset(left)
-		return nil
-	}
-	if a.reply != nil {
-		return fmt.Errorf("%w: the reply came, but %d of %d pieces did not move", ErrBulk, a.missing, len(a.pieces))
-	}
-	return lostError{fmt.Errorf("no reply in %v: %w", a.allowed+latency, transport.ErrTimeout)}
-}
-
-// close takes back what the node still has, and waits until it has let go.
-func (a *attempt) close() {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.closing = true; a.lent > 0 {
-		a.node.Cancel(&a.put)
-		for _, id := range a.attached {
-			_ = a.node.Unlink(id) // a buffer that has been used has unlinked itself
-		}
-	}
-	for a.lent > 0 {
-		a.mu.Unlock()
-		<-a.wake
-		a.mu.Lock()
-	}
-	a.attached, a.replies.Data = a.attached[:0], nil
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -78,8 +79,7 @@ type Client struct {
 	options Dialer
 	jobID   [32]byte
 	cookie  uint64 // our handle for the connection
-	idle    chan *attempt
-	batch   batcher
+	outbox  outbox
 
 	// ctx ends, with the cause, when the client is evicted or disconnects.
 	ctx context.Context
@@ -92,8 +92,8 @@ type Client struct {
 	mu          sync.Mutex
 	reconnect   *reconnection // the one under way
 	pinger      *time.Timer
-	transno     uint64          // the highest that a reply has had
-	fileSystems map[string]bool // those whose client log this MGS has shown
+	transno     uint64   // the highest that a reply has had
+	fileSystems []string // those whose client log this MGS has shown
 	stats       ClientStats
 }
 
@@ -104,9 +104,19 @@ type session struct {
 	count  uint32
 	server ConnectData
 	flags  uint32 // the OpFlags of the connect's reply
-	// ended is closed when a later session replaces it, or the client ends.
+	// ended is closed when a later session replaces it, or the client ends. It is nil
+	// until the session is adopted.
 	ended <-chan struct{}
 	end   context.CancelFunc
+}
+
+func (s *session) hasEnded() bool {
+	select {
+	case <-s.ended:
+		return true
+	default:
+		return false
+	}
 }
 
 // ClientStats counts a Client's troubles.
@@ -153,14 +163,19 @@ func (c *Client) Ping(ctx context.Context) error {
 // know the client, Call reconnects and resends for up to Dialer.RecoveryTimeout.
 // Whatever happens, the bulk memory is the caller's again when it returns.
 func (c *Client) Call(ctx context.Context, r Request) (*Reply, error) {
-	reply, err := c.call(ctx, &r)
+	// Call is inlined, so a Reply that the caller does not keep stays on its stack.
+	return c.call(ctx, &r, new(Reply))
+}
+
+func (c *Client) call(ctx context.Context, r *Request, into *Reply) (*Reply, error) {
+	reply, err := c.sendUntilAnswered(ctx, r, into)
 	if err != nil {
 		err = fmt.Errorf("%v to %v: %w", r.Opcode, c.NID(), err)
 	}
 	return reply, err
 }
 
-func (c *Client) call(ctx context.Context, r *Request) (*Reply, error) {
+func (c *Client) sendUntilAnswered(ctx context.Context, r *Request, into *Reply) (*Reply, error) {
 	if r.Opcode == rpcwire.LDLMEnqueue {
 		c.tookLocks.Store(true)
 	}
@@ -171,7 +186,7 @@ func (c *Client) call(ctx context.Context, r *Request) (*Reply, error) {
 			return nil, c.Err()
 		}
 		s := c.session.Load()
-		reply, err := c.attempt(ctx, s, r, ids)
+		reply, err := c.attempt(ctx, s, r, ids, into)
 		if reply != nil {
 			reply.Resends = resends
 			c.learn(r, reply)
@@ -218,7 +233,9 @@ func (c *Client) learn(r *Request, reply *Reply) {
 	defer c.mu.Unlock()
 	c.transno = max(c.transno, reply.Body.Transno)
 	if opened {
-		c.fileSystems[fileSystemOf(rpcwire.Text(r.Buffers[1]))] = true
+		if name := fileSystemOf(rpcwire.Text(r.Buffers[1])); !slices.Contains(c.fileSystems, name) {
+			c.fileSystems = append(c.fileSystems, name)
+		}
 	}
 }
 

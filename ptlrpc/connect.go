@@ -98,7 +98,7 @@ func newClient(node *transport.Node, service Service, d Dialer) *Client {
 		d.Data = new(service.ConnectData())
 	}
 	d.Data, d.Allow = new(*d.Data), slices.Clone(d.Allow)
-	c := &Client{node: node, service: service, options: d, fileSystems: map[string]bool{}, idle: make(chan *attempt, mostIdle)}
+	c := &Client{node: node, service: service, options: d}
 	c.ctx, c.end = context.WithCancelCause(context.Background())
 	copy(c.jobID[:], d.JobID)
 	return c
@@ -148,7 +148,7 @@ func (c *Client) connectTo(ctx context.Context, nid wire.NID, last *session, tim
 	} else {
 		s.handle = last.handle
 	}
-	reply, err := c.attempt(ctx, s, r, newIDs(r))
+	reply, err := c.attempt(ctx, s, r, newIDs(r), new(Reply))
 	if err != nil {
 		return nil, nil, err
 	}
@@ -179,6 +179,7 @@ func (c *Client) stop(cause error) (running bool, r *reconnection) {
 	if c.end(cause); c.pinger != nil {
 		c.pinger.Stop()
 	}
+	c.outbox.wakeCallers()
 	return running, c.reconnect
 }
 
@@ -212,7 +213,7 @@ func (c *Client) disconnect(ctx context.Context, s *session) error {
 	// A connect whose reply was lost may have raised the server's count.
 	last := &session{route: s.route, handle: s.handle, count: c.connectCount.Load(), server: s.server}
 	r := &Request{Opcode: c.service.Disconnect}
-	_, err := c.attempt(ctx, last, r, newIDs(r))
+	_, err := c.attempt(ctx, last, r, newIDs(r), new(Reply))
 	return err
 }
 

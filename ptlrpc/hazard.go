@@ -93,7 +93,7 @@ func (c *Client) hazardsOf(m *rpcwire.Message, r *Request) (found []Hazard) {
 		if m.Unpack(0, &config) == nil && config.Type == ConfigTargets {
 			name := rpcwire.Text(config.Name[:])
 			c.mu.Lock()
-			known := c.fileSystems[fileSystemOf(name)]
+			known := slices.Contains(c.fileSystems, fileSystemOf(name))
 			c.mu.Unlock()
 			add(LongConfigName, len(fileSystemOf(name)) > longestName || len(name) == len(config.Name))
 			add(UnknownFileSystem, !known)

@@ -91,7 +91,7 @@ func (c *Client) replace(last *session) error {
 		done := &Request{Opcode: rpcwire.OBDPing, Edit: func(m *rpcwire.Message) {
 			m.Body.Flags |= rpcwire.FlagRequestReplayDone | rpcwire.FlagLockReplayDone
 		}}
-		if _, err := c.attempt(context.Background(), s, done, newIDs(done)); err != nil {
+		if _, err := c.attempt(context.Background(), s, done, newIDs(done), new(Reply)); err != nil {
 			return fmt.Errorf("ending the recovery: %w", err)
 		}
 		if uncommitted || c.tookLocks.Load() {
@@ -114,6 +114,7 @@ func (c *Client) replace(last *session) error {
 	c.count(&c.stats.Reconnects)
 	c.adopt(s)
 	last.end()
+	c.outbox.wakeCallers()
 	if c.ctx.Err() != nil {
 		c.abandon(s)
 	}

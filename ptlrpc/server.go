@@ -254,6 +254,7 @@ func (s *Server) handle(c *Call) {
 		c.previous.next, c.next.previous = c.next, c.previous
 		s.stats.Requests++
 		c.buffer.release()
+		c.put.More = s.stats.Waiting > 0 && s.waiting.From == c.From
 		s.mu.Unlock()
 		if !answer || c.startWhenFree(s.node.StartPut, &c.put) != nil { // a client that hears nothing times out
 			c.free()

@@ -87,6 +87,33 @@ func TestThousandClients(t *testing.T) {
 	})
 }
 
+// The nodes of the tests above have dropped their RPC clients. This gives a client's own cost.
+func TestMemoryOfAnIdleClient(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		network := transporttest.New(t)
+		server, node := network.Node("tcp"), network.Client("tcp")
+		start(t, server, ptlrpctest.Config{})
+		clients := make([]*ptlrpc.Client, 1000)
+		before := footprint()
+		for i := range clients {
+			var err error
+			if clients[i], err = ptlrpc.Connect(t.Context(), node, server.ID().NID, ptlrpc.MGS, "MGS"); err != nil {
+				t.Fatal(err)
+			}
+		}
+		time.Sleep(time.Second)
+		each := (footprint() - before) / len(clients)
+		if t.Logf("%d bytes a client, with the mock's record of it", each); each > 4<<10 {
+			t.Errorf("an idle client costs %d bytes", each)
+		}
+		for _, client := range clients {
+			if err := client.Disconnect(t.Context()); err != nil {
+				t.Error(err)
+			}
+		}
+	})
+}
+
 func TestBadRequestsDoNotStopTheServer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		network := transporttest.NewNetwork()
