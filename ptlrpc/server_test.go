@@ -9,6 +9,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/lnetgo/lnetgo/lnd/lndtest"
 	"github.com/lnetgo/lnetgo/ptlrpc"
 	"github.com/lnetgo/lnetgo/ptlrpc/ptlrpctest"
 	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
@@ -63,12 +64,20 @@ func TestEveryPartOfARequestCanBeSet(t *testing.T) {
 }
 
 func TestCallbackToAClientThatDoesNotListen(t *testing.T) {
+	for _, net := range []string{"tcp", "tcp1"} {
+		for _, pinging := range []bool{false, true} {
+			t.Run(fmt.Sprint(net, ", reset during a ping: ", pinging), func(t *testing.T) { testCallbackAfterReset(t, net, pinging) })
+		}
+	}
+}
+
+func testCallbackAfterReset(t *testing.T, net string, pinging bool) {
 	holders := make(chan *ptlrpc.Client, 1)
 	atSite(t, on(rpcwire.LDLMEnqueue, func(c *ptlrpc.Call, _ ptlrpc.Handler) error {
 		holders <- c.Callback()
 		return nil
 	}), func(t *testing.T, s *site) {
-		node := s.Client("tcp1")
+		node := s.Client(net)
 		callbacks, err := ptlrpc.Serve(node, ptlrpc.ServerConfig{Service: ptlrpc.Callbacks, Handler: ptlrpc.Mux{
 			rpcwire.LDLMGLCallback: func(c *ptlrpc.Call) error {
 				c.Reply.Buffers = c.Request.Buffers
@@ -77,11 +86,14 @@ func TestCallbackToAClientThatDoesNotListen(t *testing.T) {
 		}})
 		expect(t, "Serve", err, nil)
 		defer callbacks.Close()
+		s.connect(node, ptlrpc.MGS) // which discovers the server
 		s.dialer.Callbacks = callbacks
+		stop := s.Drop(func(m lndtest.Message) bool { return pinging && m.Header.Type == wire.Reply })
 		_, err = s.connect(node, ptlrpc.OST).Call(t.Context(), ptlrpc.Request{Opcode: rpcwire.LDLMEnqueue})
 		expect(t, "the enqueue", err, nil)
 		holder := <-holders
-		synctest.Wait() // The reset must not cut off the discovery that the enqueue began.
+		synctest.Wait()
+		stop()
 		// The client must restore its connection by itself, long before its next ping.
 		s.Reset(node.ID().NID, wire.AnyNID())
 		time.Sleep(2 * time.Second)

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -36,10 +37,10 @@ func (n *Node) Disconnect(peer wire.ProcessID) error {
 	return nil
 }
 
-// A keeper is a call of KeepConnected. The control lock guards its hop.
+// A keeper is a call of KeepConnected. The control lock guards it.
 type keeper struct {
-	hop  wire.NID
-	lost chan struct{}
+	hop  wire.NID           // zero until a ping has been answered: any loss may then be its own
+	lost context.CancelFunc // ends the present ping, or the wait after it
 }
 
 // KeepConnected keeps a connection to nid, or to the router that leads there, so that the
@@ -47,15 +48,14 @@ type keeper struct {
 // connection is lost. It returns only when ctx ends or the node closes.
 func (n *Node) KeepConnected(ctx context.Context, nid wire.NID) error {
 	const leastPause, interval = 250 * time.Millisecond, 20 * time.Second
-	k := &keeper{hop: nid, lost: make(chan struct{}, 1)}
+	k := &keeper{lost: func() {}}
 	n.editKeepers(func() { n.keepers = append(n.keepers, k) })
 	defer n.editKeepers(func() { n.keepers = slices.DeleteFunc(n.keepers, func(other *keeper) bool { return other == k }) })
 	// wait reports whether its whole time has passed.
-	wait := func(d time.Duration, sooner <-chan struct{}) bool {
+	wait := func(ctx context.Context, d time.Duration) bool {
 		select {
 		case <-time.After(d):
 			return true
-		case <-sooner:
 		case <-ctx.Done():
 		case <-n.closed:
 		}
@@ -64,22 +64,25 @@ func (n *Node) KeepConnected(ctx context.Context, nid wire.NID) error {
 	r := pingRequest(wire.ProcessID{NID: nid})
 	r.OnlyTarget, r.Timeout, r.Trace = true, interval, new(Trace)
 	for pause := leastPause; ; {
-		_, err := n.await(ctx, r, wire.Get, purposePing)
-		if ctx.Err() != nil {
+		round, cancel := context.WithCancel(ctx)
+		n.editKeepers(func() { k.lost = cancel })
+		_, err := n.await(round, r, wire.Get, purposePing)
+		if err == nil {
+			n.editKeepers(func() { k.hop = cmp.Or(r.Trace.Back.Router, nid) })
+		}
+		lasted := err == nil && wait(round, interval)
+		switch cancel(); {
+		case ctx.Err() != nil:
 			return contextCause(ctx)
-		} else if errors.Is(err, ErrClosed) || errors.Is(err, ErrInvalid) {
+		case errors.Is(err, ErrClosed) || errors.Is(err, ErrInvalid):
 			return err
-		}
-		if router := r.Trace.Back.Router; router.IsValid() {
-			n.editKeepers(func() { k.hop = router })
-		}
-		if err == nil && wait(interval, k.lost) {
+		case lasted:
 			pause = leastPause
-			continue
+		default:
+			// The pause grows, so that a peer which keeps failing is not flooded.
+			wait(ctx, pause)
+			pause = min(2*pause, interval)
 		}
-		// The pause grows, so that a peer which keeps failing is not flooded.
-		wait(pause, nil)
-		pause = min(2*pause, interval)
 	}
 }
 
@@ -92,8 +95,8 @@ func (n *Node) editKeepers(edit func()) {
 // The end of one can be reported after the start of the next. It needs the control lock.
 func (s *section) connectionChanged(b *backend, peer wire.ProcessID, state lnd.PathState, epoch uint64) {
 	for _, k := range s.node.keepers {
-		if state == lnd.Lost && k.hop == peer.NID && len(k.lost) == 0 {
-			k.lost <- struct{}{}
+		if state == lnd.Lost && (k.hop == peer.NID || !k.hop.IsValid()) {
+			k.lost()
 		}
 	}
 	c := Change{Kind: PeerDisconnected, NID: peer.NID, PID: peer.PID, Local: b.rail.NID}
