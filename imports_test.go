@@ -42,8 +42,8 @@ var mayImport = map[string][]string{
 	"transport/transporttest": {"wire", "lnd", "selector", "transport", "capture", "ptlrpc/rpcwire", "internal"},
 }
 
-// anyMayImport lies beneath every other package.
-const anyMayImport = "internal/escape"
+// anyMayImport lie beneath every other package.
+var anyMayImport = []string{"internal/byteorder", "internal/escape"}
 
 // mayUseUnsafe lists the directories whose packages may import unsafe.
 var mayUseUnsafe = []string{"internal/mem", "rdma/internal", "tcp/internal"}
@@ -118,7 +118,7 @@ func TestImportTable(t *testing.T) {
 			continue
 		}
 		for _, imported := range g.reach(pkg) {
-			if !within(imported, dir) && !within(imported, mayImport[dir]...) && imported != anyMayImport {
+			if !within(imported, dir) && !within(imported, mayImport[dir]...) && !within(imported, anyMayImport...) {
 				t.Errorf("%s may not depend on %s", pkg, imported)
 			}
 		}

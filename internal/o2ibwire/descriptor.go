@@ -1,5 +1,7 @@
 package o2ibwire
 
+import "github.com/lnetgo/lnetgo/internal/byteorder"
+
 const (
 	descriptorSize = 8
 	fragmentSize   = 12
@@ -33,29 +35,29 @@ func checkFragmentCount(n uint64) error {
 	return nil
 }
 
-func (d *Descriptor) encode(b []byte, o order) {
-	o.put32(b, d.Key)
-	o.put32(b[4:], uint32(len(d.Frags)))
+func (d *Descriptor) encode(b []byte, o byteorder.Order) {
+	o.Put32(b, d.Key)
+	o.Put32(b[4:], uint32(len(d.Frags)))
 	for i, f := range d.Frags {
 		at := b[descriptorSize+i*fragmentSize:]
-		o.put32(at, f.Length)
-		o.put64(at[4:], f.Addr)
+		o.Put32(at, f.Length)
+		o.Put64(at[4:], f.Addr)
 	}
 }
 
 // decode appends to d.Frags.
-func (d *Descriptor) decode(b []byte, o order) error {
-	count := o.get32(b[4:])
+func (d *Descriptor) decode(b []byte, o byteorder.Order) error {
+	count := o.Get32(b[4:])
 	if err := checkFragmentCount(uint64(count)); err != nil {
 		return err
 	}
 	if len(b) < descriptorSize+int(count)*fragmentSize {
 		return malformed("a descriptor of %d fragments runs past the end", count)
 	}
-	d.Key = o.get32(b)
+	d.Key = o.Get32(b)
 	for i := range int(count) {
 		at := b[descriptorSize+i*fragmentSize:]
-		d.Frags = append(d.Frags, Fragment{Addr: o.get64(at[4:]), Length: o.get32(at)})
+		d.Frags = append(d.Frags, Fragment{Addr: o.Get64(at[4:]), Length: o.Get32(at)})
 	}
 	return nil
 }

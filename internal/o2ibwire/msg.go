@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/lnetgo/lnetgo/internal/byteorder"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -64,17 +65,17 @@ func (m *Msg) Encode(b []byte) (int, error) {
 	if len(b) < size {
 		return 0, io.ErrShortBuffer
 	}
-	o := order(m.BigEndian)
+	o := byteorder.Order(m.BigEndian)
 	_ = b[HeaderSize-1]
-	o.put32(b, Magic)
-	o.put16(b[4:], cmp.Or(m.Version, Version))
+	o.Put32(b, Magic)
+	o.Put16(b[4:], cmp.Or(m.Version, Version))
 	b[6], b[7] = byte(m.Type), m.Credits
-	o.put32(b[8:], uint32(size))
-	o.put32(b[checksumOffset:], 0)
-	o.put64(b[16:], src)
-	o.put64(b[24:], m.Src.Stamp)
-	o.put64(b[32:], dst)
-	o.put64(b[40:], m.Dst.Stamp)
+	o.Put32(b[8:], uint32(size))
+	o.Put32(b[checksumOffset:], 0)
+	o.Put64(b[16:], src)
+	o.Put64(b[24:], m.Src.Stamp)
+	o.Put64(b[32:], dst)
+	o.Put64(b[40:], m.Dst.Stamp)
 	if err := m.encodeBody(b[HeaderSize:size], o); err != nil {
 		return 0, err
 	}
@@ -123,7 +124,7 @@ func (m *Msg) checkCarried() error {
 	return nil
 }
 
-func (m *Msg) encodeBody(b []byte, o order) error {
+func (m *Msg) encodeBody(b []byte, o byteorder.Order) error {
 	if m.Type.HasHeader() {
 		if err := m.Header.Encode(b); err != nil {
 			return err
@@ -136,17 +137,17 @@ func (m *Msg) encodeBody(b []byte, o order) error {
 	case Immediate:
 		copy(b, m.Payload)
 	case PutReq:
-		opaque.put64(b, m.Cookie)
+		opaque.Put64(b, m.Cookie)
 	case GetReq:
-		opaque.put64(b, m.Cookie)
+		opaque.Put64(b, m.Cookie)
 		m.Sink.encode(b[8:], o)
 	case PutAck:
-		opaque.put64(b, m.Cookie)
-		opaque.put64(b[8:], m.DstCookie)
+		opaque.Put64(b, m.Cookie)
+		opaque.Put64(b[8:], m.DstCookie)
 		m.Sink.encode(b[16:], o)
 	case PutNak, PutDone, GetDone:
-		opaque.put64(b, m.Cookie)
-		o.put32(b[8:], uint32(m.Status))
+		opaque.Put64(b, m.Cookie)
+		o.Put32(b[8:], uint32(m.Status))
 	}
 	return nil
 }
@@ -169,11 +170,11 @@ func (m *Msg) decode(b []byte, cut bool) error {
 	if len(b) < 6 {
 		return malformed("only %d bytes", len(b))
 	}
-	o, ok := orderOf(b, Magic)
+	o, ok := byteorder.Of(b, Magic)
 	if !ok {
-		return fmt.Errorf("%w: magic number %#08x", ErrMagic, opaque.get32(b))
+		return fmt.Errorf("%w: magic number %#08x", ErrMagic, opaque.Get32(b))
 	}
-	m.BigEndian, m.Version = bool(o), o.get16(b[4:])
+	m.BigEndian, m.Version = bool(o), o.Get16(b[4:])
 	if m.Version != Version && m.Version != Version1 {
 		return fmt.Errorf("%w %#x", ErrVersion, m.Version)
 	}
@@ -181,12 +182,12 @@ func (m *Msg) decode(b []byte, cut bool) error {
 		return malformed("only %d bytes", len(b))
 	}
 	m.Type, m.Credits = Type(b[6]), b[7]
-	m.Src = Endpoint{wire.NIDFromUint64(o.get64(b[16:])), o.get64(b[24:])}
-	m.Dst = Endpoint{wire.NIDFromUint64(o.get64(b[32:])), o.get64(b[40:])}
+	m.Src = Endpoint{wire.NIDFromUint64(o.Get64(b[16:])), o.Get64(b[24:])}
+	m.Dst = Endpoint{wire.NIDFromUint64(o.Get64(b[32:])), o.Get64(b[40:])}
 	if err := m.checkCommon(); err != nil {
 		return err
 	}
-	stated := uint64(o.get32(b[8:]))
+	stated := uint64(o.Get32(b[8:]))
 	size := int(min(stated, uint64(len(b))))
 	if least := types[m.Type].size; size < least {
 		return malformed("%s of %d bytes, under the least of %d", m.Type, size, least)
@@ -196,7 +197,7 @@ func (m *Msg) decode(b []byte, cut bool) error {
 			return malformed("%s claims %d bytes, but %d came", m.Type, stated, len(b))
 		}
 		// Kernels sum an IMMEDIATE before its payload is attached.
-		sum, hasPayload := o.get32(b[checksumOffset:]), m.Type == Immediate && size > PayloadOffset
+		sum, hasPayload := o.Get32(b[checksumOffset:]), m.Type == Immediate && size > PayloadOffset
 		if sum != 0 && !hasPayload && !checksumMatches(b[:size], sum) {
 			return fmt.Errorf("%w %#08x on a %s", ErrChecksum, sum, m.Type)
 		}
@@ -212,7 +213,7 @@ func (m *Msg) decode(b []byte, cut bool) error {
 	return nil
 }
 
-func (m *Msg) decodeBody(b []byte, o order) error {
+func (m *Msg) decodeBody(b []byte, o byteorder.Order) error {
 	if m.Type.HasHeader() {
 		if err := m.Header.Decode(b); err != nil {
 			return err
@@ -226,15 +227,15 @@ func (m *Msg) decodeBody(b []byte, o order) error {
 	case ConnReq, ConnAck:
 		m.Params = decodeConnParams(b, o)
 	case PutReq:
-		m.Cookie = opaque.get64(b)
+		m.Cookie = opaque.Get64(b)
 	case GetReq:
-		m.Cookie = opaque.get64(b)
+		m.Cookie = opaque.Get64(b)
 		return m.Sink.decode(b[8:], o)
 	case PutAck:
-		m.Cookie, m.DstCookie = opaque.get64(b), opaque.get64(b[8:])
+		m.Cookie, m.DstCookie = opaque.Get64(b), opaque.Get64(b[8:])
 		return m.Sink.decode(b[16:], o)
 	case PutNak, PutDone, GetDone:
-		m.Cookie, m.Status = opaque.get64(b), int32(o.get32(b[8:]))
+		m.Cookie, m.Status = opaque.Get64(b), int32(o.Get32(b[8:]))
 	}
 	return nil
 }

@@ -7,11 +7,10 @@
 package o2ibwire
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"math/bits"
 
+	"github.com/lnetgo/lnetgo/internal/byteorder"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -102,67 +101,15 @@ type ConnParams struct {
 	MaxMsgSize uint32
 }
 
-func (p *ConnParams) encode(b []byte, o order) {
-	o.put16(b, p.QueueDepth)
-	o.put16(b[2:], p.MaxFrags)
-	o.put32(b[4:], p.MaxMsgSize)
+func (p *ConnParams) encode(b []byte, o byteorder.Order) {
+	o.Put16(b, p.QueueDepth)
+	o.Put16(b[2:], p.MaxFrags)
+	o.Put32(b[4:], p.MaxMsgSize)
 }
 
-func decodeConnParams(b []byte, o order) ConnParams {
-	return ConnParams{o.get16(b), o.get16(b[2:]), o.get32(b[4:])}
+func decodeConnParams(b []byte, o byteorder.Order) ConnParams {
+	return ConnParams{o.Get16(b), o.Get16(b[2:]), o.Get32(b[4:])}
 }
-
-// order is a sender's byte order: true for big-endian. Unlike
-// binary.ByteOrder it inlines and lets no buffer escape.
-type order bool
 
 // opaque is the order in which cookies are copied, whoever sent them.
-const opaque = order(false)
-
-// orderOf reports whether b starts with magic, and in which byte order.
-func orderOf(b []byte, magic uint32) (o order, ok bool) {
-	got := binary.LittleEndian.Uint32(b)
-	return got != magic, got == magic || got == bits.ReverseBytes32(magic)
-}
-
-func (o order) get16(b []byte) uint16 {
-	if o {
-		return binary.BigEndian.Uint16(b)
-	}
-	return binary.LittleEndian.Uint16(b)
-}
-
-func (o order) get32(b []byte) uint32 {
-	if o {
-		return binary.BigEndian.Uint32(b)
-	}
-	return binary.LittleEndian.Uint32(b)
-}
-
-func (o order) get64(b []byte) uint64 {
-	if o {
-		return binary.BigEndian.Uint64(b)
-	}
-	return binary.LittleEndian.Uint64(b)
-}
-
-func (o order) put16(b []byte, v uint16) {
-	if o {
-		v = bits.ReverseBytes16(v)
-	}
-	binary.LittleEndian.PutUint16(b, v)
-}
-
-func (o order) put32(b []byte, v uint32) {
-	if o {
-		v = bits.ReverseBytes32(v)
-	}
-	binary.LittleEndian.PutUint32(b, v)
-}
-
-func (o order) put64(b []byte, v uint64) {
-	if o {
-		v = bits.ReverseBytes64(v)
-	}
-	binary.LittleEndian.PutUint64(b, v)
-}
+const opaque = byteorder.Order(false)

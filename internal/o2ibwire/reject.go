@@ -3,6 +3,8 @@ package o2ibwire
 import (
 	"cmp"
 	"fmt"
+
+	"github.com/lnetgo/lnetgo/internal/byteorder"
 )
 
 const (
@@ -52,11 +54,11 @@ type Reject struct {
 
 // Bytes returns the wire form.
 func (r *Reject) Bytes() []byte {
-	b, o := make([]byte, RejectSize), order(r.BigEndian)
-	o.put32(b, Magic)
-	o.put16(b[4:], cmp.Or(r.Version, Version))
+	b, o := make([]byte, RejectSize), byteorder.Order(r.BigEndian)
+	o.Put32(b, Magic)
+	o.Put16(b[4:], cmp.Or(r.Version, Version))
 	b[6] = byte(r.Why)
-	o.put64(b[8:], r.Incarnation)
+	o.Put64(b[8:], r.Incarnation)
 	r.Params.encode(b[16:], o)
 	return b
 }
@@ -68,15 +70,15 @@ func (r *Reject) Decode(b []byte) error {
 	if len(b) < version1Size {
 		return malformed("a reject of only %d bytes", len(b))
 	}
-	o, ok := orderOf(b, Magic)
+	o, ok := byteorder.Of(b, Magic)
 	if !ok {
-		if o, ok = orderOf(b, lnetMagic); !ok {
-			return fmt.Errorf("%w: a reject with magic number %#08x", ErrMagic, opaque.get32(b))
+		if o, ok = byteorder.Of(b, lnetMagic); !ok {
+			return fmt.Errorf("%w: a reject with magic number %#08x", ErrMagic, opaque.Get32(b))
 		}
 	}
-	*r = Reject{Version: o.get16(b[4:]), Why: Reason(b[6]), BigEndian: bool(o)}
+	*r = Reject{Version: o.Get16(b[4:]), Why: Reason(b[6]), BigEndian: bool(o)}
 	if len(b) >= RejectSize {
-		r.Incarnation, r.Params = o.get64(b[8:]), decodeConnParams(b[16:], o)
+		r.Incarnation, r.Params = o.Get64(b[8:]), decodeConnParams(b[16:], o)
 	}
 	return nil
 }

@@ -1,11 +1,11 @@
 package sockwire
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 
+	"github.com/lnetgo/lnetgo/internal/byteorder"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -106,12 +106,12 @@ func (f Format) IsBulk(payload int) bool { return f.HeaderSize()+payload >= MinB
 // Encode writes frame to b, which must have room, and returns the bytes written:
 // NoopSize or HeaderSize. It fails only with wire.ErrLargeNID.
 func (f Format) Encode(b []byte, frame *Frame) (int, error) {
-	o, le := order(f.BigEndian), binary.LittleEndian
+	o := byteorder.Order(f.BigEndian)
 	_ = b[NoopSize-1]
-	le.PutUint32(b, o.swap32(uint32(frame.Type)))
-	le.PutUint32(b[4:], o.swap32(frame.Checksum))
-	le.PutUint64(b[8:], o.swap64(frame.Cookies[0]))
-	le.PutUint64(b[16:], o.swap64(frame.Cookies[1]))
+	o.Put32(b, uint32(frame.Type))
+	o.Put32(b[4:], frame.Checksum)
+	o.Put64(b[8:], frame.Cookies[0])
+	o.Put64(b[16:], frame.Cookies[1])
 	if frame.Type != FrameLNet {
 		return NoopSize, nil
 	}
@@ -127,7 +127,7 @@ func (f Format) Encode(b []byte, frame *Frame) (int, error) {
 // the caller a copy of the header.
 func (f Format) EncodeMessage(b []byte, h *wire.Header) (int, error) {
 	*(*[NoopSize]byte)(b) = [NoopSize]byte{}
-	binary.LittleEndian.PutUint32(b, order(f.BigEndian).swap32(uint32(FrameLNet)))
+	byteorder.Order(f.BigEndian).Put32(b, uint32(FrameLNet))
 	if f.Version == V4 {
 		h.EncodeLarge(b[NoopSize:])
 	} else if err := h.Encode(b[NoopSize:]); err != nil {
@@ -143,9 +143,9 @@ func (f Format) Decode(b []byte, frame *Frame) (n int, err error) {
 	if len(b) < NoopSize {
 		return 0, io.ErrUnexpectedEOF
 	}
-	o := order(f.BigEndian)
-	frame.Type, frame.Checksum = FrameType(o.get32(b)), o.get32(b[4:])
-	frame.Cookies = [2]uint64{o.get64(b[8:]), o.get64(b[16:])}
+	o := byteorder.Order(f.BigEndian)
+	frame.Type, frame.Checksum = FrameType(o.Get32(b)), o.Get32(b[4:])
+	frame.Cookies = [2]uint64{o.Get64(b[8:]), o.Get64(b[16:])}
 	switch {
 	case frame.Type == FrameNoop:
 		frame.Header = wire.Header{}

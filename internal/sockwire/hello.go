@@ -6,6 +6,7 @@ import (
 	"io"
 	"strconv"
 
+	"github.com/lnetgo/lnetgo/internal/byteorder"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -90,12 +91,12 @@ func (h *Hello) AppendBinary(b []byte) ([]byte, error) {
 	if err := h.checkSource(); err != nil {
 		return b, err
 	}
-	o := order(h.BigEndian)
-	b = o.append32(o.append32(b, HelloMagic), h.Version)
-	b = o.appendNID(o.appendNID(b, h.Src, large), h.Dst, large)
-	b = o.append32(o.append32(b, uint32(h.SrcPID)), uint32(h.DstPID))
-	b = o.append64(o.append64(b, h.SrcIncarnation), h.DstIncarnation)
-	return o.append32(o.append32(b, uint32(h.Type)), 0), nil
+	o := byteorder.Order(h.BigEndian)
+	b = o.Append32(o.Append32(b, HelloMagic), h.Version)
+	b = appendNID(o, appendNID(o, b, h.Src, large), h.Dst, large)
+	b = o.Append32(o.Append32(b, uint32(h.SrcPID)), uint32(h.DstPID))
+	b = o.Append64(o.Append64(b, h.SrcIncarnation), h.DstIncarnation)
+	return o.Append32(o.Append32(b, uint32(h.Type)), 0), nil
 }
 
 func (h *Hello) checkSource() error {
@@ -110,9 +111,9 @@ func leastHelloSize(b []byte) (int, error) {
 	if len(b) < 4 {
 		return 4, nil
 	}
-	o, ok := orderOf(b, HelloMagic)
+	o, ok := byteorder.Of(b, HelloMagic)
 	if !ok {
-		if _, isV1 := orderOf(b, helloV1Magic); isV1 {
+		if _, isV1 := byteorder.Of(b, helloV1Magic); isV1 {
 			return 0, &VersionError{helloName, 1}
 		}
 		return 0, &MagicError{helloName, [4]byte(b)}
@@ -120,7 +121,7 @@ func leastHelloSize(b []byte) (int, error) {
 	if len(b) < PrefixSize {
 		return PrefixSize, nil
 	}
-	switch version := o.get32(b[4:]); {
+	switch version := o.Get32(b[4:]); {
 	case version == V4:
 		return largeHelloSize, nil
 	case version != V2 && version != V3:
@@ -128,7 +129,7 @@ func leastHelloSize(b []byte) (int, error) {
 	case len(b) < helloSize:
 		return helloSize, nil
 	}
-	addrs := o.get32(b[helloSize-4:])
+	addrs := o.Get32(b[helloSize-4:])
 	if addrs > maxHelloAddrs {
 		return 0, fmt.Errorf("%w: %d addresses follow, over the limit of %d", ErrBadHello, addrs, maxHelloAddrs)
 	}
@@ -147,13 +148,13 @@ func (h *Hello) Decode(b []byte) (int, error) {
 	if len(b) < size {
 		return 0, io.ErrUnexpectedEOF
 	}
-	o, _ := orderOf(b, HelloMagic)
-	*h = Hello{Version: o.get32(b[4:]), BigEndian: bool(o)}
-	h.Src, b = o.cutNID(b[PrefixSize:], h.Version == V4)
-	h.Dst, b = o.cutNID(b, h.Version == V4)
-	h.SrcPID, h.DstPID = wire.PID(o.get32(b)), wire.PID(o.get32(b[4:]))
-	h.SrcIncarnation, h.DstIncarnation = o.get64(b[8:]), o.get64(b[16:])
-	h.Type = ConnType(o.get32(b[24:]))
+	o, _ := byteorder.Of(b, HelloMagic)
+	*h = Hello{Version: o.Get32(b[4:]), BigEndian: bool(o)}
+	h.Src, b = cutNID(o, b[PrefixSize:], h.Version == V4)
+	h.Dst, b = cutNID(o, b, h.Version == V4)
+	h.SrcPID, h.DstPID = wire.PID(o.Get32(b)), wire.PID(o.Get32(b[4:]))
+	h.SrcIncarnation, h.DstIncarnation = o.Get64(b[8:]), o.Get64(b[16:])
+	h.Type = ConnType(o.Get32(b[24:]))
 	if err := h.checkSource(); err != nil {
 		return 0, err
 	}

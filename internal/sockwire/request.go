@@ -3,6 +3,7 @@ package sockwire
 import (
 	"io"
 
+	"github.com/lnetgo/lnetgo/internal/byteorder"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -39,9 +40,9 @@ func (r *Request) AppendBinary(b []byte) ([]byte, error) {
 	if r.Version == 1 && r.NID.IsLarge() {
 		return b, wire.ErrLargeNID
 	}
-	o := order(r.BigEndian)
-	b = o.append32(o.append32(b, RequestMagic), r.Version)
-	return o.appendNID(b, r.NID, r.Version == 2), nil
+	o := byteorder.Order(r.BigEndian)
+	b = o.Append32(o.Append32(b, RequestMagic), r.Version)
+	return appendNID(o, b, r.NID, r.Version == 2), nil
 }
 
 // requestSize returns the least size of a request that starts with b.
@@ -49,9 +50,9 @@ func requestSize(b []byte) (int, error) {
 	if len(b) < 4 {
 		return 4, nil
 	}
-	o, ok := orderOf(b, RequestMagic)
+	o, ok := byteorder.Of(b, RequestMagic)
 	if !ok {
-		if _, isHello := orderOf(b, HelloMagic); isHello {
+		if _, isHello := byteorder.Of(b, HelloMagic); isHello {
 			return 0, &VersionError{requestName, 0}
 		}
 		return 0, &MagicError{requestName, [4]byte(b)}
@@ -59,7 +60,7 @@ func requestSize(b []byte) (int, error) {
 	if len(b) < PrefixSize {
 		return PrefixSize, nil
 	}
-	switch version := o.get32(b[4:]); version {
+	switch version := o.Get32(b[4:]); version {
 	case 1:
 		return requestV1Size, nil
 	case 2:
@@ -79,9 +80,9 @@ func (r *Request) Decode(b []byte) (int, error) {
 	if len(b) < size {
 		return 0, io.ErrUnexpectedEOF
 	}
-	o, _ := orderOf(b, RequestMagic)
-	*r = Request{Version: o.get32(b[4:]), BigEndian: bool(o)}
-	r.NID, _ = o.cutNID(b[PrefixSize:], r.Version == 2)
+	o, _ := byteorder.Of(b, RequestMagic)
+	*r = Request{Version: o.Get32(b[4:]), BigEndian: bool(o)}
+	r.NID, _ = cutNID(o, b[PrefixSize:], r.Version == 2)
 	return size, nil
 }
 

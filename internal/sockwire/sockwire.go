@@ -7,11 +7,10 @@
 package sockwire
 
 import (
-	"encoding/binary"
 	"fmt"
 	"io"
-	"math/bits"
 
+	"github.com/lnetgo/lnetgo/internal/byteorder"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -51,57 +50,22 @@ func (e *VersionError) Error() string {
 	return fmt.Sprintf("unsupported %s version %d", e.Of, e.Version)
 }
 
-// order is a sender's byte order: true for big-endian. Unlike
-// binary.ByteOrder it inlines and lets no buffer escape.
-type order bool
-
-// orderOf reports whether b starts with magic, and in which byte order.
-func orderOf(b []byte, magic uint32) (o order, ok bool) {
-	got := binary.LittleEndian.Uint32(b)
-	return got != magic, got == magic || got == bits.ReverseBytes32(magic)
-}
-
-func (o order) swap32(v uint32) uint32 {
-	if o {
-		return bits.ReverseBytes32(v)
-	}
-	return v
-}
-
-func (o order) swap64(v uint64) uint64 {
-	if o {
-		return bits.ReverseBytes64(v)
-	}
-	return v
-}
-
-func (o order) get32(b []byte) uint32 { return o.swap32(binary.LittleEndian.Uint32(b)) }
-func (o order) get64(b []byte) uint64 { return o.swap64(binary.LittleEndian.Uint64(b)) }
-
-func (o order) append32(b []byte, v uint32) []byte {
-	return binary.LittleEndian.AppendUint32(b, o.swap32(v))
-}
-
-func (o order) append64(b []byte, v uint64) []byte {
-	return binary.LittleEndian.AppendUint64(b, o.swap64(v))
-}
-
 // cutNID reads a NID of either form and returns what follows it.
-func (o order) cutNID(b []byte, large bool) (wire.NID, []byte) {
+func cutNID(o byteorder.Order, b []byte, large bool) (wire.NID, []byte) {
 	if large {
 		return wire.NIDFromBytes([20]byte(b)), b[20:]
 	}
-	return wire.NIDFromUint64(o.get64(b)), b[8:]
+	return wire.NIDFromUint64(o.Get64(b)), b[8:]
 }
 
 // appendNID needs a NID that fits the form.
-func (o order) appendNID(b []byte, nid wire.NID, large bool) []byte {
+func appendNID(o byteorder.Order, b []byte, nid wire.NID, large bool) []byte {
 	if large {
 		raw := nid.Bytes()
 		return append(b, raw[:]...)
 	}
 	v, _ := nid.Uint64()
-	return o.append64(b, v)
+	return o.Append64(b, v)
 }
 
 // readWhole reads exactly one handshake message, and nothing beyond it. size

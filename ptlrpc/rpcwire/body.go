@@ -3,7 +3,8 @@ package rpcwire
 import (
 	"bytes"
 	"encoding/binary"
-	"math/bits"
+
+	"github.com/lnetgo/lnetgo/internal/byteorder"
 )
 
 // Body opens every message (ptlrpc_body).
@@ -75,90 +76,60 @@ func Text(b []byte) string {
 
 var le = binary.LittleEndian
 
-// swapped says whether integers are big-endian. Unlike the methods of a
-// binary.ByteOrder, its own are inlined.
-type swapped bool
-
-func (s swapped) swap16(v uint16) uint16 {
-	if s {
-		return bits.ReverseBytes16(v)
-	}
-	return v
-}
-
-func (s swapped) swap32(v uint32) uint32 {
-	if s {
-		return bits.ReverseBytes32(v)
-	}
-	return v
-}
-
-func (s swapped) swap64(v uint64) uint64 {
-	if s {
-		return bits.ReverseBytes64(v)
-	}
-	return v
-}
-
-func (s swapped) get32(b []byte) uint32    { return s.swap32(le.Uint32(b)) }
-func (s swapped) get64(b []byte) uint64    { return s.swap64(le.Uint64(b)) }
-func (s swapped) put32(b []byte, v uint32) { le.PutUint32(b, s.swap32(v)) }
-func (s swapped) put64(b []byte, v uint64) { le.PutUint64(b, s.swap64(v)) }
-
 // encode fills p, which is zeroed.
-func (b *Body) encode(p *[bodySize]byte, s swapped) {
+func (b *Body) encode(p *[bodySize]byte, o byteorder.Order) {
 	le.PutUint64(p[0:], b.Handle)
-	s.put32(p[8:], b.Type)
-	s.put32(p[12:], b.Version)
-	s.put32(p[16:], uint32(b.Opcode))
-	s.put32(p[20:], uint32(b.Status))
-	s.put64(p[24:], b.LastXID)
-	le.PutUint16(p[32:], s.swap16(b.Tag))
-	s.put32(p[36:], b.ProjectID)
-	s.put64(p[40:], b.LastCommitted)
-	s.put64(p[48:], b.Transno)
-	s.put32(p[56:], b.Flags)
-	s.put32(p[60:], b.OpFlags)
-	s.put32(p[64:], b.ConnectCount)
-	s.put32(p[68:], b.Timeout)
-	s.put32(p[72:], b.ServiceTime)
-	s.put32(p[76:], b.LockLimit)
-	s.put64(p[80:], b.LockVolume)
+	o.Put32(p[8:], b.Type)
+	o.Put32(p[12:], b.Version)
+	o.Put32(p[16:], uint32(b.Opcode))
+	o.Put32(p[20:], uint32(b.Status))
+	o.Put64(p[24:], b.LastXID)
+	o.Put16(p[32:], b.Tag)
+	o.Put32(p[36:], b.ProjectID)
+	o.Put64(p[40:], b.LastCommitted)
+	o.Put64(p[48:], b.Transno)
+	o.Put32(p[56:], b.Flags)
+	o.Put32(p[60:], b.OpFlags)
+	o.Put32(p[64:], b.ConnectCount)
+	o.Put32(p[68:], b.Timeout)
+	o.Put32(p[72:], b.ServiceTime)
+	o.Put32(p[76:], b.LockLimit)
+	o.Put64(p[80:], b.LockVolume)
 	for i, version := range b.PreVersions {
-		s.put64(p[88+8*i:], version)
+		o.Put64(p[88+8*i:], version)
 	}
-	s.put64(p[120:], b.MatchBits)
-	s.put32(p[144:], b.UID)
-	s.put32(p[148:], b.GID)
+	o.Put64(p[120:], b.MatchBits)
+	o.Put32(p[144:], b.UID)
+	o.Put32(p[148:], b.GID)
 	copy(p[minBodySize:], b.JobID[:])
 }
 
 // decode reads at least minBodySize bytes.
-func (b *Body) decode(data []byte, s swapped) {
+func (b *Body) decode(data []byte, o byteorder.Order) {
 	p := (*[minBodySize]byte)(data)
 	b.Handle = le.Uint64(p[0:])
-	b.Type = s.get32(p[8:])
-	b.Version = s.get32(p[12:])
-	b.Opcode = Opcode(s.get32(p[16:]))
-	b.Status = int32(s.get32(p[20:]))
-	b.LastXID = s.get64(p[24:])
-	b.Tag = s.swap16(le.Uint16(p[32:]))
-	b.ProjectID = s.get32(p[36:])
-	b.LastCommitted = s.get64(p[40:])
-	b.Transno = s.get64(p[48:])
-	b.Flags = s.get32(p[56:])
-	b.OpFlags = s.get32(p[60:])
-	b.ConnectCount = s.get32(p[64:])
-	b.Timeout = s.get32(p[68:])
-	b.ServiceTime = s.get32(p[72:])
-	b.LockLimit = s.get32(p[76:])
-	b.LockVolume = s.get64(p[80:])
+	b.Type = o.Get32(p[8:])
+	b.Version = o.Get32(p[12:])
+	b.Opcode = Opcode(o.Get32(p[16:]))
+	b.Status = int32(o.Get32(p[20:]))
+	b.LastXID = o.Get64(p[24:])
+	b.Tag = o.Get16(p[32:])
+	b.ProjectID = o.Get32(p[36:])
+	b.LastCommitted = o.Get64(p[40:])
+	b.Transno = o.Get64(p[48:])
+	b.Flags = o.Get32(p[56:])
+	b.OpFlags = o.Get32(p[60:])
+	b.ConnectCount = o.Get32(p[64:])
+	b.Timeout = o.Get32(p[68:])
+	b.ServiceTime = o.Get32(p[72:])
+	b.LockLimit = o.Get32(p[76:])
+	b.LockVolume = o.Get64(p[80:])
 	for i := range b.PreVersions {
-		b.PreVersions[i] = s.get64(p[88+8*i:])
+		b.PreVersions[i] = o.Get64(p[88+8*i:])
 	}
-	b.MatchBits = s.get64(p[120:])
-	b.UID = s.get32(p[144:])
-	b.GID = s.get32(p[148:])
+	b.MatchBits = o.Get64(p[120:])
+	b.UID = o.Get32(p[144:])
+	b.GID = o.Get32(p[148:])
 	b.JobID = [32]byte{}
 	copy(b.JobID[:], data[minBodySize:])
 }

@@ -1,6 +1,5 @@
 // Package rpcwire is the envelope of Lustre's RPCs, and the names of their
-// opcodes, portals and statuses. It does no I/O, and imports no other package of
-// this module.
+// opcodes, portals and statuses. It does no I/O.
 package rpcwire
 
 import (
@@ -8,8 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"math/bits"
 	"slices"
+
+	"github.com/lnetgo/lnetgo/internal/byteorder"
 )
 
 const (
@@ -80,7 +80,7 @@ func (m *Message) Bytes() []byte { return m.Append(nil) }
 
 // Append appends the message's wire form to b.
 func (m *Message) Append(b []byte) []byte {
-	s, count := swapped(m.BigEndian), 1+len(m.Buffers)
+	o, count := byteorder.Order(m.BigEndian), 1+len(m.Buffers)
 	offset := pad(headerSize + 4*count)
 	size := offset + bodySize
 	for _, buffer := range m.Buffers {
@@ -90,12 +90,12 @@ func (m *Message) Append(b []byte) []byte {
 	p := b[len(b)-size:]
 	clear(p)
 	for i, word := range [...]uint32{uint32(count), m.Flavor, magic, m.ReplySize, m.Checksum, m.Flags, 0, 0, bodySize} {
-		s.put32(p[4*i:], word)
+		o.Put32(p[4*i:], word)
 	}
-	m.Body.encode((*[bodySize]byte)(p[offset:]), s)
+	m.Body.encode((*[bodySize]byte)(p[offset:]), o)
 	offset += bodySize
 	for i, buffer := range m.Buffers {
-		s.put32(p[headerSize+4*(i+1):], uint32(len(buffer)))
+		o.Put32(p[headerSize+4*(i+1):], uint32(len(buffer)))
 		offset += pad(copy(p[offset:], buffer))
 	}
 	return b
@@ -115,11 +115,11 @@ func (m *Message) Decode(b []byte) error {
 	if err := m.DecodeHead(b); err != nil {
 		return err
 	}
-	s := swapped(m.BigEndian)
-	count := int(s.get32(b))
+	o := byteorder.Order(m.BigEndian)
+	count := int(o.Get32(b))
 	offset := pad(headerSize + 4*count)
 	for i := range count {
-		length := s.get32(b[headerSize+4*i:])
+		length := o.Get32(b[headerSize+4*i:])
 		if uint64(offset)+uint64(length) > uint64(len(b)) {
 			return fmt.Errorf("%w: buffer %d runs past the end", ErrMalformed, i)
 		}
@@ -137,32 +137,31 @@ func (m *Message) DecodeHead(b []byte) error {
 	if len(b) < headerSize {
 		return fmt.Errorf("%w: only %d bytes", ErrMalformed, len(b))
 	}
-	got := le.Uint32(b[8:])
-	if m.BigEndian = got == bits.ReverseBytes32(magic); got != magic && !m.BigEndian {
-		return fmt.Errorf("%w: magic %#x", ErrMalformed, got)
+	o, ok := byteorder.Of(b[8:], magic)
+	if m.BigEndian = ok && bool(o); !ok {
+		return fmt.Errorf("%w: magic %#x", ErrMalformed, le.Uint32(b[8:]))
 	}
-	s := swapped(m.BigEndian)
-	m.Flavor, m.ReplySize, m.Checksum, m.Flags = s.get32(b[4:]), s.get32(b[12:]), s.get32(b[16:]), s.get32(b[20:])
+	m.Flavor, m.ReplySize, m.Checksum, m.Flags = o.Get32(b[4:]), o.Get32(b[12:]), o.Get32(b[16:]), o.Get32(b[20:])
 	if m.Flavor&policyMask != 0 {
 		return fmt.Errorf("the security flavor %#x: %w", m.Flavor, errors.ErrUnsupported)
 	}
-	count := s.get32(b)
+	count := o.Get32(b)
 	if count == 0 || count > MaxBuffers+1 || len(b) < pad(headerSize+4*int(count)) {
 		return fmt.Errorf("%w: %d buffers in %d bytes", ErrMalformed, count, len(b))
 	}
-	body := rawBody(b, s)
+	body := rawBody(b, o)
 	if len(body) < minBodySize {
 		return fmt.Errorf("%w: a body of %d bytes", ErrMalformed, len(body))
 	}
-	m.Body.decode(body, s)
+	m.Body.decode(body, o)
 	m.Buffers = m.Buffers[:0]
 	return nil
 }
 
 // rawBody returns as much of the Body as b has. Its header has been checked.
-func rawBody(b []byte, s swapped) []byte {
-	rest := b[pad(headerSize+4*int(s.get32(b))):]
-	return rest[:min(uint64(len(rest)), uint64(s.get32(b[headerSize:])))]
+func rawBody(b []byte, o byteorder.Order) []byte {
+	rest := b[pad(headerSize+4*int(o.Get32(b))):]
+	return rest[:min(uint64(len(rest)), uint64(o.Get32(b[headerSize:])))]
 }
 
 // Checksum returns what the message in b has in Message.Checksum if it is an
@@ -172,5 +171,5 @@ func Checksum(b []byte) uint32 {
 	if m.DecodeHead(b) != nil {
 		return 0
 	}
-	return ^crc32.ChecksumIEEE(rawBody(b, swapped(m.BigEndian)))
+	return ^crc32.ChecksumIEEE(rawBody(b, byteorder.Order(m.BigEndian)))
 }
