@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -20,7 +21,7 @@ type Call struct {
 	Packet         int
 	Client, Server wire.NID
 	XID            uint64
-	// JobID is in printable ASCII, and may be empty.
+	// JobID may be empty. What is not printable in it is written as \xNN.
 	JobID string
 
 	EarlyReplies, Resends int
@@ -143,7 +144,7 @@ func (t *callTracker) request(e *Event) {
 	}
 	if !known {
 		c = &openCall{Call: Call{
-			Opcode: body.Opcode, Time: e.Time, Packet: e.Packet, Client: h.Src, Server: h.Dst, XID: h.MatchBits, JobID: printable(body.Job()),
+			Opcode: body.Opcode, Time: e.Time, Packet: e.Packet, Client: h.Src, Server: h.Dst, XID: h.MatchBits, JobID: escape.Line(body.Job()),
 		}}
 		t.open.put(key, c)
 	} else if again {

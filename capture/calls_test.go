@@ -149,7 +149,7 @@ func TestCallsArePutTogether(t *testing.T) {
 	}
 	c := got.Slowest[0]
 	before, during, after := c.Phases()
-	if text := fmt.Sprintln(c.Opcode, c.Status, c.Resends, c.JobID, before, during, after); text != `OST_READ -5 1 a\x1b\xff\t 4s 1s 1s`+"\n" {
+	if text := fmt.Sprintln(c.Opcode, c.Status, c.Resends, c.JobID, before, during, after); text != `OST_READ -5 1 a\x1b\xff\x09 4s 1s 1s`+"\n" {
 		t.Errorf("the read is %s", text)
 	}
 	if first := got.Outstanding[0]; first.Opcode != rpcwire.OSTPunch || first.Duration != 9*time.Second || got.Outstanding[1].Opcode != UnknownOpcode {

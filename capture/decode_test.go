@@ -19,6 +19,7 @@ import (
 	"github.com/google/gopacket/layers"
 	"github.com/google/gopacket/pcapgo"
 
+	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/internal/testbed/capturetest"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -371,8 +372,8 @@ func FuzzDecode(f *testing.F) {
 			if e.Header != nil {
 				messages++
 			}
-			if e.Call != nil {
-				e.Note += e.Call.JobID
+			if e.Call != nil && escape.Line(e.Call.JobID) != e.Call.JobID {
+				t.Errorf("unescaped: %q", e.Call.JobID)
 			}
 			if strings.ContainsFunc(e.Note, func(c rune) bool { return c < ' ' || c > '~' }) {
 				t.Errorf("unescaped: %q", e.Note)

@@ -2,7 +2,6 @@ package capture
 
 import (
 	"errors"
-	"strconv"
 
 	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/wire"
@@ -71,10 +70,4 @@ func (d *decoder) readRPC(h *wire.Header, payload []byte) *RPC {
 		d.rpc.Kind = RPCError
 	}
 	return &d.rpc
-}
-
-// printable escapes what is not printable ASCII.
-func printable(text string) string {
-	quoted := strconv.QuoteToASCII(text)
-	return quoted[1 : len(quoted)-1]
 }

@@ -222,7 +222,7 @@ func (l *eventLine) word(key, value string) {
 	l.b = l.quote(append(l.quote(l.b), value...))
 }
 
-// text writes printable ASCII, which Go and JSON quote alike.
+// text writes printable text, which Go and JSON quote alike.
 func (l *eventLine) text(key, value string) {
 	l.key(key)
 	l.b = strconv.AppendQuote(l.b, value)
