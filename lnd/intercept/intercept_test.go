@@ -159,6 +159,37 @@ func TestAlteredReply(t *testing.T) {
 	})
 }
 
+type rxHandler struct {
+	lnd.Handler
+	arrived chan lnd.Rx
+}
+
+func (h rxHandler) Arrived(rx lnd.Rx) { h.arrived <- rx }
+
+func (rxHandler) PathChanged(wire.ProcessID, lnd.PathState, lnd.Result) {}
+
+// The backend may have reused its read buffer by the time that such a message goes on.
+func TestHeldMessageOffersNoBufferedPayload(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var chain intercept.Chain
+		chain.AddHeaders(func(intercept.Message) intercept.Action { return intercept.Action{Hold: time.Second} }, func(*wire.Header) bool { return false })
+		network, h := lndtest.NewNetwork(), rxHandler{arrived: make(chan lnd.Rx, 1)}
+		id := wire.ProcessID{NID: wire.MustParseNID("10.0.0.2@tcp"), PID: wire.LustrePID}
+		ni, err := chain.Wrap(network).Open(t.Context(), lnd.Config{NID: id.NID, PID: id.PID, Listen: true}, h)
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer ni.Close()
+		sender := lndrig.Open(t, network, "10.0.0.1@tcp")
+		sender.Send(sender.Tx(id, wire.Put, 1, 8))
+		rx := <-h.arrived
+		if _, ok := rx.(lnd.BufferedRx); ok {
+			t.Error("the message still offers the backend's buffer")
+		}
+		rx.Drop()
+	})
+}
+
 func TestCopiesAreBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var chain intercept.Chain

@@ -25,7 +25,7 @@ func (i *ni) arrived(rx lnd.Rx) {
 		i.judgeHeader(rx)
 		return
 	}
-	if i.full() && i.wait(&waiting{rx: rx, unjudged: true}, roomPause) {
+	if i.full() && i.wait(&waiting{rx: lateRx{rx}, unjudged: true}, roomPause) {
 		return
 	}
 	c := &copiedRx{ni: i, header: *h, from: rx.From(), addr: rx.RemoteAddr(), payload: lnd.Bytes(make([]byte, h.PayloadLength))}
@@ -91,10 +91,14 @@ func (i *ni) handUpCopy(c copiedRx, a *Action) {
 }
 
 func (i *ni) handUp(rx lnd.Rx, a *Action) {
-	if wait := max(a.Hold, 0) + max(a.Delay, 0); wait == 0 || !i.wait(&waiting{rx: rx, tag: a.Tag}, wait) {
+	if wait := max(a.Hold, 0) + max(a.Delay, 0); wait == 0 || !i.wait(&waiting{rx: lateRx{rx}, tag: a.Tag}, wait) {
 		i.handler.Arrived(rx)
 	}
 }
+
+// A lateRx is handed up after the backend's call of Arrived has returned. It hides
+// lnd.BufferedRx, whose payload is valid only during that call.
+type lateRx struct{ lnd.Rx }
 
 // A copiedRx is an incoming message that the backend is done with.
 type copiedRx struct {
