@@ -47,16 +47,20 @@ func (c *conn) sendOnce() bool {
 func (c *conn) gather(sc *scratch) {
 	v, b := &sc.vector, sc.bytes
 	v.Add(c.prefix)
+	if v.Bytes() >= maxWrite {
+		return
+	}
 	headerSize := c.outFormat.HeaderSize()
 	listed, used := 0, 0 // b[listed:used] is not in v yet.
-	for tx, skip := c.out.Front(), c.offset; tx != nil; tx, skip = c.out.After(tx), 0 {
-		if len(b)-used < headerSize+maxCopiedPayload || v.Room() < 2 || v.Bytes() >= maxWrite {
-			break
-		}
+	for tx, skip := c.out.Front(), c.offset; tx != nil && len(b)-used >= headerSize+maxCopiedPayload; tx, skip = c.out.After(tx), 0 {
 		if skip < headerSize {
 			listed += skip
 			used += c.encode(b[used:], tx)
-			if first, size := tx.Payload.First(), int(tx.Header.PayloadLength); size == len(first) && size <= maxCopiedPayload {
+			size := int(tx.Header.PayloadLength)
+			if size == 0 {
+				continue
+			}
+			if first := tx.Payload.First(); size == len(first) && size <= maxCopiedPayload {
 				used += copy(b[used:], first)
 				continue
 			}
@@ -70,6 +74,9 @@ func (c *conn) gather(sc *scratch) {
 		listed = used
 		for ; payload.Len() > 0 && v.Room() > 0; payload = payload.Skip(len(payload.First())) {
 			v.Add(payload.First())
+		}
+		if v.Room() < 2 || v.Bytes() >= maxWrite {
+			break
 		}
 	}
 	v.Add(b[listed:used])
@@ -87,14 +94,19 @@ func (c *conn) advance(n int) {
 			c.prefix = nil
 		}
 	}
-	for n += c.offset; n > 0; {
-		size := c.frameSize(c.out.Front())
-		if n < size {
-			break
-		}
-		n -= size
-		c.bytesDone += size
-		c.done.Push(c.out.Pop())
+	n += c.offset
+	left, count, headerSize := n, 0, c.outFormat.HeaderSize()
+	for tx := c.out.Front(); left > 0 && left >= headerSize+int(tx.Header.PayloadLength); tx = c.out.After(tx) {
+		left -= headerSize + int(tx.Header.PayloadLength)
+		count++
 	}
-	c.offset = n
+	if count == c.out.Len() {
+		c.done.Take(&c.out)
+	} else {
+		for range count {
+			c.done.Push(c.out.Pop())
+		}
+	}
+	c.bytesDone += n - left
+	c.offset = left
 }

@@ -1,9 +1,11 @@
 package tcp_test
 
 import (
+	"errors"
 	"testing"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/wire"
@@ -64,5 +66,27 @@ func TestReaderOutsideThePoller(t *testing.T) {
 				during(n, s)
 			})
 		}
+	}
+}
+
+func TestIdleWriterEndsAndIsStartedAgain(t *testing.T) {
+	n := newNode(t, &tcp.Driver{Port: freePort(t)}, server(loopbackNID()))
+	var err error
+	if n.NI, err = n.driver.Open(t.Context(), server(n.id.NID), n); err != nil {
+		t.Fatal(err)
+	}
+	defer n.Close()
+	s := dialIn(n, kernelHello(loopbackNID()))
+	defer s.Close()
+	for range 2 {
+		n.start(s.id(), wire.MTU)
+		s.wantPut(wire.MTU)
+		n.wantSent()
+		testproc.Eventually(t, func() error {
+			if tcp.HasWriter(n.NI) {
+				return errors.New("an idle connection keeps its writer")
+			}
+			return nil
+		})
 	}
 }

@@ -69,9 +69,13 @@ func (c *conn) abortReceive(id uint64) {
 
 // syncWithSession brings the reader's view of the session up to date.
 func (c *conn) syncWithSession() error {
-	if !c.mustSync.Load() {
-		return nil
+	if c.mustSync.Load() {
+		return c.sync()
 	}
+	return nil
+}
+
+func (c *conn) sync() error {
 	s := c.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -130,9 +134,7 @@ func (c *conn) finishReading(err error) {
 	if s.closeMode == reset {
 		c.socket.DiscardOnClose()
 	}
-	if c.wakeWriter != nil {
-		close(c.wakeWriter)
-	}
+	c.endWriteLoop()
 	s.mu.Unlock()
 	c.socket.Release()
 	n.counters.Add(backend.Connections, -1)
@@ -158,9 +160,12 @@ func (s *session) fail(err error) {
 }
 
 func (c *conn) cork() {
-	if c.corked++; c.corked > 1 {
-		return
+	if c.corked++; c.corked == 1 {
+		c.startBatch()
 	}
+}
+
+func (c *conn) startBatch() {
 	s := c.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -221,7 +226,9 @@ func (c *conn) readFrame() error {
 			err = c.deliver(r, &p)
 		}
 	}
-	if err == nil && (p.left > 0 || p.checksum != 0) {
+	if p.checksum == 0 && p.left <= len(c.unread) {
+		c.unread = c.unread[p.left:]
+	} else if err == nil {
 		err = c.readPayload(&p, lnd.Buffer{})
 	}
 	if err == nil && cookie != 0 {
@@ -265,7 +272,7 @@ func (c *conn) correctAddresses(h *wire.Header) {
 	if s.peer.PID.IsUser() { // A user process cannot be a router.
 		h.Src, h.SrcPID = s.peer.NID, s.peer.PID
 	}
-	if c.alias.IsValid() && h.Dst == c.alias {
+	if h.Dst == c.alias && c.alias.IsValid() {
 		h.Dst = s.ni.config.NID
 	}
 }

@@ -74,6 +74,7 @@ func (s *session) checkDelivery() {
 	}
 	w.skipped = 0
 
+	hasWriter := s.endIdleWriters()
 	now := time.Now()
 	var pending, moving bool
 	var owed, allowed time.Duration // the longest wait for an acknowledgement, and the longest normal one
@@ -105,6 +106,8 @@ func (s *session) checkDelivery() {
 	}
 	s.setSilent(owed > 0 && quiet >= allowed)
 	switch {
+	case !pending && hasWriter:
+		s.armWatch(&timers.delivery)
 	case !pending:
 	case w.silent || !moving:
 		s.armWatch(&timers.stalled)
@@ -113,6 +116,18 @@ func (s *session) checkDelivery() {
 	default:
 		s.armWatch(&timers.delivery)
 	}
+}
+
+// endIdleWriters frees the stacks of the writer goroutines that have had nothing to do since
+// the last check, and reports whether any goroutine is left.
+func (s *session) endIdleWriters() (left bool) {
+	for _, c := range s.conns {
+		if !c.writing && !c.watched.written {
+			c.endWriteLoop()
+		}
+		left = left || c.wakeWriter != nil
+	}
+	return left
 }
 
 func silenceAfter(d sock.Delivery) time.Duration { return minSilence + 2*d.RoundTrip }

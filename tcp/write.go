@@ -35,7 +35,7 @@ type output struct {
 	interrupted bool     // the write deadline has been moved to the past
 	writeClosed bool
 	seenWaiting bool          // checkCallbacks has found output with no owner since the last round
-	wakeWriter  chan struct{} // nil until the goroutine has started
+	wakeWriter  chan struct{} // nil while there is no writer goroutine
 
 	// These belong to the owner.
 	prefix    []byte    // goes before out: a HELLO, NOOPs, the rest of an aborted frame
@@ -82,6 +82,14 @@ func (c *conn) handOver() {
 	c.wakeWriter <- struct{}{}
 }
 
+// endWriteLoop ends the writer goroutine, which must not own the output. It needs the lock.
+func (c *conn) endWriteLoop() {
+	if c.wakeWriter != nil {
+		close(c.wakeWriter)
+		c.wakeWriter = nil
+	}
+}
+
 // interruptWriter makes an owner that waits for room begin a new round.
 func (c *conn) interruptWriter() {
 	if c.writing && !c.interrupted {
@@ -97,8 +105,8 @@ func (c *conn) closeWrite() {
 	c.socket.CloseWrite()
 }
 
-// writeLoop is the only owner that waits for room. The reader ends it, and
-// takeOver replaces it if a callback holds it up.
+// writeLoop is the only owner that waits for room. It ends with the reader or when it is
+// idle, and takeOver replaces it if a callback holds it up.
 func (c *conn) writeLoop(wake <-chan struct{}) {
 	for range wake {
 		if !c.writeAll() {

@@ -225,7 +225,7 @@ func (b *backend) Sent(tx *lnd.Tx, result lnd.Result) {
 }
 
 func (s *section) attemptSucceeded(m *message, result *lnd.Result) {
-	kind, length := m.Tx.Header.Type, m.Tx.Payload.Len()
+	kind, length := m.Tx.Header.Type, int(m.Tx.Header.PayloadLength)
 	m.Path.CountSent(kind, length)
 	if m.retry.Arrived = true; m.traced() {
 		m.caller.Trace.Sent = time.Now()

@@ -199,6 +199,11 @@ func (n *node) callback(name string, record func() (late bool)) {
 func (n *node) Arrived(rx lnd.Rx) {
 	r := &receive{rx: rx, header: *rx.Header(), from: rx.From(), direct: rx.Direct()}
 	addr := rx.RemoteAddr()
+	if buffered, ok := rx.(lnd.BufferedRx); ok {
+		if got, ok := buffered.Payload(); ok && !bytes.Equal(got, content(r.header.Handle.Object, int(r.header.PayloadLength))) {
+			n.broken("Payload returns the whole payload", "%d bytes, or wrong ones, for a %v of %d", len(got), r.header.Type, r.header.PayloadLength)
+		}
+	}
 	var answer func(*receive)
 	n.callback("Arrived", func() bool {
 		// The suite's nodes connect from their NIDs' addresses, and forward for others.

@@ -93,7 +93,7 @@ func (t *Table) bind(b *Buffer, m *Message) Outcome {
 		q.paused.Push(m.Account, &m.turn, m)
 		return Deferred
 	}
-	if m.Payload != nil && m.state == Outside {
+	if m.state == Outside && m.Payload != nil { // The caller may clear the Payload of one that waits.
 		return b.store(m)
 	}
 	b.startTransfer(m)

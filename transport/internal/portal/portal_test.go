@@ -124,3 +124,28 @@ func TestPutThatWasBeingCopiedDoesNotOvertakeOlderOnes(t *testing.T) {
 	equal(t, "resumed", resumed[0], newer)
 	equal(t, "its state", table.Finish(newer), Delivering)
 }
+
+func TestPayloadIsStoredAsItIsMatched(t *testing.T) {
+	table, from, data := newTable(), new(Account), make([]byte, 6)
+	spec := &Spec{Portal: index, MatchBits: 7, Data: lnd.Gather([][]byte{data[:1], data[1:]}), Threshold: 3, Put: true, Truncate: true, Handler: "a handler"}
+	table.Attach(spec, false, 0)
+	match := func(payload string, want Outcome) *Message {
+		m := put(from, 7, uint32(len(payload)))
+		m.Payload = []byte(payload)
+		equal(t, "outcome", table.Match(m, 0), want)
+		return m
+	}
+	first, second, third := match("ab", Notify), match("cd", Postponed), match("efg", Postponed)
+	equal(t, "data", string(data), "abcdef")
+	for _, pair := range [][2]*Message{{first, second}, {second, third}, {third, nil}} {
+		equal(t, "its last event", pair[0].Last, pair[1] == nil)
+		next, _ := table.Delivered(pair[0])
+		equal(t, "next event", next, pair[1])
+	}
+
+	spec.Handler, spec.Threshold = nil, 1
+	table.Attach(spec, false, 0)
+	equal(t, "length", match("1234567", Stored).Length, 6)
+	equal(t, "data", string(data), "123456")
+	equal(t, "buffers left", table.Len(), 0)
+}
