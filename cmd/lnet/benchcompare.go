@@ -60,7 +60,7 @@ func readSaved(path string) (s saved, err error) {
 		return s, err
 	}
 	defer file.Close()
-	const most = 256 << 20
+	const most = 1 << 30 // enough for all pairs of 1,000 nodes with two rails
 	text, err := io.ReadAll(io.LimitReader(file, most+1))
 	if len(text) > most {
 		err = fmt.Errorf("a file of results cannot be over %d MiB", most>>20)

@@ -55,6 +55,10 @@ const (
 	Down
 )
 
+func (s Symptom) String() string {
+	return [...]string{"unknown", "good", "latency", "slow", "lossy", "mtu", "down"}[s]
+}
+
 func (s Symptom) bad() bool { return s > Good }
 
 // Outcome is what a test measured. A figure that it did not measure is zero.
@@ -69,7 +73,8 @@ type Outcome struct {
 	// Lost counts the Packets that had to be sent again, under a load too light to congest.
 	Packets int64 `json:"packets,omitempty"`
 	Lost    int64 `json:"lost,omitempty"`
-	// Stalled is the share of the time in which a host did not let its end run.
+	// Stalled is how many threads of the two ends were waiting for a processor, on average.
+	// It is at least the share of the time that the test lost to busy hosts.
 	Stalled float64 `json:"stalled,omitempty"`
 }
 
@@ -81,7 +86,9 @@ type Test struct {
 	// Usual is what tests like this one give.
 	Usual Usual
 
-	round   int
+	// Round counts from zero.
+	Round int
+
 	retest  bool
 	control bool // it shows how fast a good pair was in that round, and proves nothing else
 }
@@ -123,6 +130,8 @@ type Survey struct {
 	rounds  int
 	pending [][]Test
 	stage   int // 0 while screening, then the number of the set of retests
+
+	doubtful []int
 }
 
 // An end is one direction of a rail, with what the tests say of it.
@@ -133,6 +142,8 @@ type end struct {
 }
 
 func endOf(rail int, d Direction) int { return 2*rail + int(d-Out) }
+
+func directionOf(e int) Direction { return Out + Direction(e%2) }
 
 func (p Pair) ends() (from, to int) { return endOf(p.From, Out), endOf(p.To, In) }
 
@@ -177,7 +188,7 @@ func (s *Survey) Next() []Pair {
 // Record takes the outcomes of the round that Next returned, in its order.
 func (s *Survey) Record(outcomes []Outcome) {
 	for i, t := range s.pending[0] {
-		t.Outcome, t.round, t.retest = outcomes[i], s.rounds, s.stage > 0
+		t.Outcome, t.Round, t.retest = outcomes[i], s.rounds, s.stage > 0
 		s.add(t)
 	}
 	s.pending, s.rounds = s.pending[1:], s.rounds+1
@@ -195,6 +206,9 @@ func (s *Survey) add(t Test) {
 func (s *Survey) Progress() (done, planned int, retesting bool) {
 	return s.rounds, len(s.pending), s.stage > 0
 }
+
+// Tests returns all the tests so far, as the last Findings judged them.
+func (s *Survey) Tests() []Test { return s.tests }
 
 // Drop plans no more tests with a node.
 func (s *Survey) Drop(node int) { s.dropped[node] = true }

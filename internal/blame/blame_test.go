@@ -4,6 +4,7 @@ import (
 	"flag"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -84,6 +85,39 @@ func TestBusyHostsAreNotBlamed(t *testing.T) {
 			if slices.ContainsFunc(findings, func(f Finding) bool { return !f.Likely }) {
 				t.Errorf("%s, seed %d:%s", name, seed, describe(findings))
 			}
+		}
+	}
+}
+
+// The stalls that a host reports explain its slowness only roughly.
+func TestBusyHostIsNamedAsThat(t *testing.T) {
+	for seed := range uint64(20) {
+		f := newFabric(24, 2, seed)
+		f.distort = func(_ int, p Pair, o *Outcome) {
+			if p.From%24 == 7 || p.To%24 == 7 {
+				o.Rate, o.Latency, o.Stalled = o.Rate*0.3, 3*time.Millisecond, 0.9*f.noise()
+			}
+		}
+		findings, _ := f.survey(t, Options{Seed: seed})
+		if len(findings) != 1 || findings[0].Place != BusyHost || !slices.Equal(findings[0].Rails, []int{7, 31}) {
+			t.Errorf("seed %d:%s", seed, describe(findings))
+		}
+	}
+}
+
+func TestSlowRailIsFoundWhenAllHostsAreBusy(t *testing.T) {
+	for seed := range uint64(20) {
+		f := newFabric(24, 2, seed)
+		f.faults = []fault{{rails: []int{5}, symptom: Slow, direction: In, severity: 0.1}}
+		f.distort = func(_ int, _ Pair, o *Outcome) {
+			o.Stalled, o.Latency = 2*f.noise(), time.Duration(f.random.ExpFloat64()*1e6)
+			if f.random.IntN(5) == 0 {
+				o.Rate /= 2
+			}
+		}
+		findings, _ := f.survey(t, Options{Seed: seed})
+		if len(findings) != 1 || !f.faults[0].matches(findings[0]) {
+			t.Errorf("seed %d:%s", seed, describe(findings))
 		}
 	}
 }

@@ -14,6 +14,7 @@ const (
 	BetweenGroups       // between Rails and the rest of their network
 	OnPath              // between two rails that are good with all others
 	Undecided           // at one or more of Rails, or between them
+	BusyHost            // Rails never passed, and their host was too busy for that to prove anything
 )
 
 // Finding is one fault.
@@ -44,7 +45,14 @@ func (s *Survey) Findings() (findings []Finding) {
 		findings = append(findings, s.onPaths(net, explained)...)
 		findings = append(findings, s.undecided(net)...)
 	}
-	return findings
+	s.doubtful = nil
+	for _, f := range findings {
+		if s.mayBeBusyHosts(f) {
+			s.doubtful = append(s.doubtful, f.Rails...)
+		}
+	}
+	findings = slices.DeleteFunc(findings, s.mayBeBusyHosts)
+	return append(findings, s.busyHosts(findings)...)
 }
 
 // atRail makes one finding of a rail's two ends. Loss one way also slows the other way, so

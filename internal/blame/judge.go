@@ -16,13 +16,18 @@ const (
 	lossyShare, lossyPackets = 0.003, 2
 
 	// A round trip is long only if it is so both as a multiple of the usual and by a margin.
-	delayedTimes, delayedBy = 5, time.Millisecond
+	// The margin grows by a scheduler's time slice for each thread that waits for a processor.
+	delayedTimes, delayedBy, timeSlice = 5, time.Millisecond, 5 * time.Millisecond
+
+	// BusyAbove is the Stalled above which the hosts count as busy.
+	BusyAbove = 0.2
 )
 
 // Usual is what the tests of one network and link speed give, between the same kinds of node.
 type Usual struct {
 	Rate    float64
 	Latency time.Duration
+	Stalled float64
 }
 
 // A class is the tests that can be compared.
@@ -64,7 +69,7 @@ func UsualRate(rates []float64) float64 {
 
 // UsualOf returns what the healthy ones among some comparable tests give.
 func UsualOf(tests []*Test) Usual {
-	var rates []float64
+	var rates, stalls []float64
 	var latencies []time.Duration
 	for _, t := range tests {
 		if t.Rate > 0 {
@@ -74,7 +79,13 @@ func UsualOf(tests []*Test) Usual {
 			latencies = append(latencies, t.Latency)
 		}
 	}
-	return Usual{UsualRate(rates), median(latencies)}
+	rate := UsualRate(rates)
+	for _, t := range tests {
+		if t.Rate >= SlowBelow*rate {
+			stalls = append(stalls, t.Stalled)
+		}
+	}
+	return Usual{rate, median(latencies), median(stalls)}
 }
 
 // usuals leaves the retests out where it can, since those are mostly of sick rails.
@@ -102,18 +113,20 @@ func (o *Outcome) Lossy() bool {
 // Judge returns the symptom of an outcome. A rate below floor is slow, unless the hosts'
 // stalls explain that, or pace does: the share of the usual that good pairs had just then.
 func (o *Outcome) Judge(usual Usual, floor, pace float64) Symptom {
+	// The usual rate was reached with the usual stalls, so only more than those explain anything.
+	stalled := min(max(2*(o.Stalled-usual.Stalled), 0), o.Stalled)
 	switch {
-	case o.Skipped, o.Failure != 0 && o.Stalled > 0.5:
+	case o.Skipped, o.Failure != 0 && stalled > 0.5:
 		return Unknown
 	case o.Failure != 0:
 		return o.Failure
 	case o.Lossy():
 		return Lossy
-	case o.Rate > 0 && o.Rate < floor*min(pace, 1-o.Stalled):
+	case o.Rate > 0 && o.Rate < floor*min(pace, 1-stalled):
 		return Slow
 	case o.Rate > 0 && o.Rate < floor:
 		return Unknown
-	case o.Latency > max(delayedTimes*usual.Latency, usual.Latency+delayedBy):
+	case o.Latency > max(delayedTimes*usual.Latency, usual.Latency+delayedBy+time.Duration(o.Stalled*float64(timeSlice))):
 		return Delayed
 	}
 	return Good
@@ -128,9 +141,9 @@ func (s *Survey) paces() map[int]float64 {
 		switch t := &s.tests[i]; {
 		case t.Rate == 0 || t.Usual.Rate == 0:
 		case t.control:
-			controls[t.round] = append(controls[t.round], t.Rate/t.Usual.Rate)
+			controls[t.Round] = append(controls[t.Round], t.Rate/t.Usual.Rate)
 		case !t.retest:
-			screened[t.round] = append(screened[t.round], t.Rate/t.Usual.Rate)
+			screened[t.Round] = append(screened[t.Round], t.Rate/t.Usual.Rate)
 		}
 	}
 	paces := make(map[int]float64)
@@ -155,7 +168,7 @@ func (s *Survey) judge() {
 	for i := range s.tests {
 		t, pace := &s.tests[i], 1.0
 		// Against a fixed figure, a round that is only a little slow excuses nothing.
-		if p := paces[t.round]; p > 0 && (s.options.Expect == 0 || p < SlowBelow) {
+		if p := paces[t.Round]; p > 0 && (s.options.Expect == 0 || p < SlowBelow) {
 			pace = p
 		}
 		t.Symptom = t.Judge(t.Usual, cmp.Or(s.options.Expect, SlowBelow*t.Usual.Rate), pace)
@@ -238,7 +251,7 @@ func (s *Survey) count(e int, tests []int) (partners, retests int) {
 // Summarize returns the typical one of some tests: the medians of their figures, the sums
 // of their packets, and their commonest symptom.
 func Summarize(tests []Test) (sum Test) {
-	var rates, usualRates []float64
+	var rates, usualRates, stalls []float64
 	var latencies, usualLatencies []time.Duration
 	var votes [Down + 1]int
 	for _, t := range tests {
@@ -248,13 +261,14 @@ func Summarize(tests []Test) (sum Test) {
 		if t.Latency > 0 {
 			latencies, usualLatencies = append(latencies, t.Latency), append(usualLatencies, t.Usual.Latency)
 		}
-		sum.Packets, sum.Lost, sum.Stalled = sum.Packets+t.Packets, sum.Lost+t.Lost, max(sum.Stalled, t.Stalled)
+		sum.Packets, sum.Lost, stalls = sum.Packets+t.Packets, sum.Lost+t.Lost, append(stalls, t.Stalled)
 		sum.Error = cmp.Or(t.Error, sum.Error)
 		if votes[t.Symptom]++; votes[t.Symptom] > votes[sum.Symptom] || votes[t.Symptom] == votes[sum.Symptom] && t.Symptom < sum.Symptom {
 			sum.Symptom = t.Symptom
 		}
 	}
-	sum.Rate, sum.Latency, sum.Usual = median(rates), median(latencies), Usual{median(usualRates), median(usualLatencies)}
+	sum.Rate, sum.Latency, sum.Usual = median(rates), median(latencies), Usual{Rate: median(usualRates), Latency: median(usualLatencies)}
+	sum.Stalled = median(stalls)
 	// Large messages that are stuck can hold up the small ones of a later test.
 	if sum.Symptom == Down && votes[LargeLost] > 0 {
 		sum.Symptom = LargeLost

@@ -92,6 +92,17 @@ func (c *console) finding(found blame.Finding) report.Finding {
 		if found.Intermittent {
 			f.Evidence += "; it passed at other times"
 		}
+		if !c.memberAt(c.rails[found.Rails[0]]).hasAgent && found.Evidence.Symptom <= blame.Slow {
+			f.Cure = "see first that the host is idle, which a kernel does not tell; then " + f.Cure
+		}
+	case blame.BusyHost:
+		f.Code, f.NID, f.Cause = "host-busy", f.NIDs[0], "its host was short of processor time, so its rails cannot be judged"
+		f.Name, _ = c.detailsOf(c.rails[found.Rails[0]])
+		f.Evidence = fmt.Sprintf("fell short in %s, with %.1f threads waiting for a processor", tests, found.Evidence.Stalled)
+		if e := found.Evidence; e.Rate > 0 {
+			f.Evidence += fmt.Sprintf(": %s, where %s would be right", units.Rate(e.Rate), units.Rate(cmp.Or(c.Expect, e.Usual.Rate)))
+		}
+		f.Cure = "stop what else runs there, or give lnet more processors, and survey it again"
 	case blame.BetweenGroups:
 		f.Code, f.Cause = "between-groups", "between these and the rest of their network, "+f.Cause
 		f.Evidence = fmt.Sprintf("they are good among themselves, and failed %s with others", tests)
@@ -104,6 +115,9 @@ func (c *console) finding(found blame.Finding) report.Finding {
 		f.Code = "undecided"
 		f.Evidence = fmt.Sprintf("%s failed, and no partner is known to be good, so the ends cannot be told apart", tests)
 		f.Cure = "survey them again with two nodes that are known to be good; meanwhile " + f.Cure
+		if found.Evidence.Stalled > blame.BusyAbove {
+			f.Evidence += "; the hosts were also short of processor time"
+		}
 	}
 	return f
 }
@@ -118,6 +132,13 @@ func figuresOf(t blame.Test, tests int) report.Figures {
 
 func latencyOf(t blame.Test) float64 { return units.Microseconds(t.Latency) }
 
+func (c *console) listTest(t blame.Test, gateway wire.NID) {
+	c.report.Tests = append(c.report.Tests, report.Test{
+		Round: t.Round + 1, From: c.rails[t.From].NID, To: c.rails[t.To].NID, Gateway: gateway, Result: t.Symptom.String(),
+		Rate: t.Rate, Latency: latencyOf(t), Packets: t.Packets, Lost: t.Lost, Stalled: t.Stalled, Error: t.Error,
+	})
+}
+
 // judgeRails enters the findings, each rail's figures, and what was not measured.
 func (c *console) judgeRails() {
 	named := make(map[int]bool)
@@ -126,6 +147,9 @@ func (c *console) judgeRails() {
 		for _, rail := range found.Rails {
 			named[rail] = true
 		}
+	}
+	for _, t := range c.analysis.Tests() {
+		c.listTest(t, wire.NID{})
 	}
 	places, consoleNets := make(map[wire.NID]int), make(map[wire.Net]bool)
 	for i, rail := range c.rails {
@@ -169,12 +193,14 @@ func (c *console) noteGaps(i int, in, out blame.Test, withConsole bool) {
 	switch cleared := c.analysis.Cleared(i); {
 	case cleared != blame.Both && c.report.Partial:
 		note("Not judged before the interruption")
-	case cleared != blame.Both && max(in.Stalled, out.Stalled) > 0.2:
+	case cleared != blame.Both && max(in.Stalled, out.Stalled) > blame.BusyAbove:
 		note("Not judged, because the hosts were too busy")
 	case cleared != blame.Both && cmp.Or(in.Error, out.Error) != "":
 		note("Not judged: " + cmp.Or(in.Error, out.Error))
 	case cleared != blame.Both:
 		note("Not judged in both directions, for want of a sound partner on their network")
+	case c.analysis.Doubtful(i):
+		note("These passed, but were slow in several tests while their hosts were busy")
 	case out.Packets == 0 && in.Packets == 0:
 		note("Loss was not measured, because no sender told its retransmissions")
 	case out.Packets == 0:

@@ -78,7 +78,7 @@ func (c *console) testGateways(ctx context.Context) {
 		c.Progress(Progress{"testing gateways", c.report.Rounds, c.report.Rounds + left, time.Duration(left) * c.roundTime()})
 		inParallel(len(round), len(round), func(i int) {
 			g, p := round[i], pairs[i]
-			g.tests = append(g.tests, blame.Test{Pair: p, Outcome: c.test(ctx, c.rails[p.From], c.rails[p.To], g.Gateway)})
+			g.tests = append(g.tests, blame.Test{Pair: p, Round: c.report.Rounds, Outcome: c.test(ctx, c.rails[p.From], c.rails[p.To], g.Gateway)})
 		})
 		c.report.Rounds++
 		c.judgeGateways()
@@ -140,6 +140,9 @@ func (c *console) judgeGateways() {
 func (c *console) reportGateways() {
 	blamed := make(map[wire.NID]int)
 	for _, g := range c.gateways {
+		for _, t := range g.tests {
+			c.listTest(t, g.Gateway)
+		}
 		telling := slices.DeleteFunc(slices.Clone(g.tests), func(t blame.Test) bool {
 			return t.Symptom == blame.Unknown || g.good() && t.Symptom != blame.Good
 		})
@@ -161,7 +164,7 @@ func (c *console) reportGateways() {
 		}
 		last := telling[len(telling)-1]
 		f := report.Finding{
-			Code: "gateway-" + gatewayCodes[typical.Symptom], NID: g.Gateway, NIDs: []wire.NID{g.Gateway}, Direction: blame.In.String(),
+			Code: "gateway-" + typical.Symptom.String(), NID: g.Gateway, NIDs: []wire.NID{g.Gateway}, Direction: blame.In.String(),
 			Likely:   len(telling) < gatewayTests || !slices.ContainsFunc(telling, func(t blame.Test) bool { return t.From != last.From && t.To != last.To }),
 			Cause:    fmt.Sprintf("on the way to %s, %s", g.Net, c.describe(typical)),
 			Evidence: fmt.Sprintf("failed %s through it, between rails that are not at fault", report.Count(len(telling), "test")),
@@ -169,8 +172,4 @@ func (c *console) reportGateways() {
 		}
 		blamed[g.Router], c.report.Findings = len(c.report.Findings), append(c.report.Findings, f)
 	}
-}
-
-var gatewayCodes = map[blame.Symptom]string{
-	blame.Down: "down", blame.LargeLost: "mtu", blame.Lossy: "lossy", blame.Slow: "slow", blame.Delayed: "latency",
 }

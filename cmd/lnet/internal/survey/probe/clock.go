@@ -7,8 +7,8 @@ import (
 	"time"
 )
 
-// Clock is a reading of how long a process has existed, and the longest that any of its
-// threads has waited for a processor. A slow test on a busy host says nothing of its rail.
+// Clock is a reading of how long a process has existed, and how long all its threads
+// together have waited for a processor. A slow test on a busy host says nothing of its rail.
 type Clock struct {
 	Elapsed time.Duration `json:"elapsed"`
 	Waited  time.Duration `json:"waited"`
@@ -24,16 +24,16 @@ func ReadClock() Clock {
 		var ran, waited time.Duration
 		text, _ := os.ReadFile(path) // a thread that has gone counts for nothing
 		_, _ = fmt.Sscan(string(text), &ran, &waited)
-		c.Waited = max(c.Waited, waited) // they wait at the same time, so a sum would be too much
+		c.Waited += waited // goroutines move between threads, so any one thread tells too little
 	}
 	return c
 }
 
-// StalledSince returns the share of the time since an earlier reading that was spent waiting,
+// StalledSince returns how many threads were waiting on average since an earlier reading,
 // or zero if either reading is missing.
 func (c Clock) StalledSince(earlier Clock) float64 {
 	if earlier.Elapsed <= 0 || c.Elapsed <= earlier.Elapsed {
 		return 0
 	}
-	return min(max(float64(c.Waited-earlier.Waited)/float64(c.Elapsed-earlier.Elapsed), 0), 1)
+	return max(float64(c.Waited-earlier.Waited)/float64(c.Elapsed-earlier.Elapsed), 0)
 }

@@ -19,8 +19,9 @@ import (
 
 // A test has three steps: pings, a light load, and a full load.
 const (
-	pings    = 10
-	pingTime = 100 * time.Millisecond
+	// On a busy host most round trips are long, and only the shortest of many is the link's.
+	pings    = 20
+	pingTime = 200 * time.Millisecond
 
 	// The light load's messages are larger than any Ethernet frame, and too few at once to
 	// overflow a switch's queue, so that what it loses is the link's fault.
@@ -31,7 +32,7 @@ const (
 	LoadDepth = 8
 
 	// Overhead is about how long a test takes apart from its full load.
-	Overhead = pingTime + LightTime + 200*time.Millisecond
+	Overhead = LightTime + 300*time.Millisecond
 	// MaxTime bounds a Job's Load and its Timeout.
 	MaxTime = 10 * time.Minute
 )

@@ -28,6 +28,7 @@ type Report struct {
 	Notes    []Note    `json:"notes"`
 	Rails    []Rail    `json:"rails"`
 	Gateways []Gateway `json:"gateways"`
+	Tests    []Test    `json:"tests"`
 
 	Load        bool              `json:"load"`
 	Expect      float64           `json:"expect_bytes_per_second,omitempty"`
@@ -103,11 +104,27 @@ type Figures struct {
 	Lost    int64   `json:"retransmits,omitempty"`
 }
 
+// Test is what one test measured, with data going one way between two rails.
+type Test struct {
+	Round   int      `json:"round"`
+	From    wire.NID `json:"from"`
+	To      wire.NID `json:"to"`
+	Gateway wire.NID `json:"gateway,omitzero"`
+	// Result is good, latency, slow, lossy, mtu, down or unknown.
+	Result  string  `json:"result"`
+	Rate    float64 `json:"bytes_per_second,omitempty"`
+	Latency float64 `json:"latency_us,omitempty"`
+	Packets int64   `json:"packets,omitempty"`
+	Lost    int64   `json:"retransmits,omitempty"`
+	Stalled float64 `json:"waiting_threads,omitempty"`
+	Error   string  `json:"error,omitempty"`
+}
+
 // New returns an empty report of a survey from this host.
 func New() *Report {
 	return &Report{
 		Version: Version, Environment: bench.NewReport().Environment,
-		Findings: []Finding{}, Notes: []Note{}, Rails: []Rail{}, Gateways: []Gateway{},
+		Findings: []Finding{}, Notes: []Note{}, Rails: []Rail{}, Gateways: []Gateway{}, Tests: []Test{},
 	}
 }
 
