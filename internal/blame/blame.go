@@ -131,6 +131,7 @@ type Survey struct {
 	pending [][]Test
 	stage   int // 0 while screening, then the number of the set of retests
 
+	noise    noise
 	doubtful []int
 }
 

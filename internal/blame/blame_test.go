@@ -1,7 +1,9 @@
 package blame
 
 import (
+	"cmp"
 	"flag"
+	"math"
 	"slices"
 	"testing"
 	"time"
@@ -9,7 +11,7 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-var seeds = flag.Uint64("seeds", 6, "how many fabrics TestThousandNodes simulates")
+var seeds = flag.Uint64("seeds", 6, "how many fabrics of 1,000 nodes are simulated; the smaller ones are a multiple of that")
 
 func TestThousandNodes(t *testing.T) {
 	var planted, found, uplinks, likelyWrong int
@@ -48,6 +50,17 @@ func TestThousandNodes(t *testing.T) {
 		found, planted, uplinks, *seeds, likelyWrong, float64(rounds[1000])/float64(*seeds), float64(rounds[100])/float64(*seeds))
 	if 100*found < 99*planted || rounds[1000] > 2*rounds[100] {
 		t.Error("that is too few faults, or too many rounds")
+	}
+}
+
+// Behind a weak uplink are up to a third of these rails, so a sound one may meet no others at first.
+func TestUplinkIsNotLaidToARail(t *testing.T) {
+	for seed := range 10 * *seeds {
+		f := newFabric(100, 2, seed)
+		f.plant(100)
+		if findings, _ := f.survey(t, Options{Seed: seed}); slices.ContainsFunc(findings, f.wronglyBlames) {
+			t.Errorf("seed %d:%s", seed, describe(findings))
+		}
 	}
 }
 
@@ -105,10 +118,37 @@ func TestBusyHostIsNamedAsThat(t *testing.T) {
 	}
 }
 
-func TestSlowRailIsFoundWhenAllHostsAreBusy(t *testing.T) {
-	for seed := range uint64(20) {
+// All hosts share too few processors. Each round has a pace of its own, and tests scatter around it.
+func TestOverloadBlamesNoSoundRail(t *testing.T) {
+	runs := 10 * *seeds
+	var found uint64
+	for seed := range runs {
+		f, paces := newFabric(24, 2, seed), make(map[int]float64)
+		f.faults = []fault{{rails: []int{5}, symptom: Slow, direction: In, severity: 0.05}}
+		f.distort = func(round int, _ Pair, o *Outcome) {
+			paces[round] = cmp.Or(paces[round], 0.2+0.4*f.random.Float64())
+			o.Rate = min(o.Rate, lineRate*paces[round]*math.Exp(0.3*f.random.NormFloat64()))
+			o.Stalled, o.Latency = 2.6+0.1*f.random.NormFloat64(), time.Duration(math.Pow(f.random.Float64(), 4)*float64(60*time.Millisecond))
+		}
+		findings, _ := f.survey(t, Options{Seed: seed})
+		if slices.ContainsFunc(findings, f.faults[0].matches) {
+			found++
+		}
+		wrong := func(got Finding) bool { return got.Place != BusyHost && !f.faults[0].matches(got) }
+		if slices.ContainsFunc(findings, wrong) || !slices.ContainsFunc(findings, func(got Finding) bool { return slices.Contains(got.Rails, 5) }) {
+			t.Errorf("seed %d:%s", seed, describe(findings))
+		}
+	}
+	if found < runs*9/10 {
+		t.Fail()
+	}
+	t.Logf("the slow rail was named as slow in %d runs of %d", found, runs)
+}
+
+func TestFaultIsFoundWhenAllHostsAreBusy(t *testing.T) {
+	for seed := range uint64(40) {
 		f := newFabric(24, 2, seed)
-		f.faults = []fault{{rails: []int{5}, symptom: Slow, direction: In, severity: 0.1}}
+		f.faults = []fault{{rails: [][]int{{5}, {8, 9, 10, 11, 12, 13, 14, 15}}[seed%2], symptom: Slow, direction: In, severity: 0.1}}
 		f.distort = func(_ int, _ Pair, o *Outcome) {
 			o.Stalled, o.Latency = 2*f.noise(), time.Duration(f.random.ExpFloat64()*1e6)
 			if f.random.IntN(5) == 0 {

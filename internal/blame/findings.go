@@ -37,6 +37,7 @@ func (s *Survey) Findings() (findings []Finding) {
 	for _, net := range s.nets {
 		groups, explained := s.groups(net)
 		findings = append(findings, groups...)
+		groups = slices.DeleteFunc(groups, s.mayBeBusyHosts)
 		for _, rail := range net {
 			if f, found := s.atRail(rail, groups, explained); found {
 				findings = append(findings, f)
@@ -74,33 +75,49 @@ func (s *Survey) atRail(rail int, groups []Finding, explained map[int]bool) (f F
 		if len(tests) == 0 || retests == 0 && s.stage > maxStages || (inGroup || s.dropped[s.rails[rail].Node]) && !certain {
 			continue
 		}
-		switch symptom := Summarize(s.pick(tests)).Symptom; {
-		case symptom > f.Evidence.Symptom && (certain || !found || f.Likely), certain && f.Likely:
-			f, evidence = Finding{Rails: []int{rail}, Direction: d, Likely: !certain, Intermittent: s.ends[e].cleared, Partners: partners}, tests
-			f.Evidence.Symptom, found = symptom, true
-		case symptom == f.Evidence.Symptom:
+		this := Finding{Rails: []int{rail}, Direction: d, Likely: !certain, Intermittent: s.ends[e].cleared, Partners: partners, Evidence: Summarize(s.pick(tests))}
+		switch sameProof := this.Likely == f.Likely; {
+		case found && (sameProof && this.Evidence.Symptom == f.Evidence.Symptom || similar(this.Evidence, f.Evidence)):
 			f.Direction, f.Partners, evidence = Both, max(f.Partners, partners), append(evidence, tests...)
+			f.Likely, f.Intermittent = f.Likely && this.Likely, f.Intermittent && this.Intermittent
+		case !found, sameProof && this.Evidence.Symptom > f.Evidence.Symptom, certain && f.Likely:
+			f, evidence, found = this, tests, true
 		}
 	}
 	f.Evidence, f.Failed = Summarize(s.pick(evidence)), len(evidence)
 	return f, found
 }
 
-// mayBeInGroup reports whether a suspect could be behind the same uplink as others, for all
-// that it has been tested with.
+// mayBeInGroup reports whether an uplink could explain a suspect's failures, for all that it has
+// been tested with. A suspect that fails as a group does must have failed twice on its own side
+// of the uplink, and as badly with a rail behind it.
 func (s *Survey) mayBeInGroup(e int, groups []Finding) bool {
 	if _, untried := s.nextFellow(e, newPlan()); untried {
 		return true
 	}
 	return slices.ContainsFunc(groups, func(g Finding) bool {
-		return s.alike(e, g) && !slices.ContainsFunc(g.Rails, func(member int) bool { return s.met(e, member) })
+		if !s.alike(e, g) {
+			return false
+		}
+		own := s.summary(e)
+		inner := slices.Contains(g.Rails, e/2)
+		ownSide := slices.DeleteFunc(s.witnessed(e), func(i int) bool { return slices.Contains(g.Rails, s.tests[i].other(e)/2) != inner })
+		return len(ownSide) < 2 || !slices.ContainsFunc(s.pick(s.ends[e].tests), func(t Test) bool {
+			return slices.Contains(g.Rails, t.other(e)/2) && t.Symptom.bad() && t.Rate <= 2*own.Rate
+		})
 	})
 }
 
-// alike reports whether end e fails as a group does.
+// alike reports whether end e fails as a group does. Rates say little there, since the tests
+// that cross an uplink at once share it.
 func (s *Survey) alike(e int, group Finding) bool {
-	own, theirs := s.summary(e), group.Evidence
-	return own.Symptom == theirs.Symptom && min(own.Rate, theirs.Rate) >= max(own.Rate, theirs.Rate)/2
+	// A suspect that is not listed in the group may yet be on either side.
+	crosses := group.Direction&directionOf(e) != 0 || !slices.Contains(group.Rails, e/2)
+	return crosses && s.summary(e).Symptom == group.Evidence.Symptom
+}
+
+func similar(a, b Test) bool {
+	return a.Symptom == b.Symptom && min(a.Rate, b.Rate) >= max(a.Rate, b.Rate)/2
 }
 
 // intermittent returns the failures of a cleared end, if they are most of its tests.

@@ -122,9 +122,10 @@ func (s *Survey) groups(net []int) (findings []Finding, explained map[int]bool) 
 		for _, i := range bad {
 			explained[i] = true
 		}
+		evidence := Summarize(s.pick(bad))
 		findings = append(findings, Finding{
-			Place: BetweenGroups, Rails: rails, Direction: best.direction, Likely: len(bad) < 10*good,
-			Evidence: Summarize(s.pick(bad)), Failed: len(bad),
+			Place: BetweenGroups, Rails: rails, Direction: best.direction, Evidence: evidence, Failed: len(bad),
+			Likely: len(bad) < 10*good || 3*s.withinNoise(s.findNoise(best), bad, evidence.Symptom) > len(bad),
 		})
 	}
 	return findings, explained

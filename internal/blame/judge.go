@@ -114,9 +114,10 @@ func (o *Outcome) Lossy() bool {
 // stalls explain that, or pace does: the share of the usual that good pairs had just then.
 func (o *Outcome) Judge(usual Usual, floor, pace float64) Symptom {
 	// The usual rate was reached with the usual stalls, so only more than those explain anything.
-	stalled := min(max(2*(o.Stalled-usual.Stalled), 0), o.Stalled)
+	// They count twice, since a pipe that has run empty takes time to fill again.
+	stalled := 2 * max(o.Stalled-usual.Stalled, 0)
 	switch {
-	case o.Skipped, o.Failure != 0 && stalled > 0.5:
+	case o.Skipped, o.Failure != 0 && min(stalled, o.Stalled) > 0.5:
 		return Unknown
 	case o.Failure != 0:
 		return o.Failure
@@ -179,6 +180,7 @@ func (s *Survey) judge() {
 	for e := range s.ends {
 		s.judgeEnd(e)
 	}
+	s.noise = s.findNoise(cut{})
 }
 
 func (s *Survey) hasConsole(p Pair) bool {

@@ -43,13 +43,27 @@ func (s *Survey) proven(e int) bool {
 	if retests == 0 || partners < 2 {
 		return false
 	}
-	if partners >= witnesses {
+	// A busy host only makes a test worse, so the best test shows what the rail can do.
+	if s.withinNoise(s.noise, s.ends[e].tests, s.summary(e).Symptom) > 0 {
+		return false
+	}
+	sound, _ := s.count(e, slices.DeleteFunc(s.witnessed(e), func(i int) bool { return s.mayBeAcrossUplink(e, s.tests[i].other(e)/2) }))
+	if partners >= witnesses && sound >= 2 {
 		return true
 	}
 	_, more := s.best(e/2, func(partner int) (int, bool) {
-		return 0, s.ends[pairWith(e, partner).other(e)].cleared && !s.met(e, partner)
+		return 0, s.ends[pairWith(e, partner).other(e)].cleared && !s.met(e, partner) && (partners < witnesses || !s.mayBeAcrossUplink(e, partner))
 	})
 	return !more
+}
+
+// mayBeAcrossUplink reports whether a partner is a poor witness, because it fails with sound rails
+// just as e does.
+func (s *Survey) mayBeAcrossUplink(e, partner int) bool {
+	if !s.inside(partner) {
+		return false
+	}
+	return similar(s.summary(e), s.summary(pairWith(e, partner).other(e)))
 }
 
 func (s *Survey) met(e, partner int) bool {
@@ -63,6 +77,9 @@ func (s *Survey) addWitness(p *plan, e, start int) {
 		cost := p.uses[other] + p.uses[other^1]
 		if s.met(e, partner) {
 			cost += 1 << 2
+		}
+		if s.suspect(e) && s.mayBeAcrossUplink(e, partner) {
+			cost += 1 << 3
 		}
 		if !s.keepsUp(partner, e/2) {
 			cost += 1 << 10
