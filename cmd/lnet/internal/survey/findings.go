@@ -92,8 +92,8 @@ func (c *console) finding(found blame.Finding) report.Finding {
 		if found.Intermittent {
 			f.Evidence += "; it passed at other times"
 		}
-		if !c.memberAt(c.rails[found.Rails[0]]).hasAgent && found.Evidence.Symptom <= blame.Slow {
-			f.Cure = "see first that the host is idle, which a kernel does not tell; then " + f.Cure
+		if found.Evidence.Symptom <= blame.Slow && c.mayBeBusyKernel(c.rails[found.Rails[0]]) {
+			f.Likely, f.Cure = true, "see first that the host is idle, which a kernel does not tell; then "+f.Cure
 		}
 	case blame.BusyHost:
 		f.Code, f.NID, f.Cause = "host-busy", f.NIDs[0], "its host was short of processor time, so its rails cannot be judged"
@@ -120,6 +120,17 @@ func (c *console) finding(found blame.Finding) report.Finding {
 		}
 	}
 	return f
+}
+
+// mayBeBusyKernel reports that nothing shows the host of a rail to have had time for its tests:
+// it does not tell, and no other rail of it has passed.
+func (c *console) mayBeBusyKernel(rail blame.Rail) bool {
+	for i, other := range c.rails {
+		if other.Node == rail.Node && other.NID != rail.NID && c.analysis.Cleared(i) == blame.Both {
+			return false
+		}
+	}
+	return !c.memberAt(rail).hasAgent
 }
 
 func figuresOf(t blame.Test, tests int) report.Figures {
@@ -169,6 +180,9 @@ func (c *console) judgeRails() {
 			}
 			c.report.Rails = append(c.report.Rails, rail)
 		}
+	}
+	if c.analysis.Busy() {
+		c.note("", "The hosts were short of processor time in most tests, so the fabric may be faster than these figures")
 	}
 	if c.Load == 0 {
 		c.note("", "Bandwidth was not measured")

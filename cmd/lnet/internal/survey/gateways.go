@@ -150,8 +150,12 @@ func (c *console) reportGateways() {
 		c.report.Gateways = append(c.report.Gateways, report.Gateway{
 			NID: g.Gateway, Net: g.Net, Figures: figuresOf(typical, len(telling)), Latency: latencyOf(typical),
 		})
-		if len(telling) == 0 && !c.report.Partial {
-			c.note(fmt.Sprintf("%s to %s", g.Gateway, g.Net), "These gateways were not tested, for want of a sound pair of members with routes both ways")
+		switch name := fmt.Sprintf("%s to %s", g.Gateway, g.Net); {
+		case len(telling) > 0 || c.report.Partial:
+		case len(g.tests) > 0:
+			c.note(name, "These gateways were not judged: "+cmp.Or(blame.Summarize(g.tests).Error, "the hosts were too busy"))
+		default:
+			c.note(name, "These gateways were not tested, for want of a sound pair of members with routes both ways")
 		}
 		if len(telling) == 0 || g.good() {
 			continue
@@ -169,6 +173,9 @@ func (c *console) reportGateways() {
 			Cause:    fmt.Sprintf("on the way to %s, %s", g.Net, c.describe(typical)),
 			Evidence: fmt.Sprintf("failed %s through it, between rails that are not at fault", report.Count(len(telling), "test")),
 			Cure:     "check that the router is up and forwards, and survey its own rails on both networks",
+		}
+		if typical.Symptom <= blame.Slow && typical.Stalled > blame.BusyAbove {
+			f.Likely, f.Evidence = true, f.Evidence+"; their hosts were short of processor time"
 		}
 		blamed[g.Router], c.report.Findings = len(c.report.Findings), append(c.report.Findings, f)
 	}

@@ -51,8 +51,10 @@ func (m *member) runOnKernel(ctx context.Context, job probe.Job) (result probe.R
 	work := selftest.Work{Kind: selftest.Write, Size: probe.LightSize}
 	rate := step(blame.LargeLost, work, probe.LightDepth, probe.LightTime/2)
 	if job.Load > 0 {
-		work.Size = probe.LoadSize(rate * probe.LightSize)
-		result.Rate = float64(work.Size) * step(blame.LargeLost, work, probe.LoadDepth, job.Load)
+		result.Rate = probe.FullLoad(rate*probe.LightSize, func(size int) float64 {
+			work.Size = size
+			return float64(size) * step(blame.LargeLost, work, probe.LoadDepth, job.Load)
+		})
 	}
 	return result, err
 }

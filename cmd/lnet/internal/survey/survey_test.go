@@ -150,7 +150,7 @@ func TestKernelsTestEachOther(t *testing.T) {
 			l.kernel(host, 0)
 		}
 		l.slowInto, l.smallOnly = nid(0, 2), nid(0, 5)
-		l.says(l.survey(l.t.Context(), "slow 10.0.0.2@tcp in", "mtu 10.0.0.5@tcp both"), "Loss was not measured")
+		l.says(l.survey(l.t.Context(), "slow 10.0.0.2@tcp in likely", "mtu 10.0.0.5@tcp both"), "Loss was not measured")
 	})
 }
 

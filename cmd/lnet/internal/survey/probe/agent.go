@@ -84,6 +84,7 @@ type Agent struct {
 	closed  bool
 	calls   int
 	stopJob context.CancelFunc // nil without a job
+	watch   *watch
 }
 
 // Serve answers consoles until Close. A call is an empty PUT, and the agent fetches its
@@ -152,7 +153,7 @@ func (a *Agent) answer(ctx context.Context, r request) any {
 		}
 		return routes
 	case r.Clock:
-		return ReadClock()
+		return a.watchOf(ctx).read()
 	case r.Job != nil:
 		return a.run(ctx, *r.Job)
 	case r.Stop:
@@ -163,6 +164,16 @@ func (a *Agent) answer(ctx context.Context, r request) any {
 		}
 	}
 	return nil
+}
+
+// watchOf returns a watch that runs until the session ends.
+func (a *Agent) watchOf(session context.Context) *watch {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.watch == nil || a.watch.done != session.Done() {
+		a.watch = startWatch(session)
+	}
+	return a.watch
 }
 
 func (a *Agent) run(ctx context.Context, job Job) Result {

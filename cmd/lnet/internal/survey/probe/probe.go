@@ -37,16 +37,30 @@ const (
 	MaxTime = 10 * time.Minute
 )
 
-// LoadSize returns the size of the full load's messages, for a path that carried the light
-// load at that rate. A slow path gets small ones, so that many finish and few are left over.
-func LoadSize(lightRate float64) int {
+// loadSize returns the size of the full load's messages, for a path that carries that rate.
+// A slow path gets small ones, so that many finish and few are left over.
+func loadSize(rate float64) int {
 	switch {
-	case lightRate < 4<<20:
+	case rate < 2<<20:
 		return LightSize
-	case lightRate < 40<<20:
+	case rate < 40<<20:
 		return 128 << 10
 	}
 	return wire.MTU
+}
+
+// maxLoads is how many sizes loadSize has.
+const maxLoads = 3
+
+// FullLoad returns the bandwidth that measure finds with messages of a size that suits the path.
+// A long round trip or a passing stall holds the light load back, so it measures again if the
+// path turns out to be fit for larger ones.
+func FullLoad(lightRate float64, measure func(size int) float64) (rate float64) {
+	for size, next := 0, loadSize(lightRate); next > size; next = loadSize(rate) {
+		size = next
+		rate = measure(size)
+	}
+	return rate
 }
 
 // Job is a test, from the side that runs it.
@@ -77,9 +91,12 @@ func Skipped(err error) Result {
 
 // Run runs a job. Once ctx ends it starts no RPC, and returns when those under way have finished.
 func Run(ctx context.Context, node *transport.Node, job Job) Result {
-	t, clock := test{node: node, Job: job}, ReadClock()
+	watching, stop := context.WithCancel(ctx)
+	defer stop()
+	t, w := test{node: node, Job: job}, startWatch(watching)
+	before := w.read()
 	err := t.run(ctx)
-	if t.Stalled = ReadClock().StalledSince(clock); ctx.Err() != nil {
+	if t.Stalled = w.read().StalledSince(before); ctx.Err() != nil {
 		t.Outcome, err = blame.Outcome{}, ctx.Err()
 	}
 	if err != nil {
@@ -118,8 +135,11 @@ func (t *test) run(ctx context.Context) error {
 	}
 	rate, err := t.light(ctx, work)
 	if err == nil && t.Load > 0 {
-		work.Size = LoadSize(rate)
-		t.Rate, err = t.stream(ctx, work, LoadDepth, 0, t.Load)
+		t.Rate = FullLoad(rate, func(size int) float64 {
+			work.Size = size
+			rate, err = t.stream(ctx, work, LoadDepth, 0, t.Load)
+			return rate
+		})
 	}
 	if errors.Is(err, errNothingPassed) {
 		if t.Lossy() { // then that is the cause

@@ -3,10 +3,12 @@ package probe
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/blame"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -45,7 +47,10 @@ func (r Remote) Run(ctx context.Context, job Job) (result Result, err error) {
 	const waits = 8 // that can each take up to the job's timeout
 	patient := context.WithoutCancel(ctx)
 	defer context.AfterFunc(ctx, func() { _ = r.call(patient, 0, request{Stop: true}, new(any)) })() // otherwise it runs to its end
-	err = r.call(patient, Overhead+job.Load+waits*job.Timeout, request{Job: &job}, &result)
+	err = r.call(patient, Overhead+maxLoads*job.Load+waits*job.Timeout, request{Job: &job}, &result)
+	if err == nil && result.Failure != 0 && result.Failure != blame.Down && result.Failure != blame.LargeLost {
+		return Skipped(errors.New("the member's answer has a failure that this lnet does not know")), nil
+	}
 	return result, err
 }
 

@@ -118,6 +118,8 @@ func (p *page) drawMap() {
 func shade(f *Finding, direction string, figures Figures) string {
 	hit := f != nil && (f.Direction == direction || f.Direction == "both")
 	switch {
+	case hit && f.Code == "host-busy":
+		return "none"
 	case hit && (!f.NID.IsValid() && !f.ofNode()):
 		return "between"
 	case hit && (f.Code == "node-down" || f.Code == "rail-down"):
