@@ -5,7 +5,6 @@ import (
 	"math"
 	"slices"
 
-	"github.com/lnetgo/lnetgo/internal/blame"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -134,31 +133,13 @@ func (r *Result) derive() {
 	if gibibytes := float64(r.Messages) * float64(r.Size) / (1 << 30); gibibytes > 0 {
 		r.CPUSecondsPerGiB = r.CPUSeconds / gibibytes
 	}
-	var flows []blame.Flow
-	for _, p := range r.Pairs {
-		if !p.Estimated {
-			flows = append(flows, blame.Flow{A: p.From, B: p.To, Rate: p.MessagesPerSecond})
-		}
-	}
-	r.SlowestNode = blame.Slowest(flows)
-	r.judgeRails()
-}
-
-// judgeRails compares each rail with the others of its node.
-func (r *Result) judgeRails() {
-	const enough = 10 // messages on a usual rail
-	counts, totals := make(map[wire.NID][]float64), make(map[wire.NID]int64)
+	r.SlowestNode, r.SlowestRail = r.slowestNode(), r.slowestRail()
+	totals := make(map[wire.NID]int64)
 	for _, rail := range r.Rails {
-		counts[rail.Node] = append(counts[rail.Node], float64(rail.Messages))
 		totals[rail.Node] += rail.Messages
 	}
-	r.SlowestRail = wire.NID{}
-	least := blame.SlowBelow
 	for i, rail := range r.Rails {
 		r.Rails[i].Share = float64(rail.Messages) / float64(max(totals[rail.Node], 1))
-		if usual := blame.UsualRate(counts[rail.Node]); usual >= enough && float64(rail.Messages) < least*usual {
-			r.SlowestRail, least = rail.NID, float64(rail.Messages)/usual
-		}
 	}
 }
 

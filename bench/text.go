@@ -110,6 +110,8 @@ func (r *Result) notes() (notes []string) {
 	}
 	if r.SlowestRail.IsValid() {
 		add("slowest rail: %s", r.SlowestRail)
+	} else if r.unevenRails() {
+		add("the rails carried unequal shares, for which either end may be the cause; lnet survey tells which")
 	}
 	for _, port := range r.Ports {
 		add("port %s", port.summary())

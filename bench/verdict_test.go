@@ -2,6 +2,7 @@ package bench
 
 import (
 	"encoding/csv"
+	"fmt"
 	"math"
 	"slices"
 	"strings"
@@ -38,15 +39,48 @@ func TestRunGoesOnWithoutATargetThatIsDeadFromTheStart(t *testing.T) {
 	}
 }
 
-func TestOnlyARailThatCouldBeUsedIsSlowest(t *testing.T) {
+func TestRailIsSlowestOnlyIfNoTargetExplainsIt(t *testing.T) {
 	onFakeClock(t, func(t *testing.T, l lab) {
 		client := l.Client("tcp", "tcp1", "tcp2")
-		spec := Spec{Targets: []wire.NID{l.server("tcp", "tcp1")}, Size: 64, Depth: 4, Time: 5 * time.Second}
+		spec := Spec{Targets: []wire.NID{l.server("tcp", "tcp1")}, Size: 64, Depth: 4, Time: 2 * time.Second}
 		l.SetDelay(client.NIDs()[1], 20*oneWay)
+		if r := l.run(spec, client)[0]; r.SlowestRail.IsValid() || !strings.Contains(fmt.Sprint(r.notes()), "either end") {
+			t.Errorf("with one target: %q", r.notes())
+		}
+		spec.Targets = append(spec.Targets, l.server("tcp", "tcp1"))
 		if r := l.run(spec, client)[0]; len(r.Rails) != 2 || r.SlowestRail != client.NIDs()[1] {
-			t.Errorf("slowest is %v, of %+v", r.SlowestRail, r.Rails)
+			t.Errorf("with two: %q", r.notes())
 		}
 	})
+}
+
+func TestPartnerOfASlowRailIsNotSlowest(t *testing.T) {
+	first, _ := wire.MustParseNIDList("10.0.0.[1-5]@tcp").Expand(5)
+	second, _ := wire.MustParseNIDList("10.1.0.[1-5]@tcp1").Expand(5)
+	// The third node's second rail is slow, and it is its partners that use theirs least.
+	part := func(from, to int) Result {
+		r, messages := Result{}, map[bool]int64{true: 5, false: 100}[to == 2]
+		if from == 2 {
+			messages = 10
+		}
+		r.Pairs = []Pair{r.pair(first[from], first[to], 200)}
+		r.Rails = []Rail{{NID: first[from], Node: first[from], Messages: 200 - messages}, {NID: second[from], Node: first[from], Messages: messages}}
+		return r
+	}
+	var rounds []Result
+	for step := 1; step < 5; step++ {
+		var parts []Result
+		for from := range 5 {
+			parts = append(parts, part(from, (from+step)%5))
+		}
+		rounds = append(rounds, Merge(parts))
+		if got := Chain(rounds).SlowestRail; got != second[2] {
+			t.Errorf("after %d rounds of a ring: %v", step, got)
+		}
+	}
+	if got := Merge([]Result{part(0, 1), part(0, 2)}).SlowestRail; got.IsValid() {
+		t.Errorf("a client of two targets: %v", got)
+	}
 }
 
 func TestSharesOfANodeAddUp(t *testing.T) {
