@@ -54,6 +54,9 @@ func otherPorts(r vmtest.Release) vmtest.ModuleOptions {
 	return ports
 }
 
+// A selftest session cannot end before its lost RPCs have timed out.
+const shortRPCTimeout = "rpc_timeout=15"
+
 // Linux warns of a copy in Lustre's own bulk client, whoever the server is.
 const ownCopyWarning = `WARNING: .*brw_client_prep_rpc`
 
@@ -107,7 +110,7 @@ func newTunedSite(t *testing.T, r vmtest.Release, tuning tuning) *tunedSite {
 	for module, words := range ports {
 		options[module] += " " + words
 	}
-	options["lnet_selftest"] = "rpc_timeout=15" // The session cannot end before its lost RPCs do.
+	options["lnet_selftest"] = shortRPCTimeout
 	lab := nstest.New(t)
 	sw, us, k := lab.Switch(t), vmtest.Boot(t, lab, "us"), bootKernel(t, lab, "kernel", r, options)
 	us.Plug(t, sw, "10.0.0.1/24", "10.0.0.3/24", "10.0.0.4/24", "10.0.1.1/24", "10.0.1.4/24")

@@ -2,6 +2,7 @@ package interop
 
 import (
 	"fmt"
+	"maps"
 	"syscall"
 	"testing"
 
@@ -14,9 +15,11 @@ import (
 // with default options and for one with deep queues and four connections.
 func TestRoCEInSoftware(t *testing.T) {
 	vmtest.EachRelease(t, func(t *testing.T, r vmtest.Release) {
-		for name, options := range map[string]vmtest.ModuleOptions{"Default": {}, tunings[1].name: tunings[1].options} {
+		for name, tuned := range map[string]vmtest.ModuleOptions{"Default": {}, tunings[1].name: tunings[1].options} {
 			t.Run(name, func(t *testing.T) {
 				t.Parallel()
+				options := maps.Clone(tuned)
+				options["lnet_selftest"] = shortRPCTimeout
 				lab := nstest.New(t)
 				sw, us, k := lab.Switch(t), lab.Host(t, "us"), bootKernel(t, lab, "kernel", r, options)
 				us.Plug(t, sw, "10.0.0.1/24", "10.0.0.3/24", "10.0.0.4/24").SetMTU(t, 9000)
@@ -35,7 +38,9 @@ func TestRoCEInSoftware(t *testing.T) {
 				})
 				t.Run("CleanExit", func(t *testing.T) { site.testExit(t, syscall.SIGTERM, "put") })
 				t.Run("Killed", func(t *testing.T) { site.testExit(t, syscall.SIGKILL, "get") })
-				k.Unload(t, ownCopyWarning)
+				if !t.Failed() {
+					k.Unload(t, ownCopyWarning)
+				}
 			})
 		}
 	})
