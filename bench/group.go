@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/bench/selftest"
+	"github.com/lnetgo/lnetgo/internal/verbslist"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -74,6 +75,9 @@ func RunGroup(ctx context.Context, g Group, console *transport.Node) (results []
 	if err = session.Run(ctx); err == nil {
 		if err = cmp.Or(m.measure(ctx), joinFailures(m.failed)); m.readings > 0 {
 			result, failedRPCs := m.result()
+			for _, ni := range console.Interfaces() { // The console's own verbs carry none of the load.
+				result.Verbs = verbslist.Join(result.Verbs, verbslist.OfPeers(ni.Counters))
+			}
 			err = result.cutShort(cmp.Or(err, failedRPCs))
 			results = []Result{result}
 		}

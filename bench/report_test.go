@@ -136,6 +136,15 @@ func TestMergeAddsUpAndChainAverages(t *testing.T) {
 	}
 }
 
+func TestOneClientInSoftwareShowsInTheSum(t *testing.T) {
+	parts := []Result{{Verbs: "kernel"}, {}, {Verbs: "xdp"}, {Verbs: "kernel,udp"}}
+	for _, r := range []Result{Merge(parts), Chain(parts)} {
+		if r.Verbs != "kernel,udp,xdp" {
+			t.Errorf("the verbs are %q", r.Verbs)
+		}
+	}
+}
+
 func FuzzReadReport(f *testing.F) {
 	_, text := readSaved(f)
 	f.Add(text)

@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/lnetgo/lnetgo/internal/verbslist"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -16,7 +17,8 @@ type Result struct {
 	Depth     int    `json:"depth"`
 	// Protocol is "lnet" or "selftest".
 	Protocol string `json:"protocol"`
-	// Verbs says what carried the client's o2ib interfaces, if it used any: kernel, udp or xdp.
+	// Verbs lists what carried the clients' o2ib interfaces: kernel, udp or xdp, joined by
+	// commas. It also has udp or xdp if a peer of those interfaces used that.
 	Verbs       string  `json:"verbs,omitempty"`
 	Workers     int     `json:"workers"`
 	Duplex      bool    `json:"duplex,omitempty"`
@@ -195,6 +197,7 @@ func Chain(rounds []Result) Result {
 }
 
 func (r *Result) addTotals(other *Result) {
+	r.Verbs = verbslist.Join(r.Verbs, other.Verbs)
 	r.Messages += other.Messages
 	r.Errors += other.Errors
 	r.Resends += other.Resends

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/verbslist"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -54,7 +55,7 @@ func Run(ctx context.Context, spec Spec, nodes ...*transport.Node) (results []Re
 		result.Rails = slices.DeleteFunc(result.Rails, func(rail Rail) bool { return rail.Messages == 0 && !r.couldUse(rail.NID) })
 		for _, ni := range nodes[0].Interfaces() {
 			if slices.ContainsFunc(result.Rails, func(rail Rail) bool { return rail.NID == ni.NID }) {
-				result.Verbs = cmp.Or(result.Verbs, ni.Verbs)
+				result.Verbs = verbslist.Join(result.Verbs, ni.Verbs, verbslist.OfPeers(ni.Counters))
 			}
 		}
 		result.derive()

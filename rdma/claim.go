@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"time"
 
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
@@ -16,20 +15,11 @@ import (
 // whether there is an owner without asking any peer.
 
 const (
-	// ownStamp marks the incarnations of this package. A kernel's are microseconds
-	// since 1970, and peers only compare them for equality.
-	ownStamp     = 0x676f << 48
-	ownStampMask = 0xffff << 48
-
 	firstOpenPort = 1024
 	// lockPortOffset is added to a privileged service port to give one that anybody
 	// may hold, above those that rdma_cm hands out by itself.
 	lockPortOffset = 61000
 )
-
-func newStamp() uint64 { return ownStamp | uint64(time.Now().UnixNano())&^ownStampMask }
-
-func isOwnStamp(stamp uint64) bool { return stamp&ownStampMask == ownStamp }
 
 // claim makes sure that the address has no other owner, and holds its ports
 // against later ones. Errors are worded for n. The caller holds e.mu.

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/lnetgo/lnetgo/internal/backend"
+	"github.com/lnetgo/lnetgo/internal/verbslist"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
@@ -18,6 +19,16 @@ type counters struct {
 	refusedMemory, refusedDepth, refusedBadRequest atomic.Uint64
 	deviceChanges, blockedHandlers, creditRequests atomic.Uint64
 	bouncedBytes, bounceWaits                      atomic.Uint64
+	udpPeers, xdpPeers                             atomic.Uint64 // connections
+}
+
+func (c *counters) noteConnection(established *conn) {
+	c.queueDepth.Store(uint64(established.depth))
+	if stamp := established.remote.Stamp; usesVerbs(stamp, UDP) {
+		c.udpPeers.Add(1)
+	} else if usesVerbs(stamp, XDP) {
+		c.xdpPeers.Add(1)
+	}
 }
 
 // Counters implements lnd.Counting. The counts of handshakes and of refusals at a
@@ -37,6 +48,9 @@ func (n *ni) Counters() map[string]uint64 {
 		"credit_requests_total":     c.creditRequests.Load(),
 		"bounced_bytes_total":       c.bouncedBytes.Load(),
 		"bounce_waits_total":        c.bounceWaits.Load(),
+
+		verbslist.PeerCounter(UDP.String()): c.udpPeers.Load(),
+		verbslist.PeerCounter(XDP.String()): c.xdpPeers.Load(),
 	}
 	if software, ok := n.adapter.Load().device.(verbs.SoftwareDevice); ok {
 		maps.Copy(values, software.Counters())

@@ -168,7 +168,7 @@ func (d *Driver) Open(ctx context.Context, c lnd.Config, h lnd.Handler) (lnd.NI,
 	n := &ni{
 		settings: s, driver: d, handler: h, allow: c.Allow, trace: c.Trace, reportsOpened: c.ReportOpened,
 		log:   cmp.Or(c.Logger, slog.New(slog.DiscardHandler)).With("nid", c.NID),
-		local: o2ibwire.Endpoint{NID: c.NID, Stamp: newStamp()},
+		local: o2ibwire.Endpoint{NID: c.NID},
 		peers: make(map[wire.NID]*peer),
 		pid:   c.PID, listens: c.Listen,
 		moveSuspected: make(chan struct{}, 1),

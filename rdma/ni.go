@@ -91,6 +91,7 @@ func (n *ni) open(ctx context.Context) error {
 		return err
 	}
 	n.info.NUMANode, n.info.Verbs = at.device.Info().Node, verbsOf(at.device)
+	n.local.Stamp = newStamp(n.info.Verbs)
 	n.info.PeerCredits = max(4*kernelDepth, 2*n.askDepth*n.connsPerPeer)
 	n.info.Credits = max(256, 4*n.info.PeerCredits)
 	if err := n.openAdapter(ctx, at); err != nil {

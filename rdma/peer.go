@@ -102,7 +102,7 @@ func (n *ni) attach(c *conn, dialled *peer) bool {
 	p.conns = append(p.conns, c)
 	n.publish(p)
 	n.reportSilence(p)
-	n.counters.queueDepth.Store(uint64(c.depth))
+	n.counters.noteConnection(c)
 	n.workers.Go(c.run)
 	n.workers.Go(c.watch)
 	return true

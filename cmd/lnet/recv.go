@@ -66,7 +66,7 @@ func (r *recvCommand) run(cmd *cobra.Command) error {
 	announce(cmd, node)
 	result, err := receiver.Receive(cmd.Context(), output)
 	bar.clear()
-	return r.report(cmd, summary, "received %s from %s", result, err)
+	return r.report(cmd, summary, "received %s from %s", node, result, err)
 }
 
 // isStandardOutput spares a file behind /dev/stdout from being replaced.

@@ -78,5 +78,5 @@ func (s *sendCommand) run(cmd *cobra.Command, args []string) error {
 	bar := s.newProgress(cmd)
 	result, err := xfer.Send(cmd.Context(), node, target, source, xfer.Options{Timeout: s.timeout, Progress: bar.show})
 	bar.clear()
-	return s.report(cmd, cmd.OutOrStdout(), "sent %s to %s", result, err)
+	return s.report(cmd, cmd.OutOrStdout(), "sent %s to %s", node, result, err)
 }

@@ -11,6 +11,8 @@ import (
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/xfer"
 	"github.com/lnetgo/lnetgo/internal/units"
+	"github.com/lnetgo/lnetgo/internal/verbslist"
+	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -67,13 +69,19 @@ type transferJSON struct {
 	Bytes          int64    `json:"bytes"`
 	Seconds        float64  `json:"seconds"`
 	BytesPerSecond float64  `json:"bytes_per_second"`
+	Verbs          string   `json:"verbs,omitempty"`
 	Digest         string   `json:"xxhash"`
 	Error          string   `json:"error"`
 }
 
 // report prints how a transfer went. The format takes the size and the peer.
-func (f *transferFlags) report(cmd *cobra.Command, w io.Writer, format string, r xfer.Result, failure error) error {
+func (f *transferFlags) report(cmd *cobra.Command, w io.Writer, format string, node *transport.Node, r xfer.Result, failure error) error {
 	j := transferJSON{OK: failure == nil, NID: r.Peer, Bytes: r.Bytes, Seconds: r.Elapsed.Seconds()}
+	for _, ni := range node.Interfaces() {
+		if ni.Sent.Messages()+ni.Received.Messages() > 0 {
+			j.Verbs = verbslist.Join(j.Verbs, ni.Verbs, verbslist.OfPeers(ni.Counters))
+		}
+	}
 	if r.Elapsed > 0 {
 		j.BytesPerSecond = float64(r.Bytes) / j.Seconds
 	}
@@ -90,7 +98,11 @@ func (f *transferFlags) report(cmd *cobra.Command, w io.Writer, format string, r
 		// Whatever this host lacked, a transfer that began has failed.
 		return withStatus(exitFailure, fmt.Errorf("%w (%s)", failure, summary))
 	case j.OK && !f.quiet:
-		fmt.Fprintf(w, "%s (%s), verified: xxhash %s\n", summary, units.Rate(j.BytesPerSecond), j.Digest)
+		rate := units.Rate(j.BytesPerSecond)
+		if j.Verbs != "" {
+			rate += ", verbs: " + j.Verbs
+		}
+		fmt.Fprintf(w, "%s (%s), verified: xxhash %s\n", summary, rate, j.Digest)
 	}
 	return failure
 }

@@ -37,6 +37,27 @@ func TestClientNeedsNoPrivilegeAndNoFlag(t *testing.T) {
 	wantFailure(t, cmdtest.As(s.b.Launcher, nidB).With("--port", "9987").StartPing(t, nidA), 3, "UDP port 4791")
 }
 
+// A figure is only as good as its slower end, so a result names the verbs of both.
+func TestResultsNameTheVerbsOfBothEnds(t *testing.T) {
+	s := newSite(t, 1500)
+	s.portA.AddAddress(t, "10.0.0.3/24")
+	a, _ := s.users("udp")
+	_, b := s.users("xdp")
+	s.a.WriteFile(t, "/run/data", []byte("data"))
+	recv := b.Listen(t, "recv", "--json", "-o", "/run/copy", "--timeout", cmdtest.Timeout)
+	if out := a.Start(t, "send", nidB, "/run/data", "--timeout", cmdtest.Timeout).Succeed(t); !strings.Contains(out, ", verbs: udp,xdp)") {
+		t.Errorf("send printed %s", out)
+	}
+	if out := recv.Succeed(t); !strings.Contains(out, `"verbs": "udp,xdp"`) {
+		t.Errorf("recv printed %s", out)
+	}
+
+	b.Listen(t, "serve", "--selftest")
+	load(t, a, "udp,xdp", nidB, "--count", "20")
+	a.Listen(t, "serve", "--selftest")
+	load(t, cmdtest.As(s.a.Launcher, "10.0.0.3@o2ib"), "udp,xdp", "--from", nidA, "--to", nidB, "--op", "ping", "--warmup", "0", "--time", "100ms")
+}
+
 func TestDevices(t *testing.T) {
 	s := newSite(t, 1500)
 	user := cmdtest.User{On: s.a.Launcher, UID: nobody}

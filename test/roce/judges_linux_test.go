@@ -121,6 +121,7 @@ func TestAgainstSoftRoCE(t *testing.T) {
 	wantFailure(t, kernel.StartPing(t, nidB), 1, "the same MTU")
 	s.portB.SetMTU(t, 9000)
 	wantVerbs(t, kernel.StartPing(t, nidB).Succeed(t), "kernel")
+	load(t, kernel, "kernel,udp", nidB, "--size", "64", "--count", "2", "--warmup", "0")
 	if r := kernel.With("--verbs", "udp").StartPing(t, nidB).Wait(t); r.Status != 3 || !strings.Contains(r.Output(), "belongs to the RDMA device rxe0") {
 		t.Errorf("on an address of Soft-RoCE, --verbs udp gives the status %d: %s", r.Status, r.Output())
 	}

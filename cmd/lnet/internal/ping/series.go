@@ -9,6 +9,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/retransmit"
+	"github.com/lnetgo/lnetgo/internal/verbslist"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -75,7 +76,7 @@ func (s *Series) addSample(d time.Duration) {
 }
 
 func (s *Series) merge(path *Series) {
-	s.Sent, s.Verbs = s.Sent+path.Sent, addVerbs(s.Verbs, path.Verbs)
+	s.Sent, s.Verbs = s.Sent+path.Sent, verbslist.Join(s.Verbs, path.Verbs)
 	for _, d := range path.samples {
 		s.addSample(d)
 	}

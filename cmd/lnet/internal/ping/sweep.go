@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -16,6 +15,7 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/retransmit"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
+	"github.com/lnetgo/lnetgo/internal/verbslist"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -146,17 +146,10 @@ func (p *pinger) verbsOf(path rails.Path) string {
 	var verbs string
 	for _, ni := range p.node.Interfaces() {
 		if slices.Contains(sources, ni.NID) {
-			verbs = addVerbs(verbs, ni.Verbs)
+			verbs = verbslist.Join(verbs, ni.Verbs)
 		}
 	}
 	return verbs
-}
-
-func addVerbs(list, verbs string) string {
-	if strings.Contains(list, verbs) {
-		return list
-	}
-	return strings.TrimPrefix(list+","+verbs, ",")
 }
 
 // ping runs one series.
