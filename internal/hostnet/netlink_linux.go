@@ -30,6 +30,20 @@ func linkRequest() *nl.NetlinkRequest {
 	return request
 }
 
+// linkAt asks about one interface, and not its addresses. A host can have thousands.
+func linkAt(index int) (Interface, error) {
+	request, header := nl.NewNetlinkRequest(unix.RTM_GETLINK, 0), nl.NewIfInfomsg(unix.AF_UNSPEC)
+	header.Index = int32(index)
+	request.AddData(header)
+	links, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	if err != nil {
+		return Interface{}, err
+	} else if len(links) == 0 {
+		return Interface{}, unix.ENODEV
+	}
+	return parseLink(links[0])
+}
+
 func dumpInterfaces() (List, error) {
 	links, err := linkRequest().Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
 	if err != nil {
@@ -93,13 +107,9 @@ func RouteFrom(source, peer netip.Addr) (Route, error) {
 	} else if len(routes) == 0 {
 		return Route{}, errors.ErrUnsupported
 	}
-	list, err := Interfaces()
+	device, err := linkAt(routes[0].LinkIndex)
 	if err != nil {
 		return Route{}, err
-	}
-	device, ok := list.first(func(i Interface) bool { return i.Index == routes[0].LinkIndex })
-	if !ok {
-		return Route{}, unix.ENODEV
 	}
 	gateway, _ := netip.AddrFromSlice(routes[0].Gw)
 	return Route{Device: device.Name, Index: device.Index, Gateway: gateway.Unmap(), Local: routes[0].Type == unix.RTN_LOCAL}, nil

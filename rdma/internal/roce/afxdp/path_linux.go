@@ -1,14 +1,15 @@
 package afxdp
 
 import (
+	"cmp"
 	"net/netip"
 	"sync"
 	"time"
 	"unsafe"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/internal/rocewire"
 	"github.com/lnetgo/lnetgo/rdma/internal/roce/packet"
 )
@@ -106,16 +107,13 @@ func (l *Link) NewPath(to netip.Addr, class uint8) (packet.Path, error) {
 		return nil, err
 	}
 	from := l.config.Addr
-	routes, err := netlink.RouteGetWithOptions(to.AsSlice(), &netlink.RouteGetOptions{SrcAddr: from.AsSlice()})
-	if err != nil || len(routes) == 0 || routes[0].Type != unix.RTN_UNICAST || routes[0].LinkIndex != l.config.Interface.Index {
+	way, err := hostnet.RouteFrom(from, to)
+	if err != nil || way.Local || way.Index != l.config.Interface.Index {
 		return socket, nil
 	}
 	p := &path{
-		Path: socket, link: l, nextHop: to.As4(),
+		Path: socket, link: l, nextHop: cmp.Or(way.Gateway, to).As4(),
 		envelope: rocewire.Envelope{Src: from.As4(), Dst: to.As4(), SrcPort: socket.Port(), Flags: rocewire.DontFragment},
-	}
-	if gateway := routes[0].Gw.To4(); gateway != nil {
-		p.nextHop = [4]byte(gateway)
 	}
 	const ttl = 64
 	h := p.header[:]
