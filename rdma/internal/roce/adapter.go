@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/internal/rocewire"
 	"github.com/lnetgo/lnetgo/rdma/internal/roce/cm"
 	"github.com/lnetgo/lnetgo/rdma/internal/roce/packet"
@@ -33,6 +34,7 @@ func now() time.Duration { return time.Since(began) }
 type adapter struct {
 	addr     netip.Addr
 	info     verbs.DeviceInfo
+	check    addressCheck
 	link     packet.Link
 	reader   reader
 	budget   budget
@@ -75,6 +77,7 @@ func openAdapter(addr netip.Addr, options Options) (*adapter, error) {
 	const queueLimit = 1 << 14
 	a := &adapter{
 		addr: addr, ports: map[uint16]*listener{}, conns: map[*conn]struct{}{}, qps: map[uint32]*qp{},
+		check: addressCheck{sysfs: hostnet.Sysfs, nic: nic.Name, addr: addr, next: now() + recheckTime},
 		info: verbs.DeviceInfo{
 			Name: nic.Name, Driver: options.Driver, Node: verbs.AnyNode, Vectors: 1,
 			MaxSends: queueLimit, MaxRecvs: queueLimit, MaxInline: 256, MaxCQ: 4 * queueLimit,

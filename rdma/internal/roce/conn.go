@@ -60,6 +60,9 @@ func (s *Stack) Resolve(ctx context.Context, r verbs.Route) (verbs.Conn, error) 
 		return nil, &verbs.ConnError{Kind: verbs.ErrAddr, Cause: syscall.EAFNOSUPPORT}
 	}
 	a := d.adapter
+	if err := a.check.repeat(now()); err != nil {
+		return nil, err
+	}
 	linkMTU, err := a.link.RouteMTU(r.Remote.Addr())
 	if errno, ok := err.(syscall.Errno); ok {
 		return nil, &verbs.ConnError{Kind: verbs.ErrAddr, Cause: errno}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"net/netip"
 	"path/filepath"
+	"sync"
+	"time"
 
 	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
@@ -33,6 +35,33 @@ func Interface(addr netip.Addr) (hostnet.Interface, error) {
 // CheckInterface is Interface for a caller that knows the interface.
 func CheckInterface(name string, addr netip.Addr) error {
 	return checkInterface(hostnet.Sysfs, name, addr)
+}
+
+// recheckTime is how long a check of the address holds. It can read thousands of files.
+const recheckTime = time.Second
+
+// An addressCheck is repeated before dials, since an RDMA device can take the
+// address later, as when its driver is loaded after we have started.
+type addressCheck struct {
+	sysfs, nic string
+	addr       netip.Addr
+
+	mu   sync.Mutex
+	next time.Duration
+	err  error
+}
+
+func (c *addressCheck) repeat(now time.Duration) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if now >= c.next {
+		c.next, c.err = now+recheckTime, nil
+		if device := rdmaDeviceOf(c.sysfs, c.nic, c.addr); device != "" {
+			c.err = &verbs.HostError{Kind: verbs.ErrAddrInUse, Cure: "start this program again, so that it uses the device",
+				Detail: fmt.Sprintf("the RDMA device %s has taken %s, so RoCE in software no longer dials from it", device, c.addr)}
+		}
+	}
+	return c.err
 }
 
 // HostHasDevices reports whether the kernel has any RDMA device.

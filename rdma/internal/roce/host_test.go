@@ -11,7 +11,8 @@ import (
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
-func TestAddressesOfTheKernelAreRefused(t *testing.T) {
+// fakeSysfs returns the sysfs of a host with several kinds of interface and device.
+func fakeSysfs(t *testing.T) string {
 	const zeros, linkLocal = "0000:0000:0000:0000:0000:0000:0000:0000", "fe80:0000:0000:0000:0202:c9ff:fe00:0001"
 	sysfs := t.TempDir()
 	for file, text := range map[string]string{
@@ -29,6 +30,11 @@ func TestAddressesOfTheKernelAreRefused(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
+	return sysfs
+}
+
+func TestAddressesOfTheKernelAreRefused(t *testing.T) {
+	sysfs := fakeSysfs(t)
 	for _, test := range []struct {
 		nic, addr string
 		kind      error
