@@ -19,7 +19,7 @@ import (
 const (
 	maxFrame     = headers + rocewire.MaxPacket
 	receiveBatch = 64
-	// rxChunks is the size of each queue's receive ring, which is halved on a card with manyQueues.
+	// rxChunks is how many chunks each queue receives into. It is halved on a card with manyQueues.
 	rxChunks   = 4096
 	manyQueues = 8
 	// pageMTU is the largest MTU whose frames every driver keeps in one page.
@@ -184,7 +184,7 @@ func parse(frame []byte) (d packet.Datagram) {
 }
 
 // Capacity implements packet.Link. All that is invited may come to one queue, in packets of 1 KiB.
-func (l *Link) Capacity() int { return len(l.sockets[0].fill.entries) * 1024 }
+func (l *Link) Capacity() int { return len(l.sockets[0].rx.entries) * 1024 }
 
 // Dropped implements packet.Link.
 func (l *Link) Dropped() uint64 {

@@ -53,7 +53,7 @@ type socket struct {
 	rx, tx     ring[unix.XDPDesc]
 }
 
-// The numbers of chunks are powers of two. Each ring has room for all of its chunks.
+// The numbers of chunks are powers of two.
 type socketConfig struct {
 	index, queue       int
 	rxChunks, txChunks int
@@ -100,8 +100,11 @@ func (s *socket) openRings(c socketConfig) error {
 		uintptr(unsafe.Pointer(&registration)), unsafe.Sizeof(registration), 0); errno != 0 {
 		return os.NewSyscallError("setsockopt XDP_UMEM_REG", errno)
 	}
+	// With zero copy the card receives all of the queue's traffic into our chunks, the host's
+	// own too. Only half of them can wait for us, so that it goes on while we are stopped.
+	waiting := c.rxChunks / 2
 	for option, size := range map[int]int{
-		unix.XDP_UMEM_FILL_RING: c.rxChunks, unix.XDP_RX_RING: c.rxChunks, unix.XDP_UMEM_COMPLETION_RING: c.txChunks, unix.XDP_TX_RING: c.txChunks,
+		unix.XDP_UMEM_FILL_RING: c.rxChunks, unix.XDP_RX_RING: waiting, unix.XDP_UMEM_COMPLETION_RING: c.txChunks, unix.XDP_TX_RING: c.txChunks,
 	} {
 		if err := unix.SetsockoptInt(s.fd, unix.SOL_XDP, option, size); err != nil {
 			return os.NewSyscallError("setsockopt", err)
@@ -112,7 +115,7 @@ func (s *socket) openRings(c socketConfig) error {
 		return err
 	}
 	return errors.Join(
-		s.fill.open(s.fd, unix.XDP_UMEM_PGOFF_FILL_RING, at.Fr, c.rxChunks), s.rx.open(s.fd, unix.XDP_PGOFF_RX_RING, at.Rx, c.rxChunks),
+		s.fill.open(s.fd, unix.XDP_UMEM_PGOFF_FILL_RING, at.Fr, c.rxChunks), s.rx.open(s.fd, unix.XDP_PGOFF_RX_RING, at.Rx, waiting),
 		s.done.open(s.fd, unix.XDP_UMEM_PGOFF_COMPLETION_RING, at.Cr, c.txChunks), s.tx.open(s.fd, unix.XDP_PGOFF_TX_RING, at.Tx, c.txChunks),
 	)
 }
