@@ -35,6 +35,7 @@ type adapter struct {
 	account        *pinned.Account
 	sources, sinks *pinned.Pool
 	budget         verbs.Budget // nil but for RoCE in software
+	warnOfBudget   sync.Once
 	stopWatching   func()
 
 	ctx    context.Context // ends when the interface closes or leaves the adapter

@@ -31,11 +31,23 @@ func (c *conn) takeBudget(t *transfer, wait bool) bool {
 	ok := budget.Take(t.data.Len(), waiter)
 	if ok {
 		t.budgeted = t.data.Len()
+		if t.budgeted > budget.Limit() {
+			c.adapter.warnOfBudget.Do(c.warnOfSmallBuffer)
+		}
 	}
 	if wait {
 		c.awaitsBudget = !ok
 	}
 	return ok
+}
+
+// warnOfSmallBuffer names the cure for slow transfers. conn.mu is held, and a log may block.
+func (c *conn) warnOfSmallBuffer() {
+	n, room := c.ni, c.adapter.budget.Limit()
+	n.workers.Go(func() {
+		n.log.Warn("the receive buffer cannot hold one whole transfer, so packets may be lost and resent",
+			"bytes", room, "cure", "run `sysctl -w net.core.rmem_max=16777216`, or grant CAP_NET_ADMIN")
+	})
 }
 
 func (c *conn) returnBudget(t *transfer) {

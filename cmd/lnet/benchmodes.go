@@ -12,6 +12,7 @@ import (
 	"github.com/lnetgo/lnetgo/bench/selftest"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/benchnode"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/fleet"
+	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -26,9 +27,19 @@ func (b *benchCommand) runAgainst(cmd *cobra.Command, targets []wire.NID) error 
 		return err
 	}
 	defer workers.Close()
+	defer warnOfOverflow(cmd, workers[0])
 	return b.measureAll(cmd, specs, func(ctx context.Context, _ int, spec bench.Spec) ([]bench.Result, error) {
 		return workers.Run(ctx, spec)
 	})
+}
+
+// warnOfOverflow says when the figures of RoCE in software measured this host's receive buffer.
+func warnOfOverflow(cmd *cobra.Command, node *transport.Node) {
+	for _, ni := range node.Interfaces() {
+		if lost := ni.Counters["dropped_overflow_total"]; lost > 0 && ni.Counters["sink_budget_bytes"] < wire.MTU {
+			warner(cmd)(fmt.Sprintf("the receive buffer of %s overflowed %d times; run `sysctl -w net.core.rmem_max=16777216`, or grant CAP_NET_ADMIN", ni.NID, lost))
+		}
+	}
 }
 
 func (b *benchCommand) startWorkers(cmd *cobra.Command, targets []wire.NID) (benchnode.Workers, error) {

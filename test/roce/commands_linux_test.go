@@ -10,7 +10,9 @@ import (
 
 	"github.com/lnetgo/lnetgo/internal/testbed/cmdtest"
 	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
+	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 )
 
 const nobody = 65534
@@ -70,6 +72,29 @@ func TestDevices(t *testing.T) {
 		}
 	}
 	wantFailure(t, user.Start(t, "devices", "--check", "--verbs", "udp", "eth9"), 3, `no interface named "eth9"`)
+}
+
+// net.core.rmem_max is one setting for all namespaces, so this needs a kernel of its own.
+// The client runs in a namespace there, since rdma_rxe holds port 4791 in the first.
+func TestSmallReceiveBuffer(t *testing.T) {
+	s := newSite(t, 9000)
+	cmdtest.As(s.b.Launcher, nidB).Listen(t, "serve")
+	guest := vmtest.Boot(t, s.lab, "guest")
+	guest.Plug(t, s.sw)
+	guest.Sh(t, "ip netns add user; ip link set eth0 netns user; ip -n user address add 10.0.0.3/24 dev eth0; ip -n user link set eth0 up")
+	lnet := func(limit int, words string) string {
+		return guest.Sh(t, fmt.Sprintf("echo %d >/proc/sys/net/core/rmem_max; ip netns exec user setpriv --reuid %d %s %s %s --timeout %s 2>&1",
+			limit, nobody, testenv.Build(t, "./cmd/lnet"), words, nidB, cmdtest.Timeout))
+	}
+	const usual, advised, cure = 212992, 16777216, "sysctl -w net.core.rmem_max=16777216"
+	for _, words := range []string{"doctor", "bench --op get --size 1M --count 3 --warmup 0 --verify"} {
+		if out := lnet(usual, words); strings.Count(out, cure) != 1 {
+			t.Errorf("with the usual limit, lnet %s printed:\n%s", words, out)
+		}
+		if out := lnet(advised, words); strings.Contains(out, "rmem_max") {
+			t.Errorf("after the cure, lnet %s printed:\n%s", words, out)
+		}
+	}
 }
 
 // waitForLoad returns once a good deal has passed through the port.

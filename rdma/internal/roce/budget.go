@@ -46,6 +46,8 @@ func (b *budget) Leave(w verbs.Waiter) {
 	b.leave(w)
 }
 
+func (b *budget) Limit() int { return b.limit }
+
 func (b *budget) leave(w verbs.Waiter) {
 	if i := slices.Index(b.waiters, w); i >= 0 {
 		b.waiters = slices.Delete(b.waiters, i, i+1)

@@ -19,6 +19,8 @@ type Budget interface {
 	Take(bytes int, w Waiter) bool
 	Return(bytes int)
 	Leave(w Waiter)
+	// Limit returns how much may be out at one time.
+	Limit() int
 }
 
 // A Waiter is told when to ask again. Wake must not block or call the Budget.
