@@ -81,6 +81,9 @@ func TestMatrix(t *testing.T) {
 						site.kernel.AddNet(t, site.net, "eth0")
 						t.Run("OneShot", site.testOneShot)
 						t.Run("CleanExit", func(t *testing.T) { site.testExit(t, syscall.SIGTERM, ops[i%2]) })
+						if site.net == "o2ib" && !t.Failed() {
+							site.kernel.RenewO2IB(t, "eth0")
+						}
 						t.Run("Killed", func(t *testing.T) { site.testExit(t, syscall.SIGKILL, ops[1-i%2]) })
 					})
 				}

@@ -12,38 +12,63 @@ import (
 )
 
 // This is TestMatrix with our side on a host that has no RDMA device, for a kernel
-// with default options and for one with deep queues and four connections.
+// with default options and for one with deep queues and four connections. Each kernel
+// meets one exit under load, after which Soft-RoCE is not fit for more; see RenewO2IB.
 func TestRoCEInSoftware(t *testing.T) {
 	vmtest.EachRelease(t, func(t *testing.T, r vmtest.Release) {
-		for name, tuned := range map[string]vmtest.ModuleOptions{"Default": {}, tunings[1].name: tunings[1].options} {
-			t.Run(name, func(t *testing.T) {
+		for _, test := range []struct {
+			tuning
+			exit   string
+			signal syscall.Signal
+			op     string
+		}{
+			{tuning{name: "Default", options: vmtest.ModuleOptions{}}, "Killed", syscall.SIGKILL, "get"},
+			{tunings[1], "CleanExit", syscall.SIGTERM, "put"},
+		} {
+			t.Run(test.name, func(t *testing.T) {
 				t.Parallel()
-				options := maps.Clone(tuned)
-				options["lnet_selftest"] = shortRPCTimeout
-				lab := nstest.New(t)
-				sw, us, k := lab.Switch(t), lab.Host(t, "us"), bootKernel(t, lab, "kernel", r, options)
-				us.Plug(t, sw, "10.0.0.1/24", "10.0.0.3/24", "10.0.0.4/24").SetMTU(t, 9000)
-				k.Plug(t, sw, "10.0.0.2/24")
-				k.SoftRoCE(t, "eth0")
-				k.Load(t, "lnet_selftest")
-				k.AddNet(t, "o2ib", "eth0")
-				us.WriteFile(t, "/run/tuned.conf", fmt.Appendf(nil, "options lnet accept=secure\noptions ko2iblnd %s\n", options["ko2iblnd"]))
-				plain := cmdtest.User{On: us.Launcher}
-				site := &tunedSite{kernel: k, net: "o2ib", plain: plain, tuned: plain.With("--config", "/run/tuned.conf")}
-
+				site := newSoftwareSite(t, r, test.options)
 				t.Run("OneShot", site.testOneShot)
-				t.Run("Unprivileged", func(t *testing.T) { cmdtest.User{On: us.Launcher, UID: 65534}.Ping(t, site.nid(2)) })
+				t.Run("Unprivileged", func(t *testing.T) { cmdtest.User{On: site.plain.On, UID: nobody}.Ping(t, site.nid(2)) })
 				t.Run("XDP", func(t *testing.T) {
-					verifiedLoad(t, plain.With("--verbs", "xdp"), site.nid(2)+" --selftest --op put,get --size 1M --depth 2 --count 2")
+					verifiedLoad(t, site.plain.With("--verbs", "xdp"), site.nid(2)+" --selftest --op put,get --size 1M --depth 2 --count 2")
+					site.kernel.CheckLog(t, ownCopyWarning)
 				})
-				t.Run("CleanExit", func(t *testing.T) { site.testExit(t, syscall.SIGTERM, "put") })
-				t.Run("Killed", func(t *testing.T) { site.testExit(t, syscall.SIGKILL, "get") })
+				t.Run(test.exit, func(t *testing.T) { site.testExit(t, test.signal, test.op) })
+				t.Run("Restart", site.testRestart)
 				if !t.Failed() {
-					k.Unload(t, ownCopyWarning)
+					site.kernel.Unload(t, ownCopyWarning)
 				}
 			})
 		}
 	})
+}
+
+func newSoftwareSite(t *testing.T, r vmtest.Release, tuned vmtest.ModuleOptions) *tunedSite {
+	options := maps.Clone(tuned)
+	options["lnet_selftest"] = shortRPCTimeout
+	lab := nstest.New(t)
+	sw, us, k := lab.Switch(t), lab.Host(t, "us"), bootKernel(t, lab, "kernel", r, options)
+	us.Plug(t, sw, "10.0.0.1/24", "10.0.0.3/24", "10.0.0.4/24").SetMTU(t, 9000)
+	k.Plug(t, sw, "10.0.0.2/24")
+	k.SoftRoCE(t, "eth0")
+	k.Load(t, "lnet_selftest")
+	k.AddNet(t, "o2ib", "eth0")
+	us.WriteFile(t, "/run/tuned.conf", fmt.Appendf(nil, "options lnet accept=secure\noptions ko2iblnd %s\n", options["ko2iblnd"]))
+	plain := cmdtest.User{On: us.Launcher}
+	return &tunedSite{kernel: k, net: "o2ib", plain: plain, tuned: plain.With("--config", "/run/tuned.conf")}
+}
+
+// testRestart brings our members back. Without them nothing on their host has answered
+// the kernel's dials, not even with a reject, so those are still under way.
+func (s *tunedSite) testRestart(t *testing.T) {
+	hosts := []int{1, 3}
+	for _, host := range hosts {
+		defer s.plain.Listen(t, "serve", "--nid", s.nid(host)).Stop(t)
+	}
+	for _, host := range hosts {
+		sameNIDs(t, "lnetctl ping", ask(t, s.kernel, s.kernel.PingVerb(timeout)+s.nid(host)).nids(), s.nid(host))
+	}
 }
 
 // client .2 -- tcp -- .1 lnet serve --forward, with no RDMA device .1 -- o2ib -- .2 server

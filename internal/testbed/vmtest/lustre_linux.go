@@ -139,9 +139,7 @@ func (k *Kernel) Unload(t testing.TB, expected ...string) {
 		}
 	}
 	remove("lnet_selftest") // It keeps LNet in use.
-	// 2.15.8 can panic if an o2ib network stops before its connections have gone.
-	k.Sh(t, `lnetctl set recovery_limit 1
-for i in $(seq 300); do rdma resource show qp | grep -q ko2iblnd || break; sleep 0.2; done`)
+	k.awaitNoQueuePairs(t)
 	k.Lnetctl(t, "lnet unconfigure")
 	for len(k.own) > 0 {
 		remove(k.own[len(k.own)-1])
@@ -149,6 +147,26 @@ for i in $(seq 300); do rdma resource show qp | grep -q ko2iblnd || break; sleep
 	k.loaded = nil
 	k.Sh(t, `for slab in /sys/kernel/slab/*; do echo 1 2>/dev/null >$slab/validate || true; done`)
 	k.CheckUnharmed(t, expected...)
+}
+
+// RenewO2IB removes the network o2ib and adds it again. Our own nodes must have ended.
+//
+// It is for a kernel that has lost a connection under load. ko2iblnd advances a region's
+// key when it queues the registration, and Soft-RoCE only when it carries that out. After
+// a flush the two differ, and each later use of the region breaks its connection.
+func (k *Kernel) RenewO2IB(t testing.TB, nic string) {
+	t.Helper()
+	k.awaitNoQueuePairs(t)
+	k.Lnetctl(t, "net del --net o2ib")
+	k.Lnetctl(t, "set recovery_limit 0")
+	k.AddNet(t, "o2ib", nic)
+}
+
+// 2.15.8 can panic if an o2ib network stops before its connections have gone.
+func (k *Kernel) awaitNoQueuePairs(t testing.TB) {
+	t.Helper()
+	k.Sh(t, `lnetctl set recovery_limit 1
+for i in $(seq 300); do rdma resource show qp | grep -q ko2iblnd || break; sleep 0.2; done`)
 }
 
 func moduleInfo(t testing.TB, module, key string) string {
