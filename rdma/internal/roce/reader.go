@@ -14,7 +14,7 @@ import (
 const (
 	// standbyTime is how often the standby goroutine looks whether others still read.
 	standbyTime = time.Millisecond
-	// spinTime is how long a goroutine that has just handled a completion polls for the next.
+	// spinTime is how long a goroutine that has just handled a completion or a packet polls for the next.
 	spinTime = 100 * time.Microsecond
 	// maxSpinRest is the most waits that go without spinning after a spin in vain.
 	maxSpinRest = 256
@@ -140,15 +140,18 @@ func (r *reader) lead(c *cq) (woken bool) {
 			}
 			return true
 		case more:
-			if round%64 == 0 {
-				runtime.Gosched() // nothing here tells the scheduler of its system calls
-			}
+			shareProcessor(round)
 		case r.wakeUps.Load() != wakeUps, r.reads.Load() != reads:
 			return false
-		case spinUntil != 0 && now() < spinUntil:
-			if packets == 0 {
-				yield() // what we wait for may need this processor
+		case packets > 0:
+			// The rest of a transfer follows, and waking us would cost its sender more than a packet does.
+			if spinUntil != 0 {
+				r.endSpin(now() < spinUntil)
 			}
+			spinUntil = r.planSpin(c)
+			shareProcessor(round)
+		case spinUntil != 0 && now() < spinUntil:
+			yield() // what we wait for may need this processor
 		default:
 			if spinUntil != 0 {
 				r.endSpin(false)
@@ -159,6 +162,14 @@ func (r *reader) lead(c *cq) (woken bool) {
 		}
 	}
 	return false
+}
+
+// shareProcessor lets other goroutines run now and then, since nothing in a read
+// tells the scheduler of its system calls.
+func shareProcessor(round int) {
+	if round%64 == 0 {
+		runtime.Gosched()
+	}
 }
 
 // planSpin returns until when to poll before sleeping, or 0.

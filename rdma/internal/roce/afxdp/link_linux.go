@@ -139,30 +139,39 @@ func (l *Link) receiveFrom(s *socket) (more bool) {
 	if s.fill.needsWakeUp() {
 		s.kick(unix.SYS_RECVFROM)
 	}
-	end, memory := s.rx.producer.Load(), s.memory.Bytes()
+	end := s.rx.producer.Load()
 	if s.rx.next == end {
 		return false
 	}
-	take := func() (chunk []byte, continued bool) {
-		d := s.rx.advance()
-		*s.fill.advance() = d.Addr &^ (chunkSize - 1)
-		return memory[d.Addr:][:d.Len], d.Options&unix.XDP_PKT_CONTD != 0 && s.rx.next != end
-	}
 	for s.rx.next != end && len(l.batch) < receiveBatch {
-		frame, continued := take()
-		if continued {
-			whole := l.joined[len(l.batch)][:]
-			size := copy(whole, frame)
-			for continued {
-				frame, continued = take()
-				size += copy(whole[size:], frame)
-			}
-			frame = whole[:size]
-		}
-		l.batch = append(l.batch, parse(frame))
+		l.batch = append(l.batch, parse(s.takeFrame(end, l.joined[len(l.batch)][:])))
 	}
 	s.rx.consumer.Store(s.rx.next)
 	return s.rx.next != end
+}
+
+// takeFrame takes the next frame of the receive ring, whose entries stop at end. The
+// parts of a long frame are joined where they lie if their chunks are adjacent, as
+// they mostly are, and otherwise in spare, which cuts off what no RoCE packet has.
+func (s *socket) takeFrame(end uint32, spare []byte) []byte {
+	memory := s.memory.Bytes()
+	d := s.takeChunk()
+	frame, inPlace := memory[d.Addr:][:d.Len], true
+	for d.Options&unix.XDP_PKT_CONTD != 0 && s.rx.next != end {
+		neighbour := d.Addr/chunkSize + 1
+		if d = s.takeChunk(); inPlace && d.Addr/chunkSize != neighbour {
+			frame, inPlace = spare[:copy(spare, frame)], false
+		}
+		added := copy(frame[len(frame):cap(frame)], memory[d.Addr:][:d.Len])
+		frame = frame[:len(frame)+added]
+	}
+	return frame
+}
+
+func (s *socket) takeChunk() unix.XDPDesc {
+	d := *s.rx.advance()
+	*s.fill.advance() = d.Addr &^ (chunkSize - 1)
+	return d
 }
 
 // parse reads a frame that the filter has taken. One whose lengths do not fit gives

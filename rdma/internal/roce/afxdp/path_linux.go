@@ -18,6 +18,8 @@ const (
 	// A frame is sent from a slot of two chunks.
 	txSlots  = 512
 	slotSize = 2 * chunkSize
+	// headSize is the part of a long frame that its first chunk holds.
+	headSize = 128
 	// kickEvery is how many frames gather before the kernel is told of them.
 	kickEvery = 16
 	// neighbourLife is how long a MAC address is used before the kernel is asked again.
@@ -42,14 +44,26 @@ func (s *sender) init(socket *socket, base int) {
 	}
 }
 
+// frameStart returns where in the socket's memory a slot holds a frame of that size.
+// A frame that needs both chunks has little more than its headers in the first. A kernel
+// that copies it then allocates one page for it, and otherwise three.
+func (s *sender) frameStart(slot, size int) int {
+	at := s.base + slot*slotSize
+	if size > chunkSize {
+		at += chunkSize - headSize
+	}
+	return at
+}
+
 // post gives the kernel the frame of that size in a slot.
 func (s *sender) post(slot, size int) {
-	at := uint64(s.base + slot*slotSize)
+	at := s.frameStart(slot, size)
 	if s.pending[slot] = 1; size > chunkSize {
-		*s.socket.tx.advance() = unix.XDPDesc{Addr: at, Len: chunkSize, Options: unix.XDP_PKT_CONTD}
-		at, size, s.pending[slot] = at+chunkSize, size-chunkSize, 2
+		head := chunkSize - at%chunkSize
+		*s.socket.tx.advance() = unix.XDPDesc{Addr: uint64(at), Len: uint32(head), Options: unix.XDP_PKT_CONTD}
+		at, size, s.pending[slot] = at+head, size-head, 2
 	}
-	*s.socket.tx.advance() = unix.XDPDesc{Addr: at, Len: uint32(size)}
+	*s.socket.tx.advance() = unix.XDPDesc{Addr: uint64(at), Len: uint32(size)}
 	if s.frames++; s.frames == kickEvery {
 		s.kick()
 	}
@@ -173,14 +187,15 @@ func (p *path) Add(h *rocewire.Header, payload []byte, alone bool) (joined bool)
 	}
 	slot := s.free[len(s.free)-1]
 	s.free = s.free[:len(s.free)-1]
-	frame := s.socket.memory.Bytes()[s.base+slot*slotSize:][:slotSize]
+	size := headers + h.Size(len(payload))
+	frame := s.socket.memory.Bytes()[s.frameStart(slot, size):][:size]
 	encoded := h.Encode(frame[headers:], payload)
 	s.icrc.Seal(&p.envelope, encoded)
 	copy(frame, p.header[:])
 	be.PutUint16(frame[ipStart+2:], uint16(headers-ipStart+len(encoded)))
 	be.PutUint16(frame[ipStart+10:], checksum(frame[ipStart:udpStart]))
 	be.PutUint16(frame[udpStart+4:], uint16(rocewire.UDPSize+len(encoded)))
-	s.post(slot, headers+len(encoded))
+	s.post(slot, size)
 	p.sent++
 	return false
 }

@@ -11,14 +11,15 @@ import (
 
 // A Poller waits for any of some sockets to be readable. The runtime's own poller
 // would have a thread woken for every packet, even while a goroutine is reading
-// them already. So it sees only an epoll set, whose members report once for each Wait.
+// them already. So it sees only an epoll set, which a socket leaves once it has ended
+// a Wait, until the next. Even a disabled member costs the kernel a lock for each packet.
 type Poller struct {
 	fd     int
 	file   *os.File
 	raw    syscall.RawConn
 	check  func(uintptr) bool
 	events [16]unix.EpollEvent
-	fired  int // the members in events, which must be armed again
+	fired  int // the sockets in events, which have left the set
 }
 
 func newPoller() (*Poller, error) {
@@ -41,11 +42,7 @@ func newPoller() (*Poller, error) {
 
 // Watch adds a socket, until it is closed.
 func (p *Poller) Watch(fd int) error {
-	return os.NewSyscallError("epoll_ctl", p.arm(unix.EPOLL_CTL_ADD, int32(fd)))
-}
-
-func (p *Poller) arm(op int, fd int32) error {
-	return unix.EpollCtl(p.fd, op, int(fd), &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT, Fd: fd})
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.fd, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT, Fd: int32(fd)}))
 }
 
 func (p *Poller) ready(uintptr) bool {
@@ -58,12 +55,17 @@ func (p *Poller) ready(uintptr) bool {
 
 // Wait implements packet.Link.
 func (p *Poller) Wait() {
-	for _, e := range p.events[:p.fired] {
-		_ = p.arm(unix.EPOLL_CTL_MOD, e.Fd) // changing a member that exists cannot fail
+	for ; p.fired > 0; p.fired-- {
+		if p.Watch(int(p.events[p.fired-1].Fd)) != nil {
+			time.Sleep(time.Millisecond) // The kernel is short of memory, so the caller must poll.
+			return
+		}
 	}
-	p.fired = 0
 	if p.raw.Read(p.check) != nil {
 		_ = p.file.SetReadDeadline(time.Time{})
+	}
+	for _, e := range p.events[:p.fired] {
+		_ = unix.EpollCtl(p.fd, unix.EPOLL_CTL_DEL, int(e.Fd), nil) // removing a member cannot fail
 	}
 }
 
