@@ -35,9 +35,10 @@ type delivery struct {
 	taken  atomic.Int32 // how many have been claimed, by the poller or by a takeover
 
 	// A takeover sets these, under conn.mu.
-	replaced    bool
-	ownsBacklog bool
-	heldEpoch   *epoch // Lost must not overtake a Sent that is under way.
+	replaced     bool
+	ownsBacklog  bool
+	holdsBuffers bool   // Arrived may be reading a payload in them.
+	heldEpoch    *epoch // Lost must not overtake a Sent that is under way.
 }
 
 func (c *conn) emit(e event) { c.events = append(c.events, e) }
@@ -129,6 +130,9 @@ func (p *poller) finishReplaced() {
 	}
 	p.backlogged = p.backlogged && !d.ownsBacklog
 	p.mu.Unlock()
+	if d.holdsBuffers {
+		p.buffers.Release()
+	}
 }
 
 // survive is deferred by the poller's goroutine. If a callback has ended that with
@@ -180,6 +184,9 @@ func (c *conn) replacePoller(d *delivery) bool {
 		c.epoch.holders++
 	}
 	d.replaced, d.ownsBacklog = true, !c.backlogged
+	if d.holdsBuffers = d.ownsBacklog && !c.closed; d.holdsBuffers {
+		c.buffers.Hold()
+	}
 	c.events = append(slices.Clone(d.events[taken:]), c.events...)
 	c.delivering, c.backlogged = nil, true
 	c.ni.workers.Go(c.run)

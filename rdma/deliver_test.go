@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"bytes"
 	"runtime"
 	"testing"
 	"testing/synctest"
@@ -60,6 +61,25 @@ func TestBlockedHandler(t *testing.T) {
 		_ = b.ni.Close()
 		r.fails(a.lost(), lnd.RemoteDropped)
 		equal(r, "connections", a.counter("connections"), 0)
+	})
+	subtest(t, "PayloadOutlivesItsConnection", func(r *rig) {
+		a, b := r.open(nidA), r.open(nidB)
+		gate, read := make(chan struct{}), make(chan []byte, 2)
+		a.answerWith(func(rx lnd.Rx) {
+			payload, _ := rx.(lnd.BufferedRx).Payload()
+			<-gate
+			read <- bytes.Clone(payload)
+			rx.Drop()
+		})
+		for range 2 {
+			b.put(nidA, pattern(100))
+			r.succeeds(b.sent())
+		}
+		_ = b.ni.Close()
+		a.lost()
+		close(gate)
+		r.same("the payload", <-read, pattern(100))
+		r.same("a payload asked for after the end", <-read, nil)
 	})
 	subtest(t, "BondFailsOver", func(r *rig) {
 		a, b := r.open(nidA), r.open(nidB)

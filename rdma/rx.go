@@ -11,7 +11,10 @@ import (
 
 // An unanswered transfer is the handler's Rx. It holds one of the peer's credits,
 // which is all the back-pressure there is: the connection goes on reading.
-var _ lnd.Rx = (*transfer)(nil)
+var (
+	_ lnd.Rx         = (*transfer)(nil)
+	_ lnd.BufferedRx = (*transfer)(nil)
+)
 
 func (t *transfer) Header() *wire.Header { return &t.header }
 
@@ -26,6 +29,15 @@ func (t *transfer) From() wire.ProcessID {
 func (t *transfer) RemoteAddr() netip.Addr { return t.conn.id.RemoteAddr().Addr() }
 
 func (t *transfer) Direct() bool { return t.request == o2ibwire.GetReq }
+
+// Payload implements lnd.BufferedRx, with no lock. If the connection is torn down
+// during the callback, the takeover that allows this has held the buffers.
+func (t *transfer) Payload() ([]byte, bool) {
+	if t.request != o2ibwire.Immediate || t.conn.hasFailed() {
+		return nil, false
+	}
+	return t.conn.recvBuffer(t.buffer)[o2ibwire.PayloadOffset:][:t.header.PayloadLength], true
+}
 
 // answer takes conn.mu for Accept, Reply or Drop, and checks that none came before.
 func (t *transfer) answer() *conn {

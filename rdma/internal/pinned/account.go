@@ -88,6 +88,7 @@ type Block struct {
 	account *Account
 	memory  verbs.Memory
 	region  verbs.Region
+	holds   atomic.Int32
 }
 
 // Allocate returns a zeroed block. It is a slow system call.
@@ -101,14 +102,24 @@ func (a *Account) Allocate(size int) (*Block, error) {
 		_ = memory.Close()
 		return nil, err
 	}
-	return &Block{memory.Bytes(), region.Key(), a, memory, region}, nil
+	return &Block{Bytes: memory.Bytes(), Key: region.Key(), account: a, memory: memory, region: region}, nil
 }
 
 // Free releases the block. Unmapping is safe even if a failed device would not
 // let go of it, since the kernel then keeps the pages.
 func (b *Block) Free() {
 	_ = b.account.unpin(b.region, len(b.Bytes))
-	_ = b.memory.Close()
+	b.Release()
+}
+
+// Hold keeps Bytes readable after Free, until Release.
+func (b *Block) Hold() { b.holds.Add(1) }
+
+// Release undoes Hold.
+func (b *Block) Release() {
+	if b.holds.Add(-1) < 0 {
+		_ = b.memory.Close()
+	}
 }
 
 // A Region is memory of the caller's that moves without a copy.
