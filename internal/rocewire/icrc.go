@@ -22,6 +22,12 @@ const (
 	afterOnes = 0x2144df1c
 	// foldSize is the block of the vector code.
 	foldSize = 128
+
+	maskedSize = IPv4Size + UDPSize + BTHSize
+	// Package crc32 multiplies in blocks of blockSize, from headersEnd bytes up.
+	blockSize, headersEnd = 16, 64
+	// maxCopied is the most that is copied behind the headers, to save a second call.
+	maxCopied = 256
 )
 
 // An Envelope is what the ICRC covers of the IPv4 and UDP headers.
@@ -34,12 +40,14 @@ type Envelope struct {
 // An ICRC computes the CRCs of packets over IPv4, for one goroutine at a time. It
 // holds the masked headers, which on the stack would escape to the heap.
 type ICRC struct {
-	headers [IPv4Size + UDPSize + BTHSize]byte
+	head    [headersEnd + maxCopied]byte
 	residue [2 * foldSize]byte
 }
 
 func (c *ICRC) sum(e *Envelope, packet []byte) uint32 {
-	h := &c.headers
+	const ones = 4 // The CRC's initial value cancels the first four of the eight.
+	be.PutUint32(c.head[headersEnd-maskedSize-ones:], 0xffffffff)
+	h := (*[maskedSize]byte)(c.head[headersEnd-maskedSize:])
 	be.PutUint32(h[0:], 0x45ff<<16|uint32(IPv4Size+UDPSize+len(packet)))
 	be.PutUint32(h[4:], uint32(e.ID)<<16|uint32(e.Flags))
 	be.PutUint32(h[8:], 0xff11ffff)
@@ -48,7 +56,21 @@ func (c *ICRC) sum(e *Envelope, packet []byte) uint32 {
 	be.PutUint32(h[24:], uint32(UDPSize+len(packet))<<16|0xffff)
 	*(*[BTHSize]byte)(h[28:]) = [BTHSize]byte(packet)
 	h[32] = 0xff
-	return c.update(crc32.Update(afterOnes, crc32.IEEETable, h[:]), packet[BTHSize:len(packet)-ICRCSize])
+
+	// Package crc32 is several times faster on whole blocks. Zeros leave an empty register
+	// as it is, so the head begins with as many as make both it and the rest whole.
+	rest := packet[BTHSize : len(packet)-ICRCSize]
+	copied := len(rest) % blockSize
+	if len(rest) <= maxCopied {
+		copied = len(rest)
+	}
+	copy(c.head[headersEnd:], rest[:copied])
+	const emptyRegister = 0xffffffff
+	crc := crc32.Update(emptyRegister, crc32.IEEETable, c.head[copied%blockSize:headersEnd+copied])
+	if copied == len(rest) {
+		return crc
+	}
+	return c.update(crc, rest[copied:])
 }
 
 // Seal writes the ICRC at the end of an encoded packet.

@@ -167,6 +167,24 @@ func TestUpdateAgreesWithPackageCRC32(t *testing.T) {
 	}
 }
 
+// SealIP is the plain way to the same sum.
+func TestSealAgreesWithSealIPAtEveryLength(t *testing.T) {
+	var icrc ICRC
+	e := &Envelope{Src: [4]byte{192, 0, 2, 1}, Dst: [4]byte{192, 0, 2, 2}, SrcPort: 0xc123, ID: 7, Flags: DontFragment}
+	random := rand.NewChaCha8([32]byte{})
+	for size := MaxPacket; size >= BTHSize+ICRCSize; size-- {
+		ip := be.AppendUint16([]byte{0x45, 0}, uint16(IPv4Size+UDPSize+size))
+		ip = append(ip, 0, 7, 0x40, 0, 64, 17, 0, 0, 192, 0, 2, 1, 192, 0, 2, 2, 0xc1, 0x23)
+		ip = be.AppendUint16(be.AppendUint16(ip, Port), uint16(UDPSize+size))
+		ip = append(ip, make([]byte, 2+size)...)
+		packet := ip[IPv4Size+UDPSize:]
+		_, _ = random.Read(packet)
+		if err := SealIP(ip); err != nil || !icrc.Verify(e, packet) {
+			t.Fatalf("the sums of %d bytes differ (%v)", size, err)
+		}
+	}
+}
+
 func BenchmarkICRC(b *testing.B) {
 	var icrc ICRC
 	packet := (&Header{Opcode: WriteMiddle}).Encode(make([]byte, MaxPacket), make([]byte, MaxMTU))
