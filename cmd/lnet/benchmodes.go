@@ -12,6 +12,7 @@ import (
 	"github.com/lnetgo/lnetgo/bench/selftest"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/benchnode"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/fleet"
+	"github.com/lnetgo/lnetgo/internal/units"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -27,17 +28,19 @@ func (b *benchCommand) runAgainst(cmd *cobra.Command, targets []wire.NID) error 
 		return err
 	}
 	defer workers.Close()
-	defer warnOfOverflow(cmd, workers[0])
+	defer warnOfSmallBuffer(cmd, workers[0])
 	return b.measureAll(cmd, specs, func(ctx context.Context, _ int, spec bench.Spec) ([]bench.Result, error) {
 		return workers.Run(ctx, spec)
 	})
 }
 
-// warnOfOverflow says when the figures of RoCE in software measured this host's receive buffer.
-func warnOfOverflow(cmd *cobra.Command, node *transport.Node) {
+// warnOfSmallBuffer says when the figures of RoCE in software measured this host's receive buffer.
+func warnOfSmallBuffer(cmd *cobra.Command, node *transport.Node) {
 	for _, ni := range node.Interfaces() {
-		if lost := ni.Counters["dropped_overflow_total"]; lost > 0 && ni.Counters["sink_budget_bytes"] < wire.MTU {
-			warner(cmd)(fmt.Sprintf("the receive buffer of %s overflowed %d times; run `sysctl -w net.core.rmem_max=16777216`, or grant CAP_NET_ADMIN", ni.NID, lost))
+		room, wasFull := ni.Counters["sink_budget_bytes"], ni.Counters["dropped_overflow_total"]+ni.Counters["sink_waits_total"] > 0
+		if wasFull && room < wire.MTU {
+			warner(cmd)(fmt.Sprintf("the receive buffer of %s holds only %s, which slowed the load; run `sysctl -w net.core.rmem_max=16777216`, or grant CAP_NET_ADMIN",
+				ni.NID, units.Bytes(int64(room))))
 		}
 	}
 }
