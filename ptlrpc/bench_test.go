@@ -13,6 +13,7 @@ import (
 	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
+	"github.com/lnetgo/lnetgo/transport/transporttest"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -53,18 +54,23 @@ func overTCP(b *testing.B) (server, client *transport.Node, ost *ptlrpc.Client) 
 	return server, client, ost
 }
 
-// compare runs batches of the two in alternation, and reports their rates and the ratio.
-func compare(b *testing.B, unit string, each float64, rpc, plain func()) {
-	var spent [2]time.Duration
-	rpc()
-	plain()
+// alternate runs batches of the two in turn, and returns the time of each.
+func alternate(b *testing.B, first, second func()) (spent [2]time.Duration) {
+	first()
+	second()
 	for b.Loop() {
-		for i, batch := range []func(){rpc, plain} {
+		for i, batch := range []func(){first, second} {
 			start := time.Now()
 			batch()
 			spent[i] += time.Since(start)
 		}
 	}
+	return spent
+}
+
+// compare reports the rates of the two, and the ratio.
+func compare(b *testing.B, unit string, each float64, rpc, plain func()) {
+	spent := alternate(b, rpc, plain)
 	b.ReportMetric(each*float64(b.N)/spent[0].Seconds(), "rpc-"+unit)
 	b.ReportMetric(each*float64(b.N)/spent[1].Seconds(), "plain-"+unit)
 	b.ReportMetric(spent[1].Seconds()/spent[0].Seconds(), "ratio")
@@ -192,4 +198,59 @@ func BenchmarkBulkRead(b *testing.B) {
 		})
 		return err
 	}))
+}
+
+// The in-memory network keeps sockets out of the time. In "call" a whole RPC runs beside the
+// buffers of others. In "oldest" a reply goes to the buffer that has waited longest, which is
+// the least likely to be in a cache, and a new one is posted.
+func BenchmarkReplyAmongBuffers(b *testing.B) {
+	const count, xidStep = 2000, 128
+	newBatch := func(b *testing.B, posted uint64, whole bool) func() {
+		network := transporttest.New(b)
+		server, client := network.Node("tcp"), network.Client("tcp")
+		mock, err := ptlrpctest.Start(server, ptlrpctest.Config{})
+		check(b, err)
+		b.Cleanup(mock.Close)
+		ost, err := ptlrpc.Connect(b.Context(), client, server.ID().NID, ptlrpc.OST, "mock-OST0000_UUID")
+		check(b, err)
+		var oldest, next uint64
+		arrived := make(chan struct{}, 1)
+		onReply := func(e *transport.Event) {
+			if e.Kind == transport.EventPut {
+				arrived <- struct{}{}
+			}
+		}
+		post := func(room []byte) {
+			_, err := client.Attach(transport.Buffer{
+				Portal: ptlrpc.OST.ReplyPortal, MatchBits: next * xidStep, From: server.ID(), Data: room,
+				Options: transport.OpPut | transport.Truncate, Threshold: 1, Handler: onReply,
+			})
+			check(b, err)
+			next++
+		}
+		rooms, reply := make([][1024]byte, posted), make([]byte, rpcwire.EarlyReplySize)
+		for i := range rooms {
+			post(rooms[i][:])
+		}
+		if whole {
+			return inParallel(b, 1, count, func(int) error { return ost.Ping(context.Background()) })
+		}
+		answerer := &sender{b: b, node: server}
+		return func() {
+			for range count {
+				answerer.put(transport.Request{Target: client.ID(), Portal: ptlrpc.OST.ReplyPortal, MatchBits: oldest * xidStep, Data: reply})
+				<-arrived
+				post(rooms[oldest%posted][:])
+				oldest++
+			}
+		}
+	}
+	for _, style := range []string{"call", "oldest"} {
+		b.Run(style, func(b *testing.B) {
+			spent := alternate(b, newBatch(b, 100_000, style == "call"), newBatch(b, 100, style == "call"))
+			b.ReportMetric(float64(spent[0])/float64(b.N*count), "ns/among-100000")
+			b.ReportMetric(float64(spent[1])/float64(b.N*count), "ns/among-100")
+			b.ReportMetric(spent[0].Seconds()/spent[1].Seconds(), "x-time")
+		})
+	}
 }
