@@ -75,7 +75,6 @@ type openCall struct {
 // callTracker puts requests, bulk and replies together.
 type callTracker struct {
 	tally   *tally
-	now     *stamp
 	open    recent[callKey, *openCall] // by xid
 	aliases recent[callKey, *openCall]
 	// orphans are replies that came first, as they do when the request is held up
@@ -89,8 +88,8 @@ type orphan struct {
 	status int32
 }
 
-func (t *callTracker) init(tally *tally, now *stamp) {
-	t.tally, t.now = tally, now
+func (t *callTracker) init(tally *tally) {
+	t.tally = tally
 	t.open = recent[callKey, *openCall]{limit: maxWaiting, forget: t.giveUp}
 	t.aliases.limit, t.orphans.limit = 2*maxWaiting, maxWaiting/4
 }
@@ -99,7 +98,7 @@ func (t *callTracker) init(tally *tally, now *stamp) {
 func (t *callTracker) giveUp(calls []*openCall) {
 	for _, c := range calls {
 		if t.dropAliases(c); !c.Answered {
-			c.Duration = t.now.time.Sub(c.Time)
+			c.Duration = t.tally.End.Sub(c.Time)
 			t.tally.outstandingCall(&c.Call)
 		}
 	}

@@ -162,7 +162,7 @@ func TestCallsTakeBoundedMemory(t *testing.T) {
 	d := newDecoder(nil, Filter{})
 	d.calls.open.limit, d.calls.aliases.limit, d.calls.orphans.limit = limit, 2*limit, limit
 	for i := range uint64(count) {
-		d.now = stamp{time.Unix(int64(i), 0), int(i)}
+		d.advanceClock(time.Unix(int64(i), 0))
 		for kind, bits := range map[RPCKind]uint64{RPCRequest: 128 * i, RPCReply: 128*i + 1} {
 			body := &rpcwire.Body{Handle: 1, Opcode: rpcwire.Opcode(i)}
 			d.emit(&Event{Time: d.now.time, Packet: int(i), Header: &wire.Header{Type: wire.Put, Handle: wire.NoHandle(), MatchBits: bits}, RPC: &RPC{kind, body}})

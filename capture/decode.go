@@ -135,8 +135,19 @@ func newDecoder(visit func(*Event) error, f Filter) *decoder {
 	d.queues = recent[queueID, *sendQueue]{limit: maxQueues, forget: d.closeQueues}
 	d.cmIDs.limit = maxQueues
 	d.pairs.init(&d.tally)
-	d.calls.init(&d.tally, &d.now)
+	d.calls.init(&d.tally)
 	return d
+}
+
+// advanceClock starts on the next packet, which need not be the latest.
+func (d *decoder) advanceClock(now time.Time) {
+	d.now = stamp{now, d.now.packet + 1}
+	if d.now.packet == 1 || now.Before(d.tally.Start) {
+		d.tally.Start = now
+	}
+	if now.After(d.tally.End) {
+		d.tally.End = now
+	}
 }
 
 func (d *decoder) finish() *Summary {
@@ -145,8 +156,8 @@ func (d *decoder) finish() *Summary {
 	d.pairs.waiting.forgetAll()
 	d.calls.open.forgetAll()
 	s := d.tally.summary()
-	d.tally.summarizeCalls(s, d.now.time)
-	s.Packets, s.End = d.now.packet, d.now.time
+	d.tally.summarizeCalls(s, s.End)
+	s.Packets = d.now.packet
 	if d.unknownLinkPackets > 0 {
 		s.warnf("%d packets have link type %d, which is not supported; capture on an Ethernet interface, or on \"any\"", d.unknownLinkPackets, d.unknownLink)
 	}

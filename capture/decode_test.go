@@ -297,6 +297,8 @@ func TestCutOffFiles(t *testing.T) {
 		"in a header":    {damaged[:len(file)+7], "cut off"},
 		"pcapng":         {ng[:len(ng)-2], "cut off"},
 		"gzip":           {zipped[:len(zipped)-40], "cut off"},
+		"zeros":          {slices.Concat(file, make([]byte, 4096)), "zeros"},
+		"second header":  {slices.Concat(file, file[:20]), "cut off"},
 		"huge packet":    {damaged, "damaged"},
 		"huge ng packet": {slices.Concat(ng, []byte{6, 0, 0, 0, 0xf0, 0xff, 0xff, 0x0f, 0, 0, 0, 0}), "damaged"},
 	} {
@@ -309,8 +311,26 @@ func TestCutOffFiles(t *testing.T) {
 	}
 }
 
+// The second file has no packet, and the third is the oldest.
+func TestFilesJoinedByCat(t *testing.T) {
+	hung := pcapOf(linkEthernet, recordsOf(t, capturetest.Bytes(t, "rpc-hung-write-2.17.pcap")))
+	ping := recordsOf(t, capturetest.Bytes(t, "tcp-ipv6-2.17.pcap"))
+	alone := decodeAll(t, hung)
+	for i := range ping {
+		ping[i].info.Timestamp = alone.Start.Add(-time.Minute)
+	}
+	older := pcapOf(linkEthernet, ping)
+	got := decodeAll(t, slices.Concat(hung, older[:pcapHeaderSize], older))
+	if len(got.messages) != len(alone.messages)+len(decodeAll(t, older).messages) || len(got.Warnings) != 0 {
+		t.Errorf("got %s; %v", got.counts(), got.Warnings)
+	}
+	if !got.End.Equal(alone.End) || !got.Start.Before(alone.Start) || got.Outstanding[0].Duration != alone.Outstanding[0].Duration {
+		t.Errorf("it lasts from %v to %v, and the write has hung for %v", got.Start, got.End, got.Outstanding[0].Duration)
+	}
+}
+
 func TestErrors(t *testing.T) {
-	for input, words := range map[string]string{"": "empty", "\x1b[2J": `"\x1b[2J"`, "\x28\xb5\x2f\xfd": "zstd -dc", "\x1f\x8b": "gzip", string(gzipped(make([]byte, 99))[:11]): "cut off", "\xd4\xc3\xb2\xa1": "header"} {
+	for input, words := range map[string]string{"": "empty", "\x1b[2J": `"\x1b[2J"`, "\x28\xb5\x2f\xfd": "zstd -dc", "PK\x03\x04": "zip", "\x1f\x8b": "gzip", string(gzipped(make([]byte, 99))[:11]): "cut off", "\xd4\xc3\xb2\xa1": "header"} {
 		if _, err := Decode(strings.NewReader(input), nil); !errors.Is(err, ErrNotCapture) || !strings.Contains(err.Error(), words) {
 			t.Errorf("%q: got %v", input, err)
 		}

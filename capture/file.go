@@ -17,6 +17,7 @@ const (
 	// maxPacketSize is four times the largest snap length of tcpdump.
 	maxPacketSize  = 1 << 20
 	readBufferSize = 2 * maxPacketSize
+	pcapHeaderSize = 24
 )
 
 // ErrNotCapture is wrapped by the error for input that is no pcap or pcapng file.
@@ -59,7 +60,6 @@ func openSource(r io.Reader) (packetSource, error) {
 		}
 		buffered = bufio.NewReaderSize(unzipped, readBufferSize)
 	}
-	const pcapHeaderSize = 24
 	header, err := buffered.Peek(pcapHeaderSize)
 	switch {
 	case len(header) < 4 && err != io.EOF:
@@ -68,25 +68,24 @@ func openSource(r io.Reader) (packetSource, error) {
 		return nil, fmt.Errorf("%w: it is empty", ErrNotCapture)
 	case startsWith(header, ngSectionBlock):
 		return &ngSource{r: buffered}, nil
-	case !startsWith(header, 0xa1b2c3d4) && !startsWith(header, 0xa1b23c4d):
+	case !hasPcapMagic(header):
 		return nil, explainMagic(header)
 	case len(header) < pcapHeaderSize:
 		return nil, fmt.Errorf("%w: it ends within its header", ErrNotCapture)
 	}
-	// pcapgo keeps only 8 bits of the link type, and Linux cooked v2 needs 9.
-	link := linkType(binary.LittleEndian.Uint16(header[20:]))
-	if header[0] == 0xa1 {
-		link = linkType(binary.BigEndian.Uint16(header[22:]))
-	}
-	reader, err := pcapgo.NewReader(buffered)
-	if err != nil {
+	source := &pcapSource{buffered: buffered}
+	if err := source.readHeader(header); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrNotCapture, err)
 	}
-	reader.SetSnaplen(maxPacketSize) // it sizes pcapgo's buffer
-	return &pcapSource{reader, buffered, link}, nil
+	return source, nil
 }
 
+func hasPcapMagic(b []byte) bool { return startsWith(b, 0xa1b2c3d4) || startsWith(b, 0xa1b23c4d) }
+
 func explainMagic(header []byte) error {
+	if bytes.HasPrefix(header, []byte("PK\x03\x04")) {
+		return fmt.Errorf("%w: it is a zip archive; pipe it through \"funzip\"", ErrNotCapture)
+	}
 	for magic, tool := range map[string]string{"\x28\xb5\x2f\xfd": "zstd", "\xfd7zXZ": "xz", "BZh": "bzip2", "\x04\x22\x4d\x18": "lz4"} {
 		if bytes.HasPrefix(header, []byte(magic)) {
 			return fmt.Errorf("%w: it is compressed with %s; pipe it through \"%[2]s -dc\"", ErrNotCapture, tool)
@@ -101,9 +100,38 @@ type pcapSource struct {
 	link     linkType
 }
 
+// readHeader consumes the file header, which the caller has peeked at.
+func (s *pcapSource) readHeader(header []byte) (err error) {
+	// pcapgo keeps only 8 bits of the link type, and Linux cooked v2 needs 9.
+	s.link = linkType(binary.LittleEndian.Uint16(header[20:]))
+	if header[0] == 0xa1 {
+		s.link = linkType(binary.BigEndian.Uint16(header[22:]))
+	}
+	if s.reader, err = pcapgo.NewReader(s.buffered); err == nil {
+		s.reader.SetSnaplen(maxPacketSize) // it sizes pcapgo's buffer
+	}
+	return err
+}
+
 func (s *pcapSource) next(p *packet) error {
-	if _, err := s.buffered.Peek(1); err != nil {
-		return err
+	const recordHeaderSize = 16
+	// A packet's two lengths are never both zero. In a file header, the same bytes always are.
+	for {
+		record, err := s.buffered.Peek(recordHeaderSize)
+		if len(record) == 0 {
+			return err
+		} else if err != nil || binary.LittleEndian.Uint64(record[8:]) != 0 {
+			break
+		} else if !hasPcapMagic(record) {
+			return errors.New("a packet has no length, as in the zeros that a crash can leave at the end of a file")
+		}
+		header, err := s.buffered.Peek(pcapHeaderSize) // files have been joined, as by cat
+		if err == nil {
+			err = s.readHeader(header)
+		}
+		if err != nil {
+			return withinRecord(err)
+		}
 	}
 	data, info, err := s.reader.ZeroCopyReadPacketData()
 	*p = packet{info.Timestamp, s.link, data, info.Length - len(data)}

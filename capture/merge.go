@@ -53,9 +53,7 @@ func Merge(inputs []Input, f Filter, visit func(*Event) error) (*Summary, error)
 	slices.SortStableFunc(queue, func(a, b *openInput) int { return a.next.time.Compare(b.next.time) })
 	for len(queue) > 0 && d.err == nil {
 		p := &queue[0].next
-		if d.now = (stamp{p.time, d.now.packet + 1}); d.now.packet == 1 {
-			d.tally.Start = p.time
-		}
+		d.advanceClock(p.time)
 		if d.handlePacket(p); d.err != nil || !queue[0].advance(d) {
 			queue = queue[1:]
 			continue
