@@ -18,8 +18,8 @@ func TestGuideQuotesRealCode(t *testing.T) {
 	}
 	words := func(text string) string { return strings.Join(strings.Fields(text), " ") }
 	sources := words(read("ping/main.go") + read("../transport/transporttest/example_test.go") + read("../lnd/lndtest/testdata/outside/backend_test.go") +
-		read("../ptlrpc/server_test.go") + read("../transport/receiving_test.go"))
-	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read("../docs/library.md")+read("../docs/ptlrpc.md"), -1)
+		read("../ptlrpc/server_test.go") + read("../transport/receiving_test.go") + read("../lnd/intercept/example_test.go"))
+	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read("../docs/library.md")+read("../docs/ptlrpc.md")+read("../docs/faults.md"), -1)
 	for _, block := range blocks {
 		if !strings.Contains(sources, words(block[1])) {
 			t.Errorf("no source has:\n%s", block[1])
