@@ -73,9 +73,7 @@ type Outcome struct {
 	// Lost counts the Packets that had to be sent again, under a load too light to congest.
 	Packets int64 `json:"packets,omitempty"`
 	Lost    int64 `json:"lost,omitempty"`
-	// Stalled is how many threads of the two ends were waiting for a processor, on average.
-	// It is at least the share of the time that the test lost to busy hosts.
-	Stalled float64 `json:"stalled,omitempty"`
+	Stalls
 }
 
 // Test is a pair with its outcome.

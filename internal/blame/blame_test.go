@@ -82,7 +82,7 @@ func TestBusyHostsAreNotBlamed(t *testing.T) {
 		},
 		"one host keeps stalling": func(_ *fabric, _ int, p Pair, o *Outcome) {
 			if p.From == 7 || p.To == 7 {
-				o.Rate, o.Stalled = o.Rate*0.3, 0.7
+				o.Rate, o.Waiting = o.Rate*0.3, 0.7
 			}
 		},
 		"one test in ten is slow": func(f *fabric, _ int, _ Pair, o *Outcome) {
@@ -108,11 +108,28 @@ func TestBusyHostIsNamedAsThat(t *testing.T) {
 		f := newFabric(24, 2, seed)
 		f.distort = func(_ int, p Pair, o *Outcome) {
 			if p.From%24 == 7 || p.To%24 == 7 {
-				o.Rate, o.Latency, o.Stalled = o.Rate*0.3, 3*time.Millisecond, 0.9*f.noise()
+				o.Rate, o.Latency, o.Waiting = o.Rate*0.3, 3*time.Millisecond, 0.9*f.noise()
 			}
 		}
 		findings, _ := f.survey(t, Options{Seed: seed})
 		if len(findings) != 1 || findings[0].Place != BusyHost || !slices.Equal(findings[0].Rails, []int{7, 31}) {
+			t.Errorf("seed %d:%s", seed, describe(findings))
+		}
+	}
+}
+
+// A starved process wants a processor less often than its busy neighbours do.
+func TestStarvedHostAmongBusyOnes(t *testing.T) {
+	for seed := range uint64(20) {
+		f := newFabric(24, 2, seed)
+		f.faults = []fault{{rails: []int{5}, symptom: Slow, direction: In, severity: 0.3}}
+		f.distort = func(_ int, p Pair, o *Outcome) {
+			if o.Stalls = (Stalls{3 * f.noise(), 0.2 * f.noise()}); p.From%24 == 7 || p.To%24 == 7 {
+				o.Rate, o.Latency, o.Stalls = o.Rate*0.04, 100*time.Millisecond, Stalls{2, 0.9 * f.noise()}
+			}
+		}
+		findings, _ := f.survey(t, Options{Seed: seed})
+		if len(findings) != 2 || !f.faults[0].matches(findings[0]) || findings[1].Place != BusyHost || findings[1].Rails[0] != 7 {
 			t.Errorf("seed %d:%s", seed, describe(findings))
 		}
 	}
@@ -128,7 +145,7 @@ func TestOverloadBlamesNoSoundRail(t *testing.T) {
 		f.distort = func(round int, _ Pair, o *Outcome) {
 			paces[round] = cmp.Or(paces[round], 0.2+0.4*f.random.Float64())
 			o.Rate = min(o.Rate, lineRate*paces[round]*math.Exp(0.3*f.random.NormFloat64()))
-			o.Stalled, o.Latency = 2.6+0.1*f.random.NormFloat64(), time.Duration(math.Pow(f.random.Float64(), 4)*float64(60*time.Millisecond))
+			o.Waiting, o.Latency = 2.6+0.1*f.random.NormFloat64(), time.Duration(math.Pow(f.random.Float64(), 4)*float64(60*time.Millisecond))
 		}
 		findings, _ := f.survey(t, Options{Seed: seed})
 		if slices.ContainsFunc(findings, f.faults[0].matches) {
@@ -150,7 +167,7 @@ func TestFaultIsFoundWhenAllHostsAreBusy(t *testing.T) {
 		f := newFabric(24, 2, seed)
 		f.faults = []fault{{rails: [][]int{{5}, {8, 9, 10, 11, 12, 13, 14, 15}}[seed%2], symptom: Slow, direction: In, severity: 0.1}}
 		f.distort = func(_ int, _ Pair, o *Outcome) {
-			o.Stalled, o.Latency = 2*f.noise(), time.Duration(f.random.ExpFloat64()*1e6)
+			o.Waiting, o.Latency = 2*f.noise(), time.Duration(f.random.ExpFloat64()*1e6)
 			if f.random.IntN(5) == 0 {
 				o.Rate /= 2
 			}

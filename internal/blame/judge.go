@@ -18,16 +18,13 @@ const (
 	// A round trip is long only if it is so both as a multiple of the usual and by a margin.
 	// The margin grows by a scheduler's time slice for each thread that waits for a processor.
 	delayedTimes, delayedBy, timeSlice = 5, time.Millisecond, 5 * time.Millisecond
-
-	// BusyAbove is the Stalled above which the hosts count as busy.
-	BusyAbove = 0.2
 )
 
 // Usual is what the tests of one network and link speed give, between the same kinds of node.
 type Usual struct {
 	Rate    float64
 	Latency time.Duration
-	Stalled float64
+	Stalls
 }
 
 // A class is the tests that can be compared.
@@ -69,7 +66,8 @@ func UsualRate(rates []float64) float64 {
 
 // UsualOf returns what the healthy ones among some comparable tests give.
 func UsualOf(tests []*Test) Usual {
-	var rates, stalls []float64
+	var rates []float64
+	var stalls []Stalls
 	var latencies []time.Duration
 	for _, t := range tests {
 		if t.Rate > 0 {
@@ -82,10 +80,10 @@ func UsualOf(tests []*Test) Usual {
 	rate := UsualRate(rates)
 	for _, t := range tests {
 		if t.Rate >= SlowBelow*rate {
-			stalls = append(stalls, t.Stalled)
+			stalls = append(stalls, t.Stalls)
 		}
 	}
-	return Usual{rate, median(latencies), median(stalls)}
+	return Usual{rate, median(latencies), medianStalls(stalls)}
 }
 
 // usuals leaves the retests out where it can, since those are mostly of sick rails.
@@ -113,11 +111,9 @@ func (o *Outcome) Lossy() bool {
 // Judge returns the symptom of an outcome. A rate below floor is slow, unless the hosts'
 // stalls explain that, or pace does: the share of the usual that good pairs had just then.
 func (o *Outcome) Judge(usual Usual, floor, pace float64) Symptom {
-	// The usual rate was reached with the usual stalls, so only more than those explain anything.
-	// They count twice, since a pipe that has run empty takes time to fill again.
-	stalled := 2 * max(o.Stalled-usual.Stalled, 0)
+	stalled := o.beyond(usual.Stalls)
 	switch {
-	case o.Skipped, o.Failure != 0 && min(stalled, o.Stalled) > 0.5:
+	case o.Skipped, o.Failure != 0 && stalled > 1:
 		return Unknown
 	case o.Failure != 0:
 		return o.Failure
@@ -127,7 +123,10 @@ func (o *Outcome) Judge(usual Usual, floor, pace float64) Symptom {
 		return Slow
 	case o.Rate > 0 && o.Rate < floor:
 		return Unknown
-	case o.Latency > max(delayedTimes*usual.Latency, usual.Latency+delayedBy+time.Duration(o.Stalled*float64(timeSlice))):
+	case o.Latency > max(delayedTimes*usual.Latency, usual.Latency+delayedBy+time.Duration(o.Waiting*float64(timeSlice))):
+		if stalled > 1 {
+			return Unknown
+		}
 		return Delayed
 	}
 	return Good
@@ -253,7 +252,8 @@ func (s *Survey) count(e int, tests []int) (partners, retests int) {
 // Summarize returns the typical one of some tests: the medians of their figures, the sums
 // of their packets, and their commonest symptom.
 func Summarize(tests []Test) (sum Test) {
-	var rates, usualRates, stalls []float64
+	var rates, usualRates []float64
+	var stalls []Stalls
 	var latencies, usualLatencies []time.Duration
 	var votes [Down + 1]int
 	for _, t := range tests {
@@ -263,14 +263,14 @@ func Summarize(tests []Test) (sum Test) {
 		if t.Latency > 0 {
 			latencies, usualLatencies = append(latencies, t.Latency), append(usualLatencies, t.Usual.Latency)
 		}
-		sum.Packets, sum.Lost, stalls = sum.Packets+t.Packets, sum.Lost+t.Lost, append(stalls, t.Stalled)
+		sum.Packets, sum.Lost, stalls = sum.Packets+t.Packets, sum.Lost+t.Lost, append(stalls, t.Stalls)
 		sum.Error = cmp.Or(t.Error, sum.Error)
 		if votes[t.Symptom]++; votes[t.Symptom] > votes[sum.Symptom] || votes[t.Symptom] == votes[sum.Symptom] && t.Symptom < sum.Symptom {
 			sum.Symptom = t.Symptom
 		}
 	}
 	sum.Rate, sum.Latency, sum.Usual = median(rates), median(latencies), Usual{Rate: median(usualRates), Latency: median(usualLatencies)}
-	sum.Stalled = median(stalls)
+	sum.Stalls = medianStalls(stalls)
 	// Large messages that are stuck can hold up the small ones of a later test.
 	if sum.Symptom == Down && votes[LargeLost] > 0 {
 		sum.Symptom = LargeLost

@@ -96,11 +96,12 @@ func (c *console) finding(found blame.Finding) report.Finding {
 			f.Likely, f.Cure = true, "see first that the host is idle, which a kernel does not tell; then "+f.Cure
 		}
 	case blame.BusyHost:
-		f.Code, f.NID, f.Cause = "host-busy", f.NIDs[0], "its host was short of processor time, so its rails cannot be judged"
+		f.Code, f.NID, f.Cause = "host-busy", f.NIDs[0], "it fell short while the hosts were short of processor time, which may be the whole cause"
 		f.Name, _ = c.detailsOf(c.rails[found.Rails[0]])
-		f.Evidence = fmt.Sprintf("fell short in %s, with %.1f threads waiting for a processor", tests, found.Evidence.Stalled)
+		f.Evidence = fmt.Sprintf("in %s, %.1f threads were waiting for a processor, and lnet stood still for %.0f%% of the time",
+			tests, found.Evidence.Waiting, 100*min(found.Evidence.Paused, 1))
 		if e := found.Evidence; e.Rate > 0 {
-			f.Evidence += fmt.Sprintf(": %s, where %s would be right", units.Rate(e.Rate), units.Rate(cmp.Or(c.Expect, e.Usual.Rate)))
+			f.Evidence += fmt.Sprintf("; it had %s, where %s would be right", units.Rate(e.Rate), units.Rate(cmp.Or(c.Expect, e.Usual.Rate)))
 		}
 		f.Cure = "stop what else runs there, or give lnet more processors, and survey it again"
 	case blame.BetweenGroups:
@@ -115,7 +116,7 @@ func (c *console) finding(found blame.Finding) report.Finding {
 		f.Code = "undecided"
 		f.Evidence = fmt.Sprintf("%s failed, and no partner is known to be good, so the ends cannot be told apart", tests)
 		f.Cure = "survey them again with two nodes that are known to be good; meanwhile " + f.Cure
-		if found.Evidence.Stalled > blame.BusyAbove {
+		if found.Evidence.Busy() {
 			f.Evidence += "; the hosts were also short of processor time"
 		}
 	}
@@ -146,7 +147,7 @@ func latencyOf(t blame.Test) float64 { return units.Microseconds(t.Latency) }
 func (c *console) listTest(t blame.Test, gateway wire.NID) {
 	c.report.Tests = append(c.report.Tests, report.Test{
 		Round: t.Round + 1, From: c.rails[t.From].NID, To: c.rails[t.To].NID, Gateway: gateway, Result: t.Symptom.String(),
-		Rate: t.Rate, Latency: latencyOf(t), Packets: t.Packets, Lost: t.Lost, Stalled: t.Stalled, Error: t.Error,
+		Rate: t.Rate, Latency: latencyOf(t), Packets: t.Packets, Lost: t.Lost, Stalls: t.Stalls, Error: t.Error,
 	})
 }
 
@@ -207,7 +208,7 @@ func (c *console) noteGaps(i int, in, out blame.Test, withConsole bool) {
 	switch cleared := c.analysis.Cleared(i); {
 	case cleared != blame.Both && c.report.Partial:
 		note("Not judged before the interruption")
-	case cleared != blame.Both && max(in.Stalled, out.Stalled) > blame.BusyAbove:
+	case cleared != blame.Both && (in.Busy() || out.Busy()):
 		note("Not judged, because the hosts were too busy")
 	case cleared != blame.Both && cmp.Or(in.Error, out.Error) != "":
 		note("Not judged: " + cmp.Or(in.Error, out.Error))

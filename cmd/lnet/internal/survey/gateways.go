@@ -174,7 +174,7 @@ func (c *console) reportGateways() {
 			Evidence: fmt.Sprintf("failed %s through it, between rails that are not at fault", report.Count(len(telling), "test")),
 			Cure:     "check that the router is up and forwards, and survey its own rails on both networks",
 		}
-		if typical.Symptom <= blame.Slow && typical.Stalled > blame.BusyAbove {
+		if typical.Symptom <= blame.Slow && typical.Busy() {
 			f.Likely, f.Evidence = true, f.Evidence+"; their hosts were short of processor time"
 		}
 		blamed[g.Router], c.report.Findings = len(c.report.Findings), append(c.report.Findings, f)

@@ -176,7 +176,7 @@ func (c *console) test(ctx context.Context, from, to blame.Rail, gateway wire.NI
 	if result.Abandoned || err != nil {
 		server.session.Abandon(server.NID)
 	}
-	result.Stalled += server.clock(ctx).StalledSince(before)
+	result.Add(server.clock(ctx).StallsSince(before))
 	// A node that has died, or lost its session, must not pass for a bad rail.
 	if err != nil && !c.stillThere(ctx, driver) || (result.Failure != 0 || result.Skipped) && !c.stillThere(ctx, server) {
 		err = errLost

@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"sync"
 	"time"
+
+	"github.com/lnetgo/lnetgo/internal/blame"
 )
 
 // Clock is a reading of the time that a process has lost. A slow test on a busy host says
@@ -19,13 +21,13 @@ type Clock struct {
 	Paused time.Duration `json:"paused"`
 }
 
-// StalledSince returns how many threads were kept from running on average since an earlier
-// reading, or zero if either reading is missing.
-func (c Clock) StalledSince(earlier Clock) float64 {
+// StallsSince returns the stalls since an earlier reading, or none if either reading is missing.
+func (c Clock) StallsSince(earlier Clock) blame.Stalls {
 	if earlier.Elapsed <= 0 || c.Elapsed <= earlier.Elapsed {
-		return 0
+		return blame.Stalls{}
 	}
-	return float64(max(c.Waited-earlier.Waited, c.Paused-earlier.Paused, 0)) / float64(c.Elapsed-earlier.Elapsed)
+	share := func(lost time.Duration) float64 { return float64(max(lost, 0)) / float64(c.Elapsed-earlier.Elapsed) }
+	return blame.Stalls{Waiting: share(c.Waited - earlier.Waited), Paused: share(c.Paused - earlier.Paused)}
 }
 
 const watchTick = 5 * time.Millisecond

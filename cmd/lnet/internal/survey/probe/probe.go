@@ -13,6 +13,7 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/retransmit"
 	"github.com/lnetgo/lnetgo/internal/blame"
+	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -96,11 +97,13 @@ func Run(ctx context.Context, node *transport.Node, job Job) Result {
 	t, w := test{node: node, Job: job}, startWatch(watching)
 	before := w.read()
 	err := t.run(ctx)
-	if t.Stalled = w.read().StalledSince(before); ctx.Err() != nil {
+	if t.Stalls = w.read().StallsSince(before); ctx.Err() != nil {
 		t.Outcome, err = blame.Outcome{}, ctx.Err()
 	}
 	if err != nil {
-		if known, ok := errors.AsType[*transport.Error](err); ok {
+		if staged, ok := errors.AsType[*lnd.Error](err); ok { // the finding has a cure of its own
+			err = &lnd.Error{Stage: staged.Stage, Err: staged.Err}
+		} else if known, ok := errors.AsType[*transport.Error](err); ok {
 			err = errors.New(known.Reason())
 		}
 		const maxError = 200 // an answer must fit one packet, in case large ones are lost

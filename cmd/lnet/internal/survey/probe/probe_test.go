@@ -27,7 +27,7 @@ func TestPauseCountsAsAStall(t *testing.T) {
 	now := w.read()
 	earlier := Clock{Elapsed: time.Second, Waited: now.Waited}
 	now.Elapsed = earlier.Elapsed + 2*now.Paused
-	if got := now.StalledSince(earlier); now.Paused < time.Minute-watchTick || got != 0.5 {
+	if got := now.StallsSince(earlier); now.Paused < time.Minute-watchTick || got.Paused != 0.5 || got.Waiting != 0 {
 		t.Errorf("%+v gives %v", now, got)
 	}
 }

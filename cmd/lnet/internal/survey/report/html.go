@@ -69,16 +69,14 @@ func (r *Report) WriteHTML(w io.Writer) error {
 
 func (p *page) drawMap() {
 	var nodes []map[line]Rail
-	var names []string
-	seen := make(map[line]bool)
+	var firsts []Rail
+	seen, bearers := make(map[line]bool), make(map[string]int)
 	for i, rail := range p.Rails {
 		if i == 0 || rail.Node != p.Rails[i-1].Node || !rail.Node.IsValid() {
-			nodes, names = append(nodes, make(map[line]Rail)), append(names, rail.Node.Addr().String())
-			if rail.Name != "" && (i == 0 || rail.Name != p.Rails[i-1].Name) || !rail.Node.IsValid() {
-				names[len(names)-1] = rail.Name
-			}
+			nodes, firsts = append(nodes, make(map[line]Rail)), append(firsts, rail)
+			bearers[rail.Name]++
 		}
-		node, l := nodes[len(nodes)-1], line{net: cmp.Or(rail.NID, p.Rails[len(p.Rails)-1].NID).Net()}
+		node, l := nodes[len(nodes)-1], line{net: cmp.Or(rail.NID, p.Rails[0].NID).Net()}
 		for node[l].Status != "" {
 			l.nth++
 		}
@@ -99,7 +97,10 @@ func (p *page) drawMap() {
 	}
 	at := p.findingsAt()
 	for first := 0; first < len(nodes); first += p.Columns {
-		b := band{First: names[first], Lines: make([][]cell, len(lines))}
+		b := band{First: firsts[first].Name, Lines: make([][]cell, len(lines))}
+		if node := firsts[first].Node; node.IsValid() && (b.First == "" || bearers[b.First] > 1) {
+			b.First = node.Addr().String()
+		}
 		for i, l := range lines {
 			for _, node := range nodes[first:min(first+p.Columns, len(nodes))] {
 				var c cell

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/bench"
+	"github.com/lnetgo/lnetgo/internal/blame"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -116,8 +117,8 @@ type Test struct {
 	Latency float64 `json:"latency_us,omitempty"`
 	Packets int64   `json:"packets,omitempty"`
 	Lost    int64   `json:"retransmits,omitempty"`
-	Stalled float64 `json:"waiting_threads,omitempty"`
 	Error   string  `json:"error,omitempty"`
+	blame.Stalls
 }
 
 // New returns an empty report of a survey from this host.
@@ -161,7 +162,12 @@ func (f *Finding) ofNode() bool {
 func (r *Report) Finish(took time.Duration) {
 	r.Seconds, r.OK = took.Seconds(), len(r.Findings) == 0 && !r.Partial
 	slices.SortStableFunc(r.Findings, func(a, b Finding) int { return cmp.Or(a.rank()-b.rank(), a.NID.Compare(b.NID)) })
-	slices.SortStableFunc(r.Rails, func(a, b Rail) int { return a.Node.Compare(b.Node) })
+	slices.SortStableFunc(r.Rails, func(a, b Rail) int {
+		if !a.Node.IsValid() || !b.Node.IsValid() { // tasks that never joined come last
+			return b.Node.Compare(a.Node)
+		}
+		return a.Node.Compare(b.Node)
+	})
 	at := r.findingsAt()
 	status := func(f *Finding, passed bool) string {
 		switch {

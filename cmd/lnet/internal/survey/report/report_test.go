@@ -111,6 +111,9 @@ func TestPageOfThousandNodes(t *testing.T) {
 	if cells, linked := strings.Count(page, `<a class=`), strings.Count(page, `href="#f`); cells != 2001 || linked != 16+32+1 || len(page) > 1<<20 {
 		t.Errorf("%d cells, %d of them linked to findings, in %d bytes", cells, linked, len(page))
 	}
+	if !strings.Contains(page, `<div class="band"><span>10.0.0.1</span>`) || !strings.Contains(page, "<span>10.0.0.61</span>") {
+		t.Error("the rows are not named by their first nodes")
+	}
 	if *pagePath != "" {
 		if err := os.WriteFile(*pagePath, []byte(page), 0o666); err != nil {
 			t.Error(err)

@@ -30,6 +30,9 @@ func (f Finding) Subject() string {
 // Title is the code with its direction, and whether it is only likely.
 func (f Finding) Title() string {
 	title := f.Code + map[string]string{"in": ", inbound", "out": ", outbound"}[f.Direction]
+	if f.Direction == "both" && !f.ofNode() && f.Code != "undecided" && f.Code != "host-busy" {
+		title += ", both ways"
+	}
 	if f.Likely {
 		return "likely " + title
 	}
