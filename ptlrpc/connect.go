@@ -50,7 +50,7 @@ const (
 	uuidSize = 40
 	// failoverTimeout is a server's time to answer a connect, if others remain to be tried.
 	failoverTimeout = 5 * time.Second
-	// disconnectTimeout bounds a disconnect that no caller's context does.
+	// disconnectTimeout is the time that a disconnect always gets.
 	disconnectTimeout = 5 * time.Second
 )
 
@@ -183,19 +183,16 @@ func (c *Client) stop(cause error) (running bool, r *reconnection) {
 	return running, c.reconnect
 }
 
-// Disconnect ends the calls under way, and makes the server forget the client. If
-// ctx has ended, as after an interrupt, the server is still given 5 s. After an
+// Disconnect ends the calls under way, and makes the server forget the client. The
+// server is given at least 5 s, even if ctx ends sooner, as after an interrupt. After an
 // eviction or an earlier Disconnect it does nothing.
 func (c *Client) Disconnect(ctx context.Context) error {
 	running, r := c.stop(ErrDisconnected)
 	if !running || c.servers == nil { // a client for callbacks has no connection
 		return nil
 	}
-	if ctx.Err() != nil {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), disconnectTimeout)
-		defer cancel()
-	}
+	ctx, cancel := lastingAtLeast(ctx, disconnectTimeout)
+	defer cancel()
 	if r != nil {
 		select {
 		case <-r.done:
@@ -203,10 +200,30 @@ func (c *Client) Disconnect(ctx context.Context) error {
 		}
 	}
 	s := c.session.Load()
-	if err := c.disconnect(ctx, s); err != nil && !errors.Is(err, rpcwire.ENOTCONN) {
+	switch err := c.disconnect(ctx, s); {
+	case err == nil || errors.Is(err, rpcwire.ENOTCONN):
+		return nil
+	case ctx.Err() != nil:
+		return fmt.Errorf("disconnecting from %q at %v: no reply: %w", c.target, s.route.Target.NID, context.Cause(ctx))
+	default:
 		return fmt.Errorf("disconnecting from %q at %v: %w", c.target, s.route.Target.NID, err)
 	}
-	return nil
+}
+
+// lastingAtLeast returns a context that ends once parent has ended and d has passed.
+func lastingAtLeast(parent context.Context, d time.Duration) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(context.WithoutCancel(parent))
+	timer := time.AfterFunc(d, func() {
+		select {
+		case <-parent.Done():
+			cancel(parent.Err())
+		case <-ctx.Done():
+		}
+	})
+	return ctx, func() {
+		timer.Stop()
+		cancel(nil)
+	}
 }
 
 func (c *Client) disconnect(ctx context.Context, s *session) error {

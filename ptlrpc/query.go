@@ -77,11 +77,7 @@ func (r *MGSReport) query(ctx context.Context, node *transport.Node, fsname stri
 	if err != nil {
 		return err
 	}
-	defer func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), timeLeft(ctx))
-		defer cancel()
-		err = errors.Join(err, mgs.Disconnect(ctx))
-	}()
+	defer func() { err = errors.Join(err, mgs.Disconnect(ctx)) }()
 	r.NID, r.Version = mgs.NID(), mgs.Server().Version
 	start := time.Now()
 	if err := mgs.Ping(ctx); err != nil {
@@ -91,13 +87,4 @@ func (r *MGSReport) query(ctx context.Context, node *transport.Node, fsname stri
 		r.Targets, err = mgs.Targets(ctx, fsname)
 	}
 	return err
-}
-
-// timeLeft returns how long a disconnect may take: what ctx has left, but enough.
-func timeLeft(ctx context.Context) time.Duration {
-	deadline, ok := ctx.Deadline()
-	if !ok || ctx.Err() != nil {
-		return disconnectTimeout
-	}
-	return max(time.Until(deadline), disconnectTimeout)
 }

@@ -186,6 +186,30 @@ func TestDisconnectLeavesNothing(t *testing.T) {
 	})
 }
 
+// The context ends while the request is on its way, as when "fsread | head" gets SIGPIPE.
+func TestDisconnectOutlastsAnInterrupt(t *testing.T) {
+	atSite(t, ptlrpctest.Config{}, func(t *testing.T, s *site) {
+		for delay, want := range map[time.Duration]error{time.Second: nil, time.Minute: context.Canceled} {
+			ost := s.connect(s.Client("tcp"), ptlrpc.OST)
+			ctx, interrupt := context.WithCancel(t.Context())
+			stop := s.Intercept(func(m lndtest.Message) (a lndtest.Action) {
+				if m.Header.Portal == rpcwire.PortalOSTRequest {
+					interrupt()
+					a.Hold = delay
+				}
+				return a
+			})
+			start, clients := time.Now(), s.server.Stats().Clients
+			expect(t, "Disconnect", ost.Disconnect(ctx), want)
+			if took := time.Since(start); took > 6*time.Second || want == nil && s.server.Stats().Clients != clients-1 {
+				t.Errorf("with a delay of %v it took %v, and left %+v", delay, took, s.server.Stats())
+			}
+			stop()
+			interrupt()
+		}
+	})
+}
+
 func TestQueryMGS(t *testing.T) {
 	atSite(t, ptlrpctest.Config{Version: 0x020f0800}, func(t *testing.T, s *site) {
 		standby, dead := s.Node("tcp"), s.Node("tcp")
