@@ -55,8 +55,10 @@ func TestReadFileSystem(t *testing.T) {
 		return
 	}
 	sw := self.Lab().Switch(t)
-	self.Plug(t, sw, "10.0.0.21/24", "10.0.0.22/24")
-	server, client := bootKernel(t, self.Lab(), "server", modern, nil), bootKernel(t, self.Lab(), "client", modern, nil)
+	self.Plug(t, sw, "10.0.0.21/24", "10.0.0.22/24").SetMTU(t, 9000)
+	// Debugging kernels would take many minutes to write the large directory.
+	boot := func(name string) *vmtest.Kernel { return vmtest.Boot(t, self.Lab(), name).LoadLNet(t, modern, nil) }
+	server, client := boot("server"), boot("client")
 	server.Plug(t, sw, "10.0.0.2/24")
 	client.Plug(t, sw, "10.0.0.3/24")
 	client.AddNet(t, "tcp", "eth0")
