@@ -65,9 +65,9 @@ func (s *section) unlock() {
 func (s *section) unlockThen(f func()) {
 	n := s.node
 	var room [4]action
-	todo := room[:0]
+	actions := room[:0]
 	for i, a := range s.actions { // for so few, copy and clear would cost more
-		todo, s.actions[i].subject = append(todo, a), nil
+		actions, s.actions[i].subject = append(actions, a), nil
 	}
 	s.actions = s.actions[:0]
 	if !n.running() {
@@ -75,7 +75,7 @@ func (s *section) unlockThen(f func()) {
 		case n.progress <- struct{}{}:
 		default:
 		}
-		if len(todo) > 0 { // Close must see the end of these calls
+		if len(actions) > 0 { // Close must see the end of these calls
 			n.background.Add(1)
 			defer n.background.Done()
 		}
@@ -84,7 +84,7 @@ func (s *section) unlockThen(f func()) {
 	if f != nil {
 		f()
 	}
-	n.perform(todo)
+	n.perform(actions)
 }
 
 func (s *section) releaseLocks() {
@@ -101,10 +101,10 @@ func (s *section) releaseLocks() {
 func (s *section) unlockAside() {
 	for _, a := range s.actions {
 		if a.mayCallBack() {
-			n, todo := s.node, slices.Clone(s.actions)
+			n, actions := s.node, slices.Clone(s.actions)
 			clear(s.actions)
 			s.actions = s.actions[:0]
-			n.background.Go(func() { n.perform(todo) })
+			n.background.Go(func() { n.perform(actions) })
 			break
 		}
 	}
@@ -136,9 +136,9 @@ func (n *Node) callBackApart(callbacks []action) {
 }
 
 // perform leaves for last whatever can run a user's code, which may be slow.
-func (n *Node) perform(todo []action) {
-	left := todo[:0]
-	for _, a := range todo {
+func (n *Node) perform(actions []action) {
+	left := actions[:0]
+	for _, a := range actions {
 		if a.mayCallBack() {
 			left = append(left, a)
 		} else {
@@ -152,16 +152,16 @@ func (n *Node) perform(todo []action) {
 	}
 }
 
-func (n *Node) performEach(todo []action) {
+func (n *Node) performEach(actions []action) {
 	defer func() {
-		if len(todo) > 0 { // a callback has ended this goroutine, as t.Fatal does
-			rest := slices.Clone(todo)
+		if len(actions) > 0 { // a callback has ended this goroutine, as t.Fatal does
+			rest := slices.Clone(actions)
 			n.background.Go(func() { n.performEach(rest) })
 		}
 	}()
-	for len(todo) > 0 {
-		a := todo[0]
-		todo = todo[1:]
+	for len(actions) > 0 {
+		a := actions[0]
+		actions = actions[1:]
 		n.performOne(a)
 	}
 }

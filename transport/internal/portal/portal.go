@@ -316,7 +316,13 @@ func (t *Table) Len() (buffers int) {
 }
 
 // Trim gives up the memory of a burst.
-func (t *Table) Trim() { t.eachBucket(func(k *bucket) { k.buffers.Trim() }) }
+func (t *Table) Trim() {
+	t.eachBucket(func(k *bucket) {
+		if k.buffers.Trim(); len(k.exact) == 0 {
+			k.exact = nil // A map never shrinks.
+		}
+	})
+}
 
 // Close makes Attach fail and stops all waiting. It returns the buffers that are still
 // attached, for the caller to unlink, and the PUTs that waited.

@@ -18,7 +18,7 @@ const (
 	// MaxShards is the number of shards that ids tell apart.
 	MaxShards = 1 << shardBits
 
-	keptWhenIdle = 64
+	keptWhenIdle = 4
 )
 
 // Serial issues the ids of one shard. Tables that share it never give the same id.
@@ -111,9 +111,10 @@ func (t *Table[T]) All() iter.Seq[*T] {
 	}
 }
 
-// Trim gives up the memory of a burst, if no object is in use.
+// Trim gives up the memory of a burst, if no object is in use. A table with a Supply keeps a
+// few objects, since their pages would stay anyway.
 func (t *Table[T]) Trim() {
-	if t.used == 0 && len(t.slots) > keptWhenIdle {
+	if t.used == 0 && (t.Supply == nil || len(t.slots) > keptWhenIdle) {
 		*t = Table[T]{Supply: t.Supply}
 	}
 }
