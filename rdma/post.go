@@ -29,7 +29,7 @@ func (c *conn) post() {
 	c.postWrites()
 	c.postNoop()
 	if c.watchdog.probe && c.sends.outstanding() == 0 {
-		c.add(verbs.Send{Op: verbs.OpWrite}) // It needs no key, credit or receive buffer.
+		c.add(verbs.OpWrite) // It needs no key, credit or receive buffer.
 	}
 	c.watchdog.probe = false
 	c.ringDoorbell()
@@ -44,7 +44,7 @@ func (c *conn) postAnswers() {
 	for t := c.answers.head; t != nil && c.sends.hasRoom(1); t = c.answers.head {
 		c.answers.pop()
 		if t.state == revoking {
-			c.add(verbs.Send{Op: verbs.OpRevoke, Window: t.window}).transfer = t
+			c.addWindowOp(verbs.OpRevoke, t.window).transfer = t
 			continue
 		}
 		c.addRefusal(t)
@@ -148,23 +148,24 @@ func (c *conn) addWrite(t *transfer) bool {
 		t.fragment++
 	}
 	fragment := &t.target.Frags[t.fragment]
-	request := verbs.Send{Op: verbs.OpWrite, Data: t.data.First(), Remote: verbs.Remote{Addr: fragment.Addr, Key: t.target.Key}}
-	room := int(min(fragment.Length, wire.MTU))
-	if region := c.adapter.account.Find(request.Data); region != nil {
+	data, room := t.data.First(), int(min(fragment.Length, wire.MTU))
+	var request *verbs.Send
+	var w *work
+	if region := c.adapter.account.Find(data); region != nil {
 		t.direct = true
-		request.Data, request.Key = request.Data[:min(len(request.Data), room)], region.Key()
-		c.add(request)
+		request, w = c.add(verbs.OpWrite)
+		request.Data, request.Key = data[:min(len(data), room)], region.Key()
 	} else {
 		loan, ok := c.borrow(&c.sources, min(t.data.Len(), room, sourceChunk), true)
 		if !ok {
 			return false
 		}
 		c.ni.counters.bouncedBytes.Add(uint64(t.data.CopyTo(loan.Bytes)))
-		request.Data, request.Key = loan.Bytes, loan.Key
-		c.add(request).loan = loan
+		request, w = c.add(verbs.OpWrite)
+		request.Data, request.Key, w.loan = loan.Bytes, loan.Key, loan
 	}
 	size := len(request.Data)
-	c.sends.at(c.sends.posted).bytes = size
+	request.Remote.Addr, request.Remote.Key, w.bytes = fragment.Addr, t.target.Key, size
 	c.sends.writeBytes += size
 	t.data, t.since = t.data.Skip(size), c.watchdog.ticks
 	fragment.Addr += uint64(size)

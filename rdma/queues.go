@@ -11,6 +11,14 @@ import (
 // id of a send request is its number on the queue, from 1.
 const recvID = 1 << 63
 
+// extend appends a zero entry, for the caller to fill in. A struct that is built on the
+// stack and then copied stalls the processor, which shows in the cost of a small message.
+func extend[T any](list *[]T) *T {
+	var zero T
+	*list = append(*list, zero)
+	return &(*list)[len(*list)-1]
+}
+
 // recvQueue mirrors the adapter's receive queue.
 type recvQueue struct {
 	posted []bool
@@ -25,7 +33,8 @@ func (c *conn) recvBuffer(i int) []byte { return c.buffers.Bytes[i*bufferSize:][
 func (c *conn) repost(i int) {
 	if !c.hasFailed() {
 		c.recvs.posted[i] = true
-		c.recvs.batch = append(c.recvs.batch, verbs.Recv{ID: recvID | uint64(i), Key: c.buffers.Key, Data: c.recvBuffer(i)})
+		r := extend(&c.recvs.batch)
+		r.ID, r.Key, r.Data = recvID|uint64(i), c.buffers.Key, c.recvBuffer(i)
 	}
 }
 
@@ -74,16 +83,23 @@ func (s *sendQueue) hasRoom(requests int) bool {
 	return s.freeSlots > 0 && s.outstanding()+requests <= len(s.work)
 }
 
-// add puts a request in the batch.
-func (c *conn) add(request verbs.Send) *work {
+// add puts a request in the batch, for the caller to fill in.
+func (c *conn) add(op verbs.Op) (*verbs.Send, *work) {
 	s := &c.sends
 	if s.outstanding() == 0 {
 		c.watchdog.lastCompletion, c.watchdog.lastAck = c.watchdog.ticks, c.watchdog.ticks
 	}
 	s.posted++
-	request.ID = s.posted
-	s.batch = append(s.batch, request)
-	return s.at(s.posted)
+	request := extend(&s.batch)
+	request.ID, request.Op = s.posted, op
+	return request, s.at(s.posted)
+}
+
+// addWindowOp puts an OpGrant or OpRevoke in the batch.
+func (c *conn) addWindowOp(op verbs.Op, window verbs.Window) *work {
+	request, w := c.add(op)
+	request.Window = window
+	return w
 }
 
 // signalLast asks for a completion of the latest request of the batch.
@@ -110,7 +126,8 @@ func (c *conn) addMessage(kind o2ibwire.Type, payload lnd.Buffer) *work {
 		c.fail(transferFailure(lnd.Unexpected, "cannot encode a %s: %w", kind, err))
 	}
 	payload.CopyTo(slot[o2ibwire.PayloadOffset:])
-	w := c.add(verbs.Send{Op: verbs.OpSend, Data: slot[:size], Key: c.buffers.Key, Inline: size <= c.inline})
+	request, w := c.add(verbs.OpSend)
+	request.Data, request.Key, request.Inline = slot[:size], c.buffers.Key, size <= c.inline
 	w.slot = true
 	return w
 }
@@ -161,7 +178,7 @@ func (c *conn) retire(id uint64) bool {
 			s.signalled--
 		}
 		if w.tx != nil {
-			c.emit(event{tx: w.tx})
+			extend(&c.events).tx = w.tx
 		} else if w.transfer != nil {
 			c.finish(w.transfer, w.transfer.result)
 		}

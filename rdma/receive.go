@@ -70,7 +70,7 @@ func (c *conn) receiveRequest(m *o2ibwire.Msg, buffer int) {
 	t.header, t.peerCookie, t.credit, t.epoch = m.Header, m.Cookie, true, c.epoch.id
 	t.buffer, t.payload = buffer, m.Payload
 	t.setTarget(&m.Sink)
-	c.emit(event{rx: t})
+	extend(&c.events).rx = t
 }
 
 func (t *transfer) setTarget(d *o2ibwire.Descriptor) {

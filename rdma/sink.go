@@ -132,7 +132,7 @@ func (c *conn) grant(t *transfer, sink []byte, key uint32) (verbs.Remote, error)
 	if _, ok := t.window.(verbs.PinningWindow); ok {
 		c.ni.driver.memlock.Pinned()
 	} else {
-		c.add(verbs.Send{Op: verbs.OpGrant, Window: t.window})
+		c.addWindowOp(verbs.OpGrant, t.window)
 	}
 	return remote, nil
 }

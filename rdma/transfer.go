@@ -118,7 +118,8 @@ func (c *conn) report(t *transfer, r lnd.Result) {
 	if t.tx == nil && !t.receiving {
 		return
 	}
-	e := event{tx: t.tx, id: t.id, result: r}
+	e := extend(&c.events)
+	e.tx, e.id, e.result = t.tx, t.id, r
 	if t.aborted {
 		e.result = canceled(lnd.StageTransfer)
 		e.result.MayHaveArrived = t.mayHaveArrived()
@@ -130,7 +131,6 @@ func (c *conn) report(t *transfer, r lnd.Result) {
 		}
 	}
 	t.tx, t.receiving, t.data, t.aborted = nil, false, lnd.Buffer{}, false
-	c.emit(e)
 }
 
 // finish reports and frees a transfer that the adapter no longer uses.
@@ -142,7 +142,9 @@ func (c *conn) finish(t *transfer, r lnd.Result) {
 		c.recycle(t.window)
 	}
 	c.releaseCredit(t)
-	*t = transfer{conn: c, cookie: t.cookie, target: o2ibwire.Descriptor{Frags: t.target.Frags[:0]}}
+	cookie, frags := t.cookie, t.target.Frags[:0]
+	*t = transfer{}
+	t.conn, t.cookie, t.target.Frags = c, cookie, frags
 	c.transfers.free = append(c.transfers.free, t)
 }
 

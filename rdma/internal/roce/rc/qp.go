@@ -180,6 +180,8 @@ func (q *QP) Deadline() (deadline time.Duration) {
 
 // newHeader starts the header of a packet. MigReq is set, as adapters set it.
 func (q *QP) newHeader(op rocewire.Opcode, psn uint32) *rocewire.Header {
-	q.header = rocewire.Header{Opcode: op, Migrated: true, PKey: rocewire.DefaultPKey, DestQP: q.terms.PeerQP, PSN: psn & rocewire.Mask24}
-	return &q.header
+	h := &q.header
+	*h = rocewire.Header{}
+	h.Opcode, h.Migrated, h.PKey, h.DestQP, h.PSN = op, true, rocewire.DefaultPKey, q.terms.PeerQP, psn&rocewire.Mask24
+	return h
 }

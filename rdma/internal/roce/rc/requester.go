@@ -66,7 +66,8 @@ func (q *QP) SendRoom() int { return len(q.req.queue) - (q.req.tail - q.req.head
 func (q *QP) PostSend(s *verbs.Send, status verbs.Status) {
 	r := &q.req
 	w := r.at(r.tail)
-	*w = request{id: s.ID, data: s.Data, remote: s.Remote, first: r.end, write: s.Op == verbs.OpWrite, signal: s.Signal, status: status}
+	w.id, w.data, w.remote, w.first = s.ID, s.Data, s.Remote, r.end
+	w.write, w.signal, w.status = s.Op == verbs.OpWrite, s.Signal, status
 	if s.Inline {
 		w.data = append(r.inline[r.tail%len(r.queue)*r.inlineSize:][:0], s.Data...)
 	}

@@ -71,7 +71,8 @@ func (q *QP) RecvRoom() int { return len(q.resp.queue) - (q.resp.tail - q.resp.h
 // the buffer ends so when a message comes for it.
 func (q *QP) PostRecv(b *verbs.Recv, status verbs.Status) {
 	r := &q.resp
-	r.queue[r.tail%len(r.queue)] = buffer{b.ID, b.Data, status}
+	entry := &r.queue[r.tail%len(r.queue)]
+	entry.id, entry.data, entry.status = b.ID, b.Data, status
 	if r.tail++; q.state == failed {
 		q.flushRecvs()
 	}
