@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/bench/selftest/internal/srpc"
+	"github.com/lnetgo/lnetgo/internal/parallel"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -89,18 +90,11 @@ func distinct(nids []wire.NID) []wire.NID {
 // each runs one step on many nodes at once, and names those where it failed.
 func each(ctx context.Context, nids []wire.NID, step func(context.Context, wire.NID) error) error {
 	errs := make([]error, len(nids))
-	room := make(chan struct{}, askedAtOnce)
-	var all sync.WaitGroup
-	for i, nid := range nids {
-		room <- struct{}{}
-		all.Go(func() {
-			defer func() { <-room }()
-			if err := step(ctx, nid); err != nil {
-				errs[i] = describe(nid, err)
-			}
-		})
-	}
-	all.Wait()
+	parallel.Each(nids, askedAtOnce, func(i int, nid wire.NID) {
+		if err := step(ctx, nid); err != nil {
+			errs[i] = describe(nid, err)
+		}
+	})
 	return errors.Join(errs...)
 }
 

@@ -1,17 +1,11 @@
 package main
 
 import (
-	"cmp"
-	"context"
 	"errors"
-	"fmt"
 	"math"
 	"os"
-	"os/signal"
-	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -19,8 +13,6 @@ import (
 	"github.com/lnetgo/lnetgo/bench"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/fleet"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
-	"github.com/lnetgo/lnetgo/internal/units"
-	"github.com/lnetgo/lnetgo/wire"
 )
 
 type benchCommand struct {
@@ -41,9 +33,6 @@ type benchCommand struct {
 	distribute, span int
 	allPairs         bool
 }
-
-// A measure runs the spec at that index of the sweep.
-type measure func(ctx context.Context, index int, spec bench.Spec) ([]bench.Result, error)
 
 func newBenchCommand() *cobra.Command {
 	b := benchCommand{workers: 1, spec: bench.Spec{Time: 3 * time.Second, Warmup: 200 * time.Millisecond}}
@@ -105,14 +94,6 @@ func parseOp(text string) (bench.Op, error) {
 	return "", errors.New("use put (data to the target, selftest's write), get (its read) or ping")
 }
 
-func parseMessageSize(text string) (int, error) {
-	size, err := units.ParseSize(text)
-	if err == nil && size > wire.MTU {
-		err = fmt.Errorf("%s is over the LNet MTU of 1 MiB", units.Size(size))
-	}
-	return int(size), err
-}
-
 func parseDepth(text string) (int, error) { return parseCount(text, 1, bench.MaxDepth) }
 
 func parseOfferedRate(text string) (float64, error) {
@@ -121,31 +102,6 @@ func parseOfferedRate(text string) (float64, error) {
 		return 0, errors.New("write a number of messages a second above zero")
 	}
 	return rate, nil
-}
-
-// sweepFlag collects a list in which LOW-HIGH stands for LOW, twice that, and so on.
-func sweepFlag(values *[]int, parse func(string) (int, error)) *funcFlag {
-	return &funcFlag{kind: "LIST", set: func(text string) error {
-		for item := range strings.SplitSeq(text, ",") {
-			first, last, ranged := strings.Cut(item, "-")
-			if !ranged || first == "" {
-				first, last = item, item
-			}
-			low, lowErr := parse(first)
-			high, highErr := parse(last)
-			if err := cmp.Or(lowErr, highErr); err != nil {
-				return err
-			}
-			if low > high {
-				return fmt.Errorf("the range %s runs backwards", item)
-			}
-			for v := low; v < high; v = max(2*v, 1) {
-				*values = append(*values, v)
-			}
-			*values = append(*values, high)
-		}
-		return nil
-	}}
 }
 
 func (b *benchCommand) setDistribution(text string) error {
@@ -158,50 +114,6 @@ func (b *benchCommand) setDistribution(text string) error {
 	}
 	return nil
 }
-
-func orDefault[T any](list []T, standard T) []T {
-	if len(list) == 0 {
-		return []T{standard}
-	}
-	return list
-}
-
-// sweep returns every measurement, once check has passed them all.
-func (b *benchCommand) sweep(targets []wire.NID, check func(bench.Spec) error) ([]bench.Spec, error) {
-	spec := b.spec
-	spec.Targets, spec.Timeout = targets, b.timeout
-	if b.count > 0 {
-		spec.Time, spec.Count = 0, int64(b.count)
-	} else if spec.Time == 0 {
-		return nil, usagef("--time must be above zero")
-	}
-	var specs []bench.Spec
-	for _, spec.Op = range orDefault(b.ops, bench.Put) {
-		sizes, depths := orDefault(b.sizes, wire.MTU), orDefault(b.depths, 8)
-		spec.Verify = b.spec.Verify && (spec.Op != bench.Ping || len(b.ops) == 1) // a sweep's pings have nothing to check
-		if spec.Op == bench.Ping {
-			sizes, depths = []int{0}, orDefault(b.depths, 1)
-		}
-		for _, spec.Size = range sizes {
-			for _, spec.Depth = range depths {
-				if err := check(spec); err != nil {
-					return nil, withStatus(exitUsage, err)
-				}
-				specs = append(specs, spec)
-			}
-		}
-	}
-	if !slices.ContainsFunc(specs, func(s bench.Spec) bool { return s.Size > 0 }) {
-		if b.floor.rate > 0 && !b.floor.inMessages {
-			return nil, usagef("these messages carry no data, so give --fail-below in messages, such as 50000msg/s")
-		} else if slices.Max(orDefault(b.sizes, 0)) > 0 {
-			return nil, usagef("a ping has no size; use --op put or get")
-		}
-	}
-	return specs, nil
-}
-
-func (b *benchCommand) checkSpec(spec bench.Spec) error { return spec.Validate(b.workers) }
 
 func (b *benchCommand) run(cmd *cobra.Command, args []string) error {
 	targets, err := b.readNIDs(cmd, args)
@@ -242,67 +154,4 @@ func (b *benchCommand) run(cmd *cobra.Command, args []string) error {
 		return b.runAlone(cmd)
 	}
 	return b.runAgainst(cmd, targets)
-}
-
-// outliveTerminal keeps a hangup or a closed pipe from killing a console, whose
-// members would stay in its session, and go on sending, for 100 seconds.
-func outliveTerminal(cmd *cobra.Command) (stop func()) {
-	signal.Ignore(syscall.SIGPIPE)
-	if signal.Ignored(syscall.SIGHUP) { // under nohup
-		return func() {}
-	}
-	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGHUP)
-	cmd.SetContext(ctx)
-	return stop
-}
-
-// readNodes reads targets that name no PID.
-func (f *nodeFlags) readNodes(cmd *cobra.Command, args []string) (*targets.List, error) {
-	list, err := readTargets(cmd, max(f.timeout, pingTimeout), args...)
-	if err != nil {
-		return nil, err
-	}
-	for _, id := range list.Targets {
-		if id.PID != 0 && id.PID != wire.LustrePID {
-			return nil, usagef("%s: give a NID without a PID", id)
-		}
-	}
-	return list, nil
-}
-
-// readNIDs is readNodes for a command whose results have no names.
-func (f *nodeFlags) readNIDs(cmd *cobra.Command, args []string) ([]wire.NID, error) {
-	list, err := f.readNodes(cmd, args)
-	if err != nil {
-		return nil, err
-	}
-	showNames(cmd, list.Targets)
-	return list.NIDs(), nil
-}
-
-// measureAll runs the sweep until it ends or no pair works, and reports either way.
-func (b *benchCommand) measureAll(cmd *cobra.Command, specs []bench.Spec, measure measure) error {
-	if err := b.checkHTMLPath(); err != nil {
-		return err
-	}
-	report := bench.NewReport()
-	report.Environment.Version, report.Environment.Command = cmd.Root().Version, os.Args
-	var err error
-	for i, spec := range specs {
-		spec.Progress = b.announce(cmd, spec)
-		results, failure := measure(cmd.Context(), i, spec)
-		report.Results, err = append(report.Results, results...), cmp.Or(err, failure)
-		works := len(results) > 0 && slices.ContainsFunc(results[0].Pairs, func(p bench.Pair) bool { return p.Error == "" })
-		if failure != nil && (!works || cmd.Context().Err() != nil) {
-			err = failure
-			break
-		}
-	}
-	if errors.Is(err, context.Canceled) {
-		err = errors.New("interrupted")
-	}
-	if len(report.Results) == 0 {
-		return err
-	}
-	return errors.Join(err, b.write(cmd, report, b.json))
 }

@@ -1,9 +1,7 @@
 package main
 
 import (
-	"errors"
 	"log/slog"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -17,7 +15,7 @@ import (
 type benchServices struct {
 	process
 	selftest bool
-	consoles []string
+	consoles wire.NIDList
 }
 
 func (s *benchServices) addFlags(cmd *cobra.Command) {
@@ -27,12 +25,8 @@ func (s *benchServices) addFlags(cmd *cobra.Command) {
 }
 
 func (s *benchServices) addConsoles(text string) error {
-	list, err := wire.ParseNIDList(text)
-	if err == nil && list.IsEmpty() {
-		err = errors.New("the list is empty")
-	}
-	s.selftest, s.consoles = true, append(s.consoles, text)
-	return err
+	s.selftest = true
+	return nidListFlag(&s.consoles).Set(text)
 }
 
 func (s *benchServices) start(node *transport.Node, logger *slog.Logger) (stop func(), err error) {
@@ -41,8 +35,8 @@ func (s *benchServices) start(node *transport.Node, logger *slog.Logger) (stop f
 		return nil, err
 	}
 	var member *selftest.MemberConfig
-	if s.selftest { // each part of the list has been parsed
-		member = &selftest.MemberConfig{Consoles: wire.MustParseNIDList(strings.Join(s.consoles, " ")), Logger: logger}
+	if s.selftest {
+		member = &selftest.MemberConfig{Consoles: s.consoles, Logger: logger}
 	}
 	stopServing, err := benchnode.Serve(node, member)
 	if err != nil {

@@ -2,10 +2,8 @@ package main
 
 import (
 	"encoding"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"strconv"
 	"strings"
 	"time"
@@ -122,10 +120,34 @@ func timeoutFlag(v *time.Duration) pflag.Value {
 	}}
 }
 
-// printJSON writes v as an indented document.
-func printJSON(w io.Writer, v any) error {
-	e := json.NewEncoder(w)
-	e.SetIndent("", "  ")
-	e.SetEscapeHTML(false)
-	return e.Encode(v)
+func parseMessageSize(text string) (int, error) {
+	size, err := units.ParseSize(text)
+	if err == nil && size > wire.MTU {
+		err = fmt.Errorf("%s is over the LNet MTU of 1 MiB", units.Size(size))
+	}
+	return int(size), err
+}
+
+// beforeRun adds a step that runs once all flags are known.
+func beforeRun(cmd *cobra.Command, step func() error) {
+	earlier := cmd.PreRunE
+	cmd.PreRunE = func(cmd *cobra.Command, args []string) error {
+		if earlier != nil {
+			if err := earlier(cmd, args); err != nil {
+				return err
+			}
+		}
+		return step()
+	}
+}
+
+func bitsFlag(v *uint64) pflag.Value { return parsedFlag(v, "BITS", parseBits) }
+
+func parseBits(text string) (uint64, error) {
+	text = strings.TrimSpace(text)
+	bits, err := strconv.ParseUint(text, 0, 64)
+	if err != nil || len(text) > 1 && text[0] == '0' && text[1] <= '9' { // it would be octal
+		return 0, errors.New("write 64 bits in decimal, with no leading zero, or in hexadecimal after 0x")
+	}
+	return bits, nil
 }

@@ -7,12 +7,10 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/xfer"
 	"github.com/lnetgo/lnetgo/internal/units"
@@ -33,16 +31,6 @@ func (r *rawFlags) add(cmd *cobra.Command) {
 	cmd.Flags().Var(countFlag(&r.portal, 0, wire.MaxPortals-1), "portal", "the portal of a raw message")
 	cmd.Flags().Var(bitsFlag(&r.MatchBits), "match", "its match bits, in decimal or 0x hexadecimal")
 	cmd.Flags().Var(sizeFlag(&r.offset), "offset", "its offset in the target's buffer; a kernel does not check it, so never go past the end")
-}
-
-func bitsFlag(v *uint64) pflag.Value {
-	return parsedFlag(v, "BITS", func(text string) (uint64, error) {
-		bits, err := strconv.ParseUint(text, 0, 64)
-		if err != nil || len(text) > 1 && text[0] == '0' && text[1] <= '9' { // it would be octal
-			return 0, errors.New("write 64 bits in decimal, with no leading zero, or in hexadecimal after 0x")
-		}
-		return bits, nil
-	})
 }
 
 // wanted reports whether the flags ask for a raw message.

@@ -15,7 +15,6 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/fleet"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey/probe"
-	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey/report"
 	"github.com/lnetgo/lnetgo/internal/units"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
@@ -157,19 +156,19 @@ func (s *surveyCommand) perform(cmd *cobra.Command, node *transport.Node, target
 	if r.Partial {
 		return errors.New("interrupted")
 	}
-	return errors.New(report.Count(len(r.Findings), "finding"))
+	return errors.New(units.Plural(len(r.Findings), "finding"))
 }
 
 func describePlan(p survey.Plan, load time.Duration) string {
-	parts, work := report.Count(p.Rails, "rail")+" of "+report.Count(p.Nodes, "node"), "with no full load"
+	parts, work := units.Plural(p.Rails, "rail")+" of "+units.Plural(p.Nodes, "node"), "with no full load"
 	if p.Gateways > 0 {
-		parts += ", and " + report.Count(p.Gateways, "gateway")
+		parts += ", and " + units.Plural(p.Gateways, "gateway")
 	}
 	if load > 0 {
 		work = fmt.Sprintf("each with %v of full load", load)
 	}
 	return fmt.Sprintf("plan: %s, in %s %s: about %v, and longer if there are suspects to retest",
-		parts, report.Count(p.Rounds, "round"), work, p.Time.Round(time.Second))
+		parts, units.Plural(p.Rounds, "round"), work, p.Time.Round(time.Second))
 }
 
 // A progressBar redraws one line of a terminal. Elsewhere it writes a line for each step.

@@ -77,7 +77,7 @@ func TestSurveyOfKernels(t *testing.T) {
 			got := console.Try(t, lnet, "survey", targets, "--time", "300ms", "--expect", "1K", "--timeout", "30s", "--json")
 			r := readSurvey(t, got)
 			unmeasured := func(rail report.Rail) bool { return rail.In.Rate == 0 || rail.Out.Rate == 0 || rail.Latency == 0 }
-			wrong := func(f report.Finding) bool { return !strings.Contains(f.Cause, "round trip") }
+			wrong := func(f report.Finding) bool { return !strings.Contains(f.Cause, "round trip") && f.Code != "host-busy" }
 			if len(r.Rails) != rails || slices.ContainsFunc(r.Rails, unmeasured) || slices.ContainsFunc(r.Findings, wrong) {
 				t.Error(got.Output())
 			}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/transport"
+	"github.com/lnetgo/lnetgo/wire"
 )
 
 // addTargetsFlag gives cmd --targets, which readTargets reads.
@@ -77,19 +78,6 @@ func showNames(cmd *cobra.Command, all []targets.Target) {
 	}
 }
 
-// beforeRun adds a step that runs once all flags are known.
-func beforeRun(cmd *cobra.Command, step func() error) {
-	earlier := cmd.PreRunE
-	cmd.PreRunE = func(cmd *cobra.Command, args []string) error {
-		if earlier != nil {
-			if err := earlier(cmd, args); err != nil {
-				return err
-			}
-		}
-		return step()
-	}
-}
-
 // routesFlag resolves its gateways only before the run, since --timeout may follow it.
 func routesFlag(cmd *cobra.Command, timeout *time.Duration, routes *[]transport.Route) pflag.Value {
 	var given []*targets.Route
@@ -111,4 +99,28 @@ func routesFlag(cmd *cobra.Command, timeout *time.Duration, routes *[]transport.
 		given = append(given, more...)
 		return err
 	}}
+}
+
+// readNodes reads targets that name no PID.
+func (f *nodeFlags) readNodes(cmd *cobra.Command, args []string) (*targets.List, error) {
+	list, err := readTargets(cmd, max(f.timeout, pingTimeout), args...)
+	if err != nil {
+		return nil, err
+	}
+	for _, id := range list.Targets {
+		if id.PID != 0 && id.PID != wire.LustrePID {
+			return nil, usagef("%s: give a NID without a PID", id)
+		}
+	}
+	return list, nil
+}
+
+// readNIDs is readNodes for a command whose results have no names.
+func (f *nodeFlags) readNIDs(cmd *cobra.Command, args []string) ([]wire.NID, error) {
+	list, err := f.readNodes(cmd, args)
+	if err != nil {
+		return nil, err
+	}
+	showNames(cmd, list.Targets)
+	return list.NIDs(), nil
 }

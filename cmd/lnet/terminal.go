@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/signal"
+	"syscall"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
@@ -28,4 +30,16 @@ func safeOutput(w io.Writer) io.Writer {
 // warner returns the function that prints a warning of cmd's.
 func warner(cmd *cobra.Command) func(string) {
 	return func(text string) { fmt.Fprintf(cmd.ErrOrStderr(), "warning: %s\n", escape.Line(text)) }
+}
+
+// outliveTerminal keeps a hangup or a closed pipe from killing a console, whose
+// members would stay in its session, and go on sending, for 100 seconds.
+func outliveTerminal(cmd *cobra.Command) (stop func()) {
+	signal.Ignore(syscall.SIGPIPE)
+	if signal.Ignored(syscall.SIGHUP) { // under nohup
+		return func() {}
+	}
+	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGHUP)
+	cmd.SetContext(ctx)
+	return stop
 }

@@ -70,6 +70,14 @@ func Count(n float64, unit string) string {
 	return digits(value) + " " + []string{"", "k", "M", "G", "T", "P", "E"}[power] + unit
 }
 
+// Plural writes a number of things: "1 rail", "2 rails".
+func Plural(n int, thing string) string {
+	if n != 1 {
+		thing += "s"
+	}
+	return fmt.Sprint(n, " ", thing)
+}
+
 // Duration writes d to about three digits, in ASCII: "41.5 us", "1.20 ms", "3.00 s".
 func Duration(d time.Duration) string {
 	value, power := float64(d), 0

@@ -15,6 +15,7 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/retransmit"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
+	"github.com/lnetgo/lnetgo/internal/parallel"
 	"github.com/lnetgo/lnetgo/internal/verbslist"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
@@ -122,18 +123,11 @@ func (p *pinger) pingTarget(ctx context.Context, r *Result) {
 
 // inParallel calls do for each item, at most width at once, until ctx ends.
 func inParallel[T any](ctx context.Context, width int, items []T, do func(T)) {
-	var wg sync.WaitGroup
-	slots := make(chan struct{}, width)
-	for _, item := range items {
-		if slots <- struct{}{}; ctx.Err() != nil {
-			break
-		}
-		wg.Go(func() {
+	parallel.Each(items, width, func(_ int, item T) {
+		if ctx.Err() == nil {
 			do(item)
-			<-slots
-		})
-	}
-	wg.Wait()
+		}
+	})
 }
 
 // verbsOf returns the verbs of the local NIs that a path can leave by. Several differ

@@ -76,7 +76,7 @@ func (c *console) detailsOf(rail blame.Rail) (name string, details probe.Rail) {
 }
 
 func (c *console) finding(found blame.Finding) report.Finding {
-	symptom, tests := symptoms[found.Evidence.Symptom], report.Count(found.Failed, "test")
+	symptom, tests := symptoms[found.Evidence.Symptom], units.Plural(found.Failed, "test")
 	f := report.Finding{Code: symptom.code, Direction: found.Direction.String(), Likely: found.Likely, Cause: c.describe(found.Evidence), Cure: symptom.cure}
 	for _, rail := range found.Rails {
 		f.NIDs = append(f.NIDs, c.rails[rail].NID)
@@ -88,7 +88,7 @@ func (c *console) finding(found blame.Finding) report.Finding {
 		if details.LinkDown {
 			f.Cause = "its link is down"
 		}
-		f.Evidence = fmt.Sprintf("failed %s with %s that passed with others", tests, report.Count(found.Partners, "partner"))
+		f.Evidence = fmt.Sprintf("failed %s with %s that passed with others", tests, units.Plural(found.Partners, "partner"))
 		if found.Intermittent {
 			f.Evidence += "; it passed at other times"
 		}

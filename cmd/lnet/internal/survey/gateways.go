@@ -10,6 +10,8 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey/probe"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey/report"
 	"github.com/lnetgo/lnetgo/internal/blame"
+	"github.com/lnetgo/lnetgo/internal/parallel"
+	"github.com/lnetgo/lnetgo/internal/units"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -76,8 +78,8 @@ func (c *console) testGateways(ctx context.Context) {
 		}
 		left := (waiting + len(round) - 1) / len(round)
 		c.Progress(Progress{"testing gateways", c.report.Rounds, c.report.Rounds + left, time.Duration(left) * c.roundTime()})
-		inParallel(len(round), len(round), func(i int) {
-			g, p := round[i], pairs[i]
+		parallel.Each(round, len(round), func(i int, g *gateway) {
+			p := pairs[i]
 			g.tests = append(g.tests, blame.Test{Pair: p, Round: c.report.Rounds, Outcome: c.test(ctx, c.rails[p.From], c.rails[p.To], g.Gateway)})
 		})
 		c.report.Rounds++
@@ -171,7 +173,7 @@ func (c *console) reportGateways() {
 			Code: "gateway-" + typical.Symptom.String(), NID: g.Gateway, NIDs: []wire.NID{g.Gateway}, Direction: blame.In.String(),
 			Likely:   len(telling) < gatewayTests || !slices.ContainsFunc(telling, func(t blame.Test) bool { return t.From != last.From && t.To != last.To }),
 			Cause:    fmt.Sprintf("on the way to %s, %s", g.Net, c.describe(typical)),
-			Evidence: fmt.Sprintf("failed %s through it, between rails that are not at fault", report.Count(len(telling), "test")),
+			Evidence: fmt.Sprintf("failed %s through it, between rails that are not at fault", units.Plural(len(telling), "test")),
 			Cure:     "check that the router is up and forwards, and survey its own rails on both networks",
 		}
 		if typical.Symptom <= blame.Slow && typical.Busy() {

@@ -9,6 +9,7 @@ import (
 	"github.com/lnetgo/lnetgo/bench/selftest"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey/probe"
 	"github.com/lnetgo/lnetgo/internal/blame"
+	"github.com/lnetgo/lnetgo/internal/parallel"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -18,8 +19,8 @@ const testsPerSession = 32
 // renewKernels gives a new session to each kernel that holds too many tests. That is safe
 // only between rounds.
 func (c *console) renewKernels(ctx context.Context) {
-	inParallel(len(c.members), atOnce, func(i int) {
-		if m := c.members[i]; m.testsRun >= testsPerSession && !m.lost {
+	parallel.Each(c.members, atOnce, func(_ int, m *member) {
+		if m.testsRun >= testsPerSession && !m.lost {
 			err := m.session.Close()
 			if m.testsRun = 0; err == nil {
 				err = c.claim(context.WithoutCancel(ctx), m)

@@ -13,6 +13,7 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey/probe"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/survey/report"
 	"github.com/lnetgo/lnetgo/internal/blame"
+	"github.com/lnetgo/lnetgo/internal/parallel"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -101,20 +102,6 @@ func (c *console) roundTime() time.Duration { return probe.Overhead + c.Load }
 
 func (c *console) patience() time.Duration { return 3 * c.Timeout }
 
-// inParallel calls step for each number below count, limit at a time.
-func inParallel(count, limit int, step func(int)) {
-	var all sync.WaitGroup
-	room := make(chan struct{}, limit)
-	for i := range count {
-		room <- struct{}{}
-		all.Go(func() {
-			step(i)
-			<-room
-		})
-	}
-	all.Wait()
-}
-
 func (c *console) testRails(ctx context.Context) {
 	for ctx.Err() == nil {
 		pairs := c.analysis.Next()
@@ -129,7 +116,7 @@ func (c *console) testRails(ctx context.Context) {
 		c.Progress(Progress{stage, done, done + planned, time.Duration(planned) * c.roundTime()})
 		c.renewKernels(ctx)
 		outcomes := make([]blame.Outcome, len(pairs))
-		inParallel(len(pairs), len(pairs), func(i int) { outcomes[i] = c.test(ctx, c.rails[pairs[i].From], c.rails[pairs[i].To], wire.NID{}) })
+		parallel.Each(pairs, len(pairs), func(i int, p blame.Pair) { outcomes[i] = c.test(ctx, c.rails[p.From], c.rails[p.To], wire.NID{}) })
 		c.analysis.Record(outcomes)
 		c.report.Rounds++
 		for node, m := range c.members {

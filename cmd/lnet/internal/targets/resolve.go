@@ -7,11 +7,11 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/exit"
 	"github.com/lnetgo/lnetgo/internal/escape"
+	"github.com/lnetgo/lnetgo/internal/parallel"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
@@ -35,26 +35,21 @@ func (l *List) resolve(ctx context.Context, timeout time.Duration, lookup lookup
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("no answer came within %v; check the name server, or raise --timeout", timeout))
 	defer cancel()
 	answers := map[string]*answer{}
-	var wg sync.WaitGroup
-	slots := make(chan struct{}, atOnce)
+	var names []string
 	for _, t := range l.Targets {
-		if t.Name == "" || answers[t.Name] != nil {
-			continue
+		if t.Name != "" && answers[t.Name] == nil {
+			names, answers[t.Name] = append(names, t.Name), new(answer)
 		}
-		a := new(answer)
-		answers[t.Name] = a
-		slots <- struct{}{}
-		wg.Go(func() {
-			if a.err = ctx.Err(); a.err == nil {
-				a.addrs, a.err = lookup(ctx, "ip", t.Name)
-			}
-			if a.err != nil && ctx.Err() != nil {
-				a.err = context.Cause(ctx)
-			}
-			<-slots
-		})
 	}
-	wg.Wait()
+	parallel.Each(names, atOnce, func(_ int, name string) {
+		a := answers[name]
+		if a.err = ctx.Err(); a.err == nil {
+			a.addrs, a.err = lookup(ctx, "ip", name)
+		}
+		if a.err != nil && ctx.Err() != nil {
+			a.err = context.Cause(ctx)
+		}
+	})
 
 	var failures []error
 	for i := range l.Targets {

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/lnetgo/lnetgo/bench"
@@ -227,25 +226,4 @@ func Parse(text []byte) (*Report, error) {
 		return nil, fmt.Errorf("not the JSON of lnet survey --json: %w", err)
 	}
 	return &r, nil
-}
-
-// Count writes a number of things: "1 rail", "2 rails".
-func Count(n int, thing string) string {
-	if n != 1 {
-		thing += "s"
-	}
-	return fmt.Sprint(n, " ", thing)
-}
-
-// shortList joins the first few items, and counts the rest.
-func shortList[T any](items []T) string {
-	const most = 6
-	var texts []string
-	for _, item := range items[:min(len(items), most)] {
-		texts = append(texts, fmt.Sprint(item))
-	}
-	if len(items) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(texts, ", "), len(items)-most)
-	}
-	return strings.Join(texts, ", ")
 }

@@ -2,11 +2,9 @@ package report
 
 import (
 	"cmp"
-	"encoding/csv"
 	"fmt"
 	"io"
 	"slices"
-	"strconv"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -54,7 +52,7 @@ func (r *Report) Verdict() string {
 			passed++
 		}
 	}
-	text := fmt.Sprintf("%s on %s; %d of %s passed", Count(len(r.Findings), "finding"), Count(len(nodes), "node"), passed, Count(len(r.Rails), "rail"))
+	text := fmt.Sprintf("%s on %s; %d of %s passed", units.Plural(len(r.Findings), "finding"), units.Plural(len(nodes), "node"), passed, units.Plural(len(r.Rails), "rail"))
 	if len(r.Findings) == 0 {
 		text = "No finding" + strings.TrimPrefix(text, "0 findings")
 	}
@@ -66,7 +64,7 @@ func (r *Report) Verdict() string {
 
 // Effort says how long the survey was.
 func (r *Report) Effort() string {
-	return fmt.Sprintf("%s in %s", Count(r.Rounds, "round"), units.Duration(time.Duration(r.Seconds*1e9)))
+	return fmt.Sprintf("%s in %s", units.Plural(r.Rounds, "round"), units.Duration(time.Duration(r.Seconds*1e9)))
 }
 
 func rate(bytesPerSecond float64) string {
@@ -125,7 +123,7 @@ func (r *Report) summary() [][]string {
 			link = units.BitRate(k.speed)
 		}
 		rows = append(rows, []string{
-			net, link, Count(len(sets[k]), "rail"), rate(rates[len(rates)/2]), rate(rates[0]), latency(latencies[len(latencies)/2]), sent.loss(),
+			net, link, units.Plural(len(sets[k]), "rail"), rate(rates[len(rates)/2]), rate(rates[0]), latency(latencies[len(latencies)/2]), sent.loss(),
 		})
 	}
 	for _, g := range r.Gateways {
@@ -163,46 +161,15 @@ func (r *Report) WriteText(w io.Writer) error {
 	return table.Flush()
 }
 
-// WriteCSV writes a row for each rail and each gateway, with its finding.
-func (r *Report) WriteCSV(w io.Writer) error {
-	rows := [][]string{{
-		"nid", "node", "name", "device", "gateway_to", "status", "direction", "likely", "link_bytes_per_second", "latency_us",
-		"in_bytes_per_second", "in_packets", "in_retransmits", "out_bytes_per_second", "out_packets", "out_retransmits", "verbs", "cause", "cure",
-	}}
-	number := func(v float64) string {
-		if v == 0 {
-			return ""
-		}
-		return strconv.FormatFloat(v, 'f', -1, 64)
+// shortList joins the first few items, and counts the rest.
+func shortList[T any](items []T) string {
+	const most = 6
+	var texts []string
+	for _, item := range items[:min(len(items), most)] {
+		texts = append(texts, fmt.Sprint(item))
 	}
-	figures := func(f Figures) []string {
-		if f.Packets == 0 {
-			return []string{number(f.Rate), "", ""}
-		}
-		return []string{number(f.Rate), strconv.FormatInt(f.Packets, 10), strconv.FormatInt(f.Lost, 10)}
+	if len(items) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(texts, ", "), len(items)-most)
 	}
-	nid := func(n wire.NID) string {
-		text, _ := n.MarshalText() // it never fails
-		return string(text)
-	}
-	at := r.findingsAt()
-	add := func(rail Rail, gatewayTo string) {
-		f, likely := at(rail.NID, rail.Node), ""
-		if f == nil {
-			f = new(Finding)
-		} else {
-			likely = strconv.FormatBool(f.Likely)
-		}
-		rows = append(rows, slices.Concat([]string{
-			nid(rail.NID), nid(rail.Node), escape.Cell(rail.Name), escape.Cell(rail.Device), gatewayTo, rail.Status, f.Direction, likely,
-			number(rail.Speed), number(rail.Latency),
-		}, figures(rail.In), figures(rail.Out), []string{escape.Cell(rail.Verbs), escape.Cell(f.Cause), escape.Cell(f.Cure)}))
-	}
-	for _, rail := range r.Rails {
-		add(rail, "")
-	}
-	for _, g := range r.Gateways {
-		add(Rail{NID: g.NID, Node: g.NID, Status: g.Status, In: g.Figures, Latency: g.Latency}, g.Net.String())
-	}
-	return csv.NewWriter(w).WriteAll(rows)
+	return strings.Join(texts, ", ")
 }
