@@ -75,6 +75,15 @@ func TestKernelMessages(t *testing.T) {
 	}
 }
 
+// The lock manager has statuses of its own, such as a client's answer to a glimpse.
+func TestStatusNames(t *testing.T) {
+	for status, want := range map[rpcwire.Errno]string{2: "ENOENT", 303: "ELDLM_NO_LOCK_DATA", 524: "ENOTSUPP", 999: "999"} {
+		if got := status.Name(); got != want {
+			t.Errorf("%d is %s, want %s", int32(status), got, want)
+		}
+	}
+}
+
 func FuzzParse(f *testing.F) {
 	for _, payload := range captured(f)[ptlrpc.MGS.ReplyPortal][:4] {
 		f.Add(payload)
