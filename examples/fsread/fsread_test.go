@@ -215,7 +215,7 @@ func TestPathsThatAreRefused(t *testing.T) {
 
 func TestUsage(t *testing.T) {
 	for args, words := range map[string]string{
-		"127.0.0.1@tcp:/lab rm x": "usage", "127.0.0.1@tcp ls /": "names no file system",
+		"127.0.0.1@tcp:/lab rm x": "usage", "localhost@tcp ls /": "names no file system",
 		"127.0.0.1@tcp:/muchtoolong ls /": "not a file system name", "127.0.0@tcp:/lab ls /": "127.0.0",
 	} {
 		var out strings.Builder

@@ -2,7 +2,7 @@
 //
 //	fsread [--from NID] [--gateway NID] MOUNT-SOURCE ls|stat|cat PATH
 //
-// MOUNT-SOURCE is as for mount, such as 10.0.0.1@tcp:10.0.0.2@tcp:/scratch. Fsread
+// MOUNT-SOURCE is as for mount, such as mds01@tcp:10.0.0.2@tcp:/scratch. Fsread
 // changes nothing and takes no lock: the servers lock for the length of each RPC.
 // It reads plain striped files on the first MDT, and refuses the rest by name. It
 // needs the same privilege and addresses as mgsping.
@@ -49,15 +49,16 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) (status i
 	} else if err != nil {
 		return 2
 	}
-	source, err := ptlrpc.ParseMountSource(flags.Arg(0))
+	var source ptlrpc.MountSource
+	var err error
 	command := commands[flags.Arg(1)]
 	switch {
 	case flags.NArg() != 3 || command == nil:
 		err = errors.New("usage: " + flags.Name())
-	case err == nil && source.FileSystem == "":
-		err = errors.New("the mount source names no file system, as 10.0.0.1@tcp:/scratch does")
 	case *timeout <= 0:
 		err = errors.New("the timeout must be above zero")
+	default:
+		source, err = parseSource(ctx, flags.Arg(0))
 	}
 	if err != nil {
 		fmt.Fprintln(stderr, "fsread:", err)
@@ -81,6 +82,16 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) (status i
 		fmt.Fprintln(stderr, "fsread:", err)
 	}
 	return 1
+}
+
+func parseSource(ctx context.Context, text string) (source ptlrpc.MountSource, err error) {
+	if text, err = clientnode.Resolve(ctx, text); err != nil {
+		return source, err
+	}
+	if source, err = ptlrpc.ParseMountSource(text); err == nil && source.FileSystem == "" {
+		err = errors.New("the mount source names no file system, as 10.0.0.1@tcp:/scratch does")
+	}
+	return source, err
 }
 
 // printable quotes a name that would not be one plain line.

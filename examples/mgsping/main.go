@@ -18,6 +18,7 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/lnetgo/lnetgo/examples/clientnode"
@@ -33,14 +34,14 @@ type options struct {
 }
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	status := run(ctx, os.Args[1:], os.Stdout, os.Stderr)
 	stop()
 	os.Exit(status)
 }
 
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) (status int) {
-	o, err := parse(args, stderr)
+	o, err := parse(ctx, args, stderr)
 	if errors.Is(err, flag.ErrHelp) {
 		return 0
 	} else if err != nil {
@@ -59,7 +60,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) (status i
 	return 1
 }
 
-func parse(args []string, stderr io.Writer) (*options, error) {
+func parse(ctx context.Context, args []string, stderr io.Writer) (*options, error) {
 	o := new(options)
 	flags := flag.NewFlagSet("mgsping [flags] NID", flag.ContinueOnError)
 	flags.SetOutput(stderr)
@@ -80,6 +81,10 @@ func parse(args []string, stderr io.Writer) (*options, error) {
 	}
 	if o.timeout <= 0 {
 		return nil, errors.New("the timeout must be above zero")
+	}
+	list, err := clientnode.Resolve(ctx, list)
+	if err != nil {
+		return nil, err
 	}
 	nodes, err := wire.ParseMountNIDs(list)
 	if o.servers = slices.Concat(nodes...); err == nil && o.fsname != "" {

@@ -45,6 +45,7 @@ func TestAgainstTheMock(t *testing.T) {
 		stdout, stderr string
 	}{
 		{args: "127.0.0.1@tcp", stdout: greeting},
+		{args: "localhost@tcp", stdout: greeting},
 		{args: "127.0.0.1@tcp --fsname mock", stdout: greeting + `mock-MDT0000 \[127.0.0.1@tcp\]\nmock-OST0000 \[127.0.0.1@tcp\]\n`},
 		{args: "--fsname typo 127.0.0.1@tcp", status: 1, stdout: greeting, stderr: `"typo" at 127.0.0.1@tcp: no such file system`},
 		{args: "--fsname mock 127.0.0.1@tcp", targets: []ptlrpc.Target{}, stdout: greeting, stderr: "warning: mock has no running target"},
