@@ -330,7 +330,11 @@ func TestFilesJoinedByCat(t *testing.T) {
 }
 
 func TestErrors(t *testing.T) {
-	for input, words := range map[string]string{"": "empty", "\x1b[2J": `"\x1b[2J"`, "\x28\xb5\x2f\xfd": "zstd -dc", "PK\x03\x04": "zip", "\x1f\x8b": "gzip", string(gzipped(make([]byte, 99))[:11]): "cut off", "\xd4\xc3\xb2\xa1": "header"} {
+	for input, words := range map[string]string{
+		"": "empty", "\x1b[2J": `"\x1b[2J"`, "\x28\xb5\x2f\xfd": "zstd -dc", "PK\x03\x04": "zip", "\x1f\x8b": "gzip",
+		string(gzipped(make([]byte, 99))[:11]): "cut off", "\xd4\xc3\xb2\xa1": "header",
+		"\xff\xfe\n\x00\r\x00": "as text", "\r\n\r\r\r\n": "as text",
+	} {
 		if _, err := Decode(strings.NewReader(input), nil); !errors.Is(err, ErrNotCapture) || !strings.Contains(err.Error(), words) {
 			t.Errorf("%q: got %v", input, err)
 		}

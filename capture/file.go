@@ -86,6 +86,12 @@ func explainMagic(header []byte) error {
 	if bytes.HasPrefix(header, []byte("PK\x03\x04")) {
 		return fmt.Errorf("%w: it is a zip archive; pipe it through \"funzip\"", ErrNotCapture)
 	}
+	// These are byte order marks, and pcapng's magic after its line ends have been converted.
+	for _, start := range []string{"\xff\xfe", "\xef\xbb\xbf", "\r\n\r\r", "\r\n\r\n", "\n\r\n"} {
+		if bytes.HasPrefix(header, []byte(start)) {
+			return fmt.Errorf("%w: it has been saved as text, as by \"ssh -t\" or PowerShell's \">\"; copy the original with scp", ErrNotCapture)
+		}
+	}
 	for magic, tool := range map[string]string{"\x28\xb5\x2f\xfd": "zstd", "\xfd7zXZ": "xz", "BZh": "bzip2", "\x04\x22\x4d\x18": "lz4"} {
 		if bytes.HasPrefix(header, []byte(magic)) {
 			return fmt.Errorf("%w: it is compressed with %s; pipe it through \"%[2]s -dc\"", ErrNotCapture, tool)
