@@ -70,6 +70,9 @@ type openCall struct {
 	aliases      []callKey
 	matchBits    uint64
 	connectCount uint32
+	// viaRouter is set if the capture shows the client hand the request to a router.
+	// Only a reply that reaches the client then answers it, since the router may lose one.
+	viaRouter bool
 }
 
 // callTracker puts requests, bulk and replies together.
@@ -154,6 +157,7 @@ func (t *callTracker) request(e *Event) {
 		t.index(c, h.Src, export)
 	}
 	hop := e.From.Addr()
+	c.viaRouter = c.viaRouter || hop == h.Src.Addr() && e.To.Addr() != h.Dst.Addr()
 	if len(c.sightings) < maxSightings && !slices.ContainsFunc(c.sightings, func(r Request) bool { return r.hop == hop }) {
 		c.sightings = append(c.sightings, Request{e.Time, e.Packet, *h, hop})
 	}
@@ -206,15 +210,24 @@ func (t *callTracker) reply(e *Event) {
 		}
 		return
 	}
-	i := max(0, slices.IndexFunc(c.sightings, func(r Request) bool { return r.hop == e.To.Addr() }))
+	arrived := !c.viaRouter || e.To.Addr() == e.Header.Dst.Addr()
+	i := slices.IndexFunc(c.sightings, func(r Request) bool { return r.hop == e.To.Addr() })
+	if i < 0 && !arrived { // it returns through another router
+		i = len(c.sightings) - 1
+	}
+	i = max(i, 0)
 	t.matched, e.Request, e.Call = c.sightings[i], &t.matched, &c.Call
-	if !final {
-		if i == 0 {
+	switch {
+	case !final:
+		if i == 0 && arrived {
 			c.EarlyReplies++
 		}
 		return
+	case arrived:
+		t.answer(c, e.Time, status)
+	case len(c.sightings) == 1 && !c.Answered:
+		return
 	}
-	t.answer(c, e.Time, status)
 	if c.sightings = slices.Delete(c.sightings, i, i+1); len(c.sightings) == 0 {
 		t.close(c)
 	}

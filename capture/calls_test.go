@@ -3,6 +3,7 @@ package capture
 import (
 	"bytes"
 	"fmt"
+	"net/netip"
 	"os/exec"
 	"slices"
 	"strings"
@@ -154,6 +155,43 @@ func TestCallsArePutTogether(t *testing.T) {
 	}
 	if first := got.Outstanding[0]; first.Opcode != rpcwire.OSTPunch || first.Duration != 9*time.Second || got.Outstanding[1].Opcode != UnknownOpcode {
 		t.Errorf("outstanding: %s", describe(got.Outstanding))
+	}
+}
+
+// Each hop takes a second. The client is C, the server S, and the routers R and Q. A hop
+// carries a request (>), a resend (+), an early reply (~) or the reply (<).
+func TestRoutedCallEndsWhenItsReplyReachesTheClient(t *testing.T) {
+	address := func(host byte) netip.AddrPort {
+		return netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, 0, 0, host}), 988)
+	}
+	nid := func(host byte) wire.NID { return wire.NIDFromAddr(wire.MustParseNet("tcp"), address(host).Addr()) }
+	for hops, want := range map[string]string{
+		"C>R R>S S<R R<C":             "1 OST_WRITE 3s early=0 resends=0;/",
+		"C>R R>S S<Q Q<C":             "1 OST_WRITE 3s early=0 resends=0;/",
+		"C>R S<Q Q<C":                 "1 OST_WRITE 2s early=0 resends=0;/",
+		"C>R R>S S~Q Q~C S<R R<C":     "1 OST_WRITE 5s early=1 resends=0;/",
+		"C>R R>S S<R":                 "/1 OST_WRITE 2s early=0 resends=0;",
+		"C>R R>S S<R C+R R+S S<R R<C": "1 OST_WRITE 6s early=0 resends=1;/",
+		"R>S S<Q":                     "1 OST_WRITE 1s early=0 resends=0;/", // at the server
+		"C>R Q<C":                     "1 OST_WRITE 1s early=0 resends=0;/", // at the client
+	} {
+		d := newDecoder(nil, Filter{})
+		for i, hop := range strings.Fields(hops) {
+			d.advanceClock(time.Unix(int64(i), 0))
+			h := &wire.Header{Type: wire.Put, Src: nid('S'), Dst: nid('C'), Handle: wire.NoHandle(), MatchBits: 128}
+			rpc := &RPC{map[byte]RPCKind{'>': RPCRequest, '+': RPCRequest, '<': RPCReply, '~': RPCEarlyReply}[hop[1]], &rpcwire.Body{Opcode: rpcwire.OSTWrite}}
+			if rpc.Kind == RPCRequest {
+				h.Src, h.Dst = h.Dst, h.Src
+			}
+			if hop[1] == '+' {
+				rpc.Body.Flags, rpc.Body.ConnectCount = rpcwire.FlagResent, 2
+			}
+			d.emit(&Event{Time: d.now.time, Packet: d.now.packet, From: address(hop[0]), To: address(hop[2]), Header: h, RPC: rpc})
+		}
+		open, s := len(d.calls.open.fresh), d.finish()
+		if got := describe(s.Slowest) + "/" + describe(s.Outstanding); got != want || open != len(s.Outstanding) {
+			t.Errorf("%s: answered/outstanding are %s, and %d calls are open", hops, got, open)
+		}
 	}
 }
 
