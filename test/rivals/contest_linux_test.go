@@ -112,3 +112,13 @@ func figure(b *testing.B, out, pattern string) float64 {
 	}
 	return v
 }
+
+// awaitSuccess repeats a script until it succeeds.
+func awaitSuccess(b *testing.B, on testproc.Launcher, script string) {
+	testproc.Eventually(b, func() error {
+		if r := on.Try(b, "sh", "-c", script); r.Status != 0 {
+			return fmt.Errorf("%s: status %d: %s", script, r.Status, strings.TrimSpace(r.Output()))
+		}
+		return nil
+	})
+}

@@ -5,7 +5,6 @@ import (
 	"testing"
 
 	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
-	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 )
 
@@ -23,16 +22,17 @@ func BenchmarkSoftRoCE(b *testing.B) {
 		theirs: func(b *testing.B) float64 {
 			const tool = "ib_write_bw -R -F -d rxe0 -s 1048576 -n 200"
 			defer serve(b, server.Launcher, "Waiting for client", tool)()
-			testproc.Eventually(b, func() error { // it says that it waits before it listens
-				if server.Try(b, "sh", "-c", "rdma resource show cm_id | grep -q LISTEN").Status != 0 {
-					return fmt.Errorf("%s is not listening", tool)
-				}
-				return nil
-			})
+			awaitSuccess(b, server.Launcher, "rdma resource show cm_id | grep -q LISTEN") // It says that it waits before it listens.
 			return (1 << 20) * figure(b, client.Sh(b, tool+" 10.0.0.2"), `^ *1048576 +\d+ +[\d.]+ +([\d.]+)`)
 		},
 	}.run(b)
 }
+
+// selftestWork lists the loads of the selftest rows.
+var selftestWork = []struct {
+	name, flags string
+	measure     measure
+}{{"write-1M", "--op put --size 1M", bandwidth}, {"ping", "--op ping", rate}}
 
 // BenchmarkSelftest has one console measure two kernels, and then two of our
 // members in the same two emulated guests.
@@ -49,10 +49,7 @@ func BenchmarkSelftest(b *testing.B) {
 		kernel.AddNet(b, "o2ib", "eth0")
 	}
 	for _, net := range []string{"tcp", "o2ib"} {
-		for _, work := range []struct {
-			name, flags string
-			measure     measure
-		}{{"write-1M", "--op put --size 1M", bandwidth}, {"ping", "--op ping", rate}} {
+		for _, work := range selftestWork {
 			words := fmt.Sprintf("--nid 10.0.0.3@%s --from 10.0.0.1@%[1]s --to 10.0.0.2@%[1]s --depth 8 --warmup 1s --time 4s %s", net, work.flags)
 			contest{
 				name: net + "-" + work.name, rival: "kernel LNet " + string(release), measure: work.measure, goal: 1.2,
