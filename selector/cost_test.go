@@ -2,10 +2,12 @@ package selector
 
 import (
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net/netip"
 	"reflect"
 	"runtime"
+	"slices"
 	"testing"
 	"time"
 
@@ -42,16 +44,20 @@ func newCluster(t testing.TB, net wire.Net, peers, rails int) cluster {
 	return c
 }
 
+// newRoutedCluster has its peers behind two gateways with two rails each.
+func newRoutedCluster(t testing.TB, rails int) cluster {
+	c := newCluster(t, tcp9, 1000, rails)
+	for _, gateway := range []string{"91", "92"} {
+		c.route("tcp9", gateway, 0, 0)
+		c.multiRail(gateway + " 1" + gateway)
+	}
+	return c
+}
+
 var workloads = map[string]func(t testing.TB) cluster{
-	"NonMultiRail": func(t testing.TB) cluster { return newCluster(t, tcp0, 1000, 1) },
-	"Routed": func(t testing.TB) cluster {
-		c := newCluster(t, tcp9, 1000, 1)
-		for _, gateway := range []string{"91", "92"} {
-			c.route("tcp9", gateway, 0, 0)
-			c.multiRail(gateway + " 1" + gateway)
-		}
-		return c
-	},
+	"NonMultiRail":    func(t testing.TB) cluster { return newCluster(t, tcp0, 1000, 1) },
+	"Routed":          func(t testing.TB) cluster { return newRoutedCluster(t, 1) },
+	"RoutedMultiRail": func(t testing.TB) cluster { return newRoutedCluster(t, 4) },
 	"Policies": func(t testing.TB) cluster {
 		c := newCluster(t, tcp0, 1000, 4)
 		c.policy("10.0.0.[1-2]@tcp", "", "", 0)
@@ -62,6 +68,13 @@ var workloads = map[string]func(t testing.TB) cluster{
 	"Degraded": func(t testing.TB) cluster {
 		c := newCluster(t, tcp0, 1000, 4)
 		c.local("1").SetDown(true)
+		return c
+	},
+	"FailedPeerNI": func(t testing.TB) cluster {
+		c := newCluster(t, tcp0, 1000, 4)
+		for _, id := range c.ids {
+			c.Fail(c.PathTo(c.local("1"), c.Lookup(id)), ConnectError, 0)
+		}
 		return c
 	},
 	"4x4": func(t testing.TB) cluster { return newCluster(t, tcp0, 1000, 4) },
@@ -93,23 +106,39 @@ func (c cluster) runRival(rival map[wire.NID]*PeerNI, n int) {
 	}
 }
 
-func benchmarkWorkload(b *testing.B, name string) {
-	c := workloads[name](b)
+// alternate times ours and a rival in alternating batches, so that both meet the same
+// noise, and reports the rival's time and the ratio under the given name.
+func alternate(b *testing.B, name string, ours, rival func(n int)) {
+	const batch = 500000
 	b.ReportAllocs()
 	b.ResetTimer()
-	c.run(b.N)
+	var theirs time.Duration
+	for left := b.N; left > 0; left -= batch {
+		b.StartTimer()
+		ours(min(left, batch))
+		b.StopTimer()
+		start := time.Now()
+		rival(min(left, batch))
+		theirs += time.Since(start)
+	}
+	b.ReportMetric(float64(theirs)/float64(b.N), name+"-ns/op")
+	b.ReportMetric(float64(b.Elapsed())/float64(theirs), "x-"+name)
 }
 
-func BenchmarkSelectNonMultiRail(b *testing.B) { benchmarkWorkload(b, "NonMultiRail") }
-func BenchmarkSelectRouted(b *testing.B)       { benchmarkWorkload(b, "Routed") }
-func BenchmarkSelectPolicies(b *testing.B)     { benchmarkWorkload(b, "Policies") }
-func BenchmarkSelectDegraded(b *testing.B)     { benchmarkWorkload(b, "Degraded") }
+// BenchmarkSelectCases compares each workload with the plain one, which has no route,
+// policy or failure.
+func BenchmarkSelectCases(b *testing.B) {
+	for _, name := range slices.Sorted(maps.Keys(workloads)) {
+		if name != "4x4" {
+			b.Run(name, func(b *testing.B) { alternate(b, "plain", workloads[name](b).run, workloads["4x4"](b).run) })
+		}
+	}
+}
 
 // BenchmarkSelect4x4 times Lookup and Select together, and then the rival: a Go
 // map that holds the same peer NIs and is asked for the same NIDs. The ratio of
 // the two is x-map.
 func BenchmarkSelect4x4(b *testing.B) {
-	const batch = 500000
 	for _, peers := range []int{1000, 100000} {
 		var c cluster
 		rival := map[wire.NID]*PeerNI{}
@@ -122,19 +151,7 @@ func BenchmarkSelect4x4(b *testing.B) {
 				runtime.GC()
 			}
 			c.t = b
-			b.ReportAllocs()
-			b.ResetTimer()
-			var theirs time.Duration
-			for left := b.N; left > 0; left -= batch { // in turns, so that both meet the same noise
-				b.StartTimer()
-				c.run(min(left, batch))
-				b.StopTimer()
-				start := time.Now()
-				c.runRival(rival, min(left, batch))
-				theirs += time.Since(start)
-			}
-			b.ReportMetric(float64(theirs)/float64(b.N), "map-ns/op")
-			b.ReportMetric(float64(b.Elapsed())/float64(theirs), "x-map")
+			alternate(b, "map", c.run, func(n int) { c.runRival(rival, n) })
 		})
 	}
 }

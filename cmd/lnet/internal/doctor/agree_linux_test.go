@@ -29,7 +29,7 @@ func TestAgreesWithMount(t *testing.T) {
 	server.ServeFileSystem(t, "fs", "10.0.0.2@tcp")
 	client := clientGuest.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "lnet_transaction_timeout=15"}) // so that a mount fails sooner
 	client.Load(t, "ksocklnd", "lustre", "mgc", "osc")
-	client.Sh(t, "mkdir /run/fs")
+	client.Sh(t, "mkdir /run/fs; lctl set_param timeout=12 at_min=0") // The MGC's patience follows from these.
 
 	const onTCP, routed = "net add --net tcp --if eth0", "net add --net tcp2 --if eth0;route add --net tcp1 --gateway "
 	for _, c := range []struct {
@@ -68,6 +68,7 @@ for nid in $(lnetctl peer show | awk '/primary nid:.*@tcp/ {print $NF}'); do lne
 				t.Errorf("the server's exports went from %q to %q", before, after)
 			}
 			mount := client.Try(t, "mount.lustre", c.source, "/run/fs")
+			t.Logf("mount's status is %d: %s", mount.Status, mount.Output())
 			if mount.Status == 0 {
 				client.Sh(t, "echo data >/run/fs/file && sync && umount /run/fs")
 			}
