@@ -45,6 +45,8 @@ type MGSReport struct {
 	RoundTrip time.Duration // of a ping RPC
 	// Targets are those that have registered since the MGS started.
 	Targets []Target
+	// Configured are all those that a mount would connect to.
+	Configured []ConfiguredTarget
 	// Err matches rpcwire.ENODEV if the node runs Lustre but no MGS, and
 	// ErrNoFileSystem if its MGS does not know the name. A node with no Lustre
 	// service does not answer at all.
@@ -83,8 +85,11 @@ func (r *MGSReport) query(ctx context.Context, node *transport.Node, fsname stri
 	if err := mgs.Ping(ctx); err != nil {
 		return err
 	}
-	if r.RoundTrip = time.Since(start); fsname != "" {
-		r.Targets, err = mgs.Targets(ctx, fsname)
+	if r.RoundTrip = time.Since(start); fsname == "" {
+		return nil
+	}
+	if r.Targets, err = mgs.Targets(ctx, fsname); err == nil {
+		r.Configured, err = mgs.ConfiguredTargets(ctx, fsname)
 	}
 	return err
 }

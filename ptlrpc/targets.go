@@ -84,7 +84,7 @@ func CheckFileSystemName(name string) error {
 
 // Targets asks an MGS for the targets of a file system. The list comes by bulk.
 func (c *Client) Targets(ctx context.Context, fsname string) ([]Target, error) {
-	if err := c.findFileSystem(ctx, fsname); err != nil {
+	if _, err := c.openClientLog(ctx, fsname); err != nil {
 		return nil, err
 	}
 	const unitBits, units = 12, 16
@@ -130,21 +130,21 @@ func latest(targets []Target) []Target {
 	return kept
 }
 
-// findFileSystem looks for the file system's client log, as a mount does. It
+// openClientLog looks for the file system's client log, as a mount does. It
 // comes first because an MGS that is asked for the targets of an unknown name
 // creates a record and an empty log for it.
-func (c *Client) findFileSystem(ctx context.Context, fsname string) error {
+func (c *Client) openClientLog(ctx context.Context, fsname string) (*Reply, error) {
 	if err := CheckFileSystemName(fsname); err != nil {
-		return err
+		return nil, err
 	}
 	const logBodySize, metadataBodySize = 48, 216 // all zero: by name, among the configuration logs
-	_, err := c.Call(ctx, Request{Opcode: rpcwire.LogOpen, Buffers: [][]byte{
+	reply, err := c.Call(ctx, Request{Opcode: rpcwire.LogOpen, Buffers: [][]byte{
 		make([]byte, logBodySize), []byte(fsname + "-client\x00"), make([]byte, metadataBodySize),
 	}})
 	if errors.Is(err, rpcwire.ENOENT) {
-		return fmt.Errorf("%q at %v: %w", fsname, c.NID(), ErrNoFileSystem)
+		return nil, fmt.Errorf("%q at %v: %w", fsname, c.NID(), ErrNoFileSystem)
 	}
-	return err
+	return reply, err
 }
 
 // ParseTargets reads the bulk data of MGS_CONFIG_READ, in the byte order of its reply.

@@ -111,7 +111,7 @@ func (d *doctorCommand) run(cmd *cobra.Command, args []string) error {
 		o.OnStep = text.printStep
 	}
 	report := doctor.Run(cmd.Context(), o)
-	if report.NoLustre {
+	if report.OnlyLNet {
 		name = "The node"
 	}
 	if !d.json {

@@ -21,6 +21,8 @@ type Config struct {
 	// Targets is its target list [an MDT and an OST, both on this node]. Whatever
 	// it says, the server itself is the MGS and every OST, with one set of objects.
 	Targets []ptlrpc.Target
+	// Unregistered are further targets, which only its client log has.
+	Unregistered []ptlrpc.ConfiguredTarget
 	// Version is the release that the server claims to be [2.17.0].
 	Version ptlrpc.Version
 	// NoMGS refuses connects to the MGS, as a failover node does that stands by.
@@ -47,6 +49,7 @@ type Stats struct {
 // A Server answers RPCs on a node.
 type Server struct {
 	config Config
+	log    *clientLog
 
 	mu       sync.RWMutex
 	services []*ptlrpc.Server
@@ -74,7 +77,7 @@ func Start(node *transport.Node, c Config) (*Server, error) {
 	if c.Targets == nil {
 		c.Targets = []ptlrpc.Target{{Type: ptlrpc.TypeMDT, NIDs: node.NIDs()}, {Type: ptlrpc.TypeOST, NIDs: node.NIDs()}}
 	}
-	s := &Server{config: c, exports: map[uint64]*export{}, byName: map[exportName]*export{}, objects: map[ptlrpc.FID]*object{}}
+	s := &Server{config: c, log: newClientLog(&c), exports: map[uint64]*export{}, byName: map[exportName]*export{}, objects: map[ptlrpc.FID]*object{}}
 	if err := s.serve(node); err != nil {
 		return nil, err
 	}
@@ -83,7 +86,7 @@ func Start(node *transport.Node, c Config) (*Server, error) {
 
 func (s *Server) serve(node *transport.Node) error {
 	for service, operations := range map[*ptlrpc.Service]ptlrpc.Mux{
-		&ptlrpc.MGS: {rpcwire.LogOpen: s.openLog, rpcwire.MGSConfigRead: s.listTargets},
+		&ptlrpc.MGS: {rpcwire.LogOpen: s.openLog, rpcwire.LogReadHeader: s.readLogHeader, rpcwire.LogNextBlock: s.readLogBlock, rpcwire.MGSConfigRead: s.listTargets},
 		&ptlrpc.OST: {rpcwire.OSTGetattr: s.stat, rpcwire.OSTRead: s.read, rpcwire.OSTWrite: s.write},
 	} {
 		c := s.config.Limits

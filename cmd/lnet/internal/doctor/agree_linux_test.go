@@ -7,29 +7,89 @@ import (
 	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 )
 
-// TestAgreesWithMount sets a client's kernel up in many ways, right and wrong, and
-// tries both doctor and a mount.
+// A fileSystem is a real one, named fs, and a gateway to its server.
 //
-//	client .1 -- 10.0.0.0/24 (tcp) -- .2 server .2 -- 10.1.0.0/24 (tcp1) -- .9 gateway .9 -- 10.0.0.0/24 (tcp2)
-func TestAgreesWithMount(t *testing.T) {
-	const release = vmtest.Release("2.17.0")
-	release.Need(t)
+//	10.0.0.0/24 (tcp, o2ib) -- .2 server .2 -- 10.1.0.0/24 (tcp1) -- .9 gateway .9 -- 10.0.0.0/24 (tcp2, tcp3)
+type fileSystem struct {
+	network
+	server *vmtest.Kernel
+}
+
+const serverRelease = vmtest.Release("2.17.0")
+
+func newFileSystem(t *testing.T) fileSystem {
+	serverRelease.Need(t)
 	n := newNetwork(t)
 	gateway, _ := n.host(t, "gateway", "10.0.0.9", "10.1.0.9")
-	clientGuest, serverGuest := vmtest.Boot(t, n.lab, "client"), vmtest.Boot(t, n.lab, "server")
-	clientGuest.Plug(t, n.near, "10.0.0.1/24")
-	clientGuest.Plug(t, n.lab.Switch(t), "10.7.0.1/24")
-	serverGuest.Plug(t, n.near, "10.0.0.2/24")
-	serverGuest.Plug(t, n.far, "10.1.0.2/24")
 	root(gateway.Launcher).serve(t, "--forward --nid 10.0.0.9@tcp2,10.1.0.9@tcp1,10.0.0.9@tcp3")
-	server := serverGuest.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "avoid_asym_router_failure=0"}) // tcp2 is quiet at first
+	guest := vmtest.Boot(t, n.lab, "server")
+	guest.Plug(t, n.near, "10.0.0.2/24")
+	guest.Plug(t, n.far, "10.1.0.2/24")
+	guest.SoftRoCE(t, "eth0")
+	server := guest.LoadLNet(t, serverRelease, vmtest.ModuleOptions{"lnet": "avoid_asym_router_failure=0"}) // tcp2 is quiet at first
 	server.AddNet(t, "tcp", "eth0")
 	server.AddNet(t, "tcp1", "eth1")
+	server.AddNet(t, "o2ib", "eth0")
 	server.Lnetctl(t, "route add --net tcp2 --gateway 10.1.0.9@tcp1")
 	server.ServeFileSystem(t, "fs", "10.0.0.2@tcp")
-	client := clientGuest.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "lnet_transaction_timeout=15"}) // so that a mount fails sooner
-	client.Load(t, "ksocklnd", "lustre", "mgc", "osc")
-	client.Sh(t, "mkdir /run/fs; lctl set_param timeout=12 at_min=0") // The MGC's patience follows from these.
+	return fileSystem{n, server}
+}
+
+// doctor also checks that the run leaves nothing on the MGS, and meets no MDT or OST.
+func (f fileSystem) doctor(t *testing.T, u user, words string) result {
+	t.Helper()
+	const state = `lctl get_param -n mgs.MGS.num_exports mgs.MGS.filesystems; lctl --device MGS llog_catlist
+lctl list_param 'mdt.*.exports.*' 'obdfilter.*.exports.*' | grep -v @lo || true`
+	before := f.server.Sh(t, state)
+	r := u.doctor(t, words)
+	if after := f.server.Sh(t, state); after != before {
+		t.Errorf("the server went from\n%s\nto\n%s", before, after)
+	}
+	return r
+}
+
+// TestRealFileSystem runs doctor on a host that has no kernel LNet.
+func TestRealFileSystem(t *testing.T) {
+	f := newFileSystem(t)
+	host, _ := f.host(t, "client", "10.0.0.1")
+	u := root(host.Launcher)
+	const source, mgs = "10.0.0.2@tcp:/fs", `^ok MGS: .* runs Lustre 2\.17.* lists 2 targets of fs\nok servers: 1 of 1`
+	f.server.Run(t, "dmesg", "--clear")
+	f.doctor(t, u, short+source).want(t, 0, "", mgs)
+	f.doctor(t, u, short+"--route tcp1=10.0.0.9@tcp2 10.1.0.2@tcp1:/fs").want(t, 0, "", mgs, "^ok ping: answered through")
+	f.doctor(t, u, short+"10.0.0.2@tcp:/other").want(t, 1, "fail no-file-system")
+	if log := f.server.KernelLog(t); strings.Contains(log, "Error") {
+		t.Errorf("the server logged\n%s", log)
+	}
+
+	// These records put the second OST in a later block of the client log.
+	f.server.Sh(t, "for i in $(seq 100 120); do lctl conf_param fs.osc.max_dirty_mb=$i; done")
+	guest := vmtest.Boot(t, f.lab, "oss")
+	guest.Plug(t, f.near, "10.0.0.4/24")
+	oss := guest.LoadLNet(t, serverRelease, nil)
+	oss.AddNet(t, "tcp", "eth0")
+	oss.Load(t, "osd_wbcfs", "mgc", "osp", "ofd", "lustre")
+	oss.Sh(t, `mkdir /run/OST
+OSD_WBC_TGT_TYPE=OST OSD_WBC_INDEX=1 OSD_WBC_PRIMARY_MDT=1 OSD_WBC_FSNAME=fs OSD_WBC_MGS_NID=10.0.0.2@tcp mount.lustre lustre-wbcfs /run/OST`)
+	u.doctor(t, short+source).want(t, 0, "", "lists 3 targets of fs\nok servers: 2 of 2")
+	filter(t, host, "output", "ip daddr 10.0.0.4 drop")
+	u.doctor(t, short+source).want(t, 1, "fail server-down", `do not answer: 10.0.0.4@tcp \(OST0001\)`)
+	f.server.Sh(t, "lctl conf_param fs-OST0001.osc.active=0")
+	u.doctor(t, short+source).want(t, 0, "", "^ok servers: 1 of 1")
+}
+
+// TestAgreesWithMount sets a client's kernel up in many ways, right and wrong, and
+// tries both doctor and a mount.
+func TestAgreesWithMount(t *testing.T) {
+	f := newFileSystem(t)
+	guest := vmtest.Boot(t, f.lab, "client")
+	guest.Plug(t, f.near, "10.0.0.1/24")
+	guest.Plug(t, f.lab.Switch(t), "10.7.0.1/24")
+	guest.SoftRoCE(t, "eth0")
+	client := guest.LoadLNet(t, serverRelease, vmtest.ModuleOptions{"lnet": "lnet_transaction_timeout=15"})
+	client.Load(t, "ksocklnd", "ko2iblnd", "lustre", "mgc", "osc")
+	client.Sh(t, "mkdir /run/fs; lctl set_param timeout=20 at_min=0") // A mount then fails sooner.
+	u := root(client.Launcher)
 
 	const onTCP, routed = "net add --net tcp --if eth0", "net add --net tcp2 --if eth0;route add --net tcp1 --gateway "
 	for _, c := range []struct {
@@ -50,30 +110,43 @@ func TestAgreesWithMount(t *testing.T) {
 		{"HostDown", onTCP, "10.0.0.77@tcp:/fs", "host-down"},
 		{"GatewayDown", routed + "10.0.0.77@tcp2", "10.1.0.2@tcp1:/fs", "gateway-down"},
 		{"NoRouteBack", "net add --net tcp3 --if eth0;route add --net tcp1 --gateway 10.0.0.9@tcp3", "10.1.0.2@tcp1:/fs", "no-way-back"},
+		{"RDMA", "net add --net o2ib --if eth0", "10.0.0.2@o2ib:/fs", ""},
+		{"RDMAWrongNumber", "net add --net o2ib5 --if eth0", "10.0.0.2@o2ib5:/fs", "unreachable"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
+			const forget = `for nid in $(lnetctl peer show | awk '/primary nid:/ && !/@lo|10.1.0.9/ {print $NF}'); do lnetctl peer del --prim_nid $nid --force || true; done`
 			client.Sh(t, `lnetctl route show | awk '/net:/ {net = $NF} /gateway:/ {print net, $NF}' |
 	while read net gateway; do lnetctl route del --net $net --gateway $gateway; done
 for net in $(lctl list_nids | cut -d@ -f2); do lnetctl net del --net $net; done
-for nid in $(lnetctl peer show | awk '/primary nid:.*@tcp/ {print $NF}'); do lnetctl peer del --prim_nid $nid --force || true; done`)
+`+forget)
+			f.server.Sh(t, forget) // It would go on sending to the NIDs of the last set-up.
 			for words := range strings.SplitSeq(c.setUp, ";") {
 				if words != "" {
 					client.Lnetctl(t, strings.Replace(words, "net add", "net add --skip-mr-route-setup", 1))
 				}
 			}
-			const clients = "lctl get_param -n mgs.MGS.num_exports mdt.*.num_exports obdfilter.*.num_exports"
-			before := server.Sh(t, clients)
-			r := root(client.Launcher).doctor(t, "--timeout=12s "+c.source)
-			if after := server.Sh(t, clients); after != before {
-				t.Errorf("the server's exports went from %q to %q", before, after)
+			if strings.Contains(c.setUp, "--gateway 10.0.0.9") {
+				awaitState(t, client.Launcher, "lnetctl route show -v", "state: up")
 			}
+			r := f.doctor(t, u, short+c.source)
 			mount := client.Try(t, "mount.lustre", c.source, "/run/fs")
 			t.Logf("mount's status is %d: %s", mount.Status, mount.Output())
-			if mount.Status == 0 {
-				client.Sh(t, "echo data >/run/fs/file && sync && umount /run/fs")
-			}
 			if r.OK != (mount.Status == 0) || r.OK != (c.finding == "") || !r.OK && !strings.Contains(r.text, " "+c.finding+": ") {
-				t.Errorf("doctor's status is %d, want the finding %q; mount gives %+v", r.status, c.finding, mount)
+				t.Errorf("doctor's status is %d, want the finding %q", r.status, c.finding)
+			}
+			if mount.Status != 0 {
+				return
+			}
+			defer client.Run(t, "umount", "/run/fs")
+			if c.name == "Direct" || c.name == "Routed" || c.name == "RDMA" { // The mount must not notice a run beside it.
+				const connections = "lctl get_param -n mgc.*.import mdc.*.import | grep -E 'state|connection_attempts'"
+				before := client.Sh(t, connections)
+				if r := u.doctor(t, short+c.source); !r.OK {
+					t.Error("doctor fails beside the mount")
+				}
+				if after := client.Sh(t, "echo data >/run/fs/file; sync; "+connections); after != before {
+					t.Errorf("the mount went from\n%s\nto\n%s", before, after)
+				}
 			}
 		})
 	}

@@ -56,6 +56,7 @@ const (
 	Lossy            Code = "lossy"
 	RouteDown        Code = "route-down"
 	Unhealthy        Code = "unhealthy"
+	Unreachable      Code = "unreachable"
 	NoMGS            Code = "no-mgs"
 	NoFileSystem     Code = "no-file-system"
 	ServerDown       Code = "server-down"
@@ -196,6 +197,9 @@ const (
 	notLNetCure = "check the address and --port; `ss -ltnp` there names the listener"
 )
 
+var hostDown = likely(HostDown, "check the address, that the host is up, and its cable and VLAN",
+	"the host is down or not on this link: nothing answers for its address")
+
 // diagnoseNetwork is for the errors that IP gives, and for silence.
 func diagnoseNetwork(err error, stage lnd.Stage, v *evidence) (Finding, bool) {
 	port, silent := v.portName(), isSilence(err)
@@ -220,8 +224,7 @@ func diagnoseNetwork(err error, stage lnd.Stage, v *evidence) (Finding, bool) {
 		f.Likely = true
 		return f, true
 	case v.neighbour == neighbourSilent, v.rdma && stage == lnd.StageRoute:
-		return likely(HostDown, "check the address, that the host is up, and its cable and VLAN",
-			"the host is down or not on this link: nothing answers for its address"), true
+		return hostDown, true
 	case unreachable:
 		return likely(HostDown, "check that the host is up, and "+open, "the host is down, or a firewall rejects %s", port), true
 	case v.rdma:

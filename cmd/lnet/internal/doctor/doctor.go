@@ -80,8 +80,8 @@ type Report struct {
 	Findings []Finding
 	// Untested names what could be amiss although every step passed.
 	Untested []string
-	// NoLustre reports that a mount source named an lnetgo node, so that only LNet was examined.
-	NoLustre bool
+	// OnlyLNet reports that the file system of a mount source could not be asked for.
+	OnlyLNet bool
 }
 
 // Failure returns the first finding that is a fault, if there is one.
@@ -179,7 +179,7 @@ func (e *exam) examine() {
 		e.Target = lustreAt(all[i])
 	}
 	switch e.checkHost(); {
-	case e.FileSystem != "" && len(e.probes) > 0:
+	case e.FileSystem != "" && (len(e.probes) > 0 || slices.ContainsFunc(all, e.needsKernel)):
 		e.examineMount()
 	case e.Target.NID.IsValid():
 		e.walk()

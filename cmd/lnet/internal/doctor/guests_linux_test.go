@@ -127,7 +127,8 @@ func TestKernel(t *testing.T) {
 			const state = "lnetctl peer show --nid 10.0.0.1@tcp1; rdma resource show cm_id; lctl --net tcp1 conn_list | grep 12345-10.0.0.1@"
 			before := k.Sh(t, state)
 			inGuest.doctor(t, ample+overTCP).want(t, 0, "note nid-owned, note nid-owned", `kernel LNet already owns 10.0.0.1@tcp1`, `^skip rail: `+overRDMA, `^ok dial-back`)
-			inGuest.doctor(t, ample+overRDMA).want(t, 3, "fail nid-owned, note nid-owned", `ko2iblnd`)
+			inGuest.doctor(t, ample+overRDMA).want(t, 0, "note nid-owned, note nid-owned", `^ok kernel ping: `+overRDMA+` answered; it lists .*`+overTCP)
+			inGuest.doctor(t, ample+"--no-kernel "+overRDMA).want(t, 3, "fail nid-owned", `ko2iblnd`)
 			inGuest.doctor(t, ample).want(t, 0, "note nid-owned, note nid-owned")
 			if after := k.Sh(t, state); after != before {
 				t.Errorf("the server's view of the client went from\n%s\nto\n%s", before, after)
@@ -140,6 +141,7 @@ func TestKernel(t *testing.T) {
 			host.Nft(t, "table ip nat { chain out { type nat hook postrouting priority 100; ip daddr 10.0.0.1 snat to 10.0.0.33; }; }")
 			user{on: host.Launcher, uid: nobody}.doctor(t, ample+"10.0.0.1@tcp1").want(t, 0, "warn nat", `sees 10.0.0.3@tcp1 as 10.0.0.33@tcp1`)
 			own.CheckLog(t)
+			inGuest.doctor(t, short+"10.0.0.77@o2ib1").want(t, 1, "fail likely host-down, note nid-owned, note nid-owned")
 		})
 		t.Run("MTU", func(t *testing.T) {
 			hostPorts[0].SetMTU(t, 9000)

@@ -40,7 +40,9 @@ func (e *exam) checkHost() {
 	}
 	e.checkPort(nis)
 	for _, ni := range nis {
-		if ni.Net.Type() == wire.TCP || ni.Net.Type() == wire.O2IB && usable {
+		if e.onlyKernelSends(ni.Net) {
+			e.checkKernelInterface(ni)
+		} else if ni.Net.Type() == wire.TCP || ni.Net.Type() == wire.O2IB && usable {
 			e.checkInterface(ni)
 		}
 	}
@@ -139,15 +141,17 @@ func (e *exam) checkInterface(ni config.NI) {
 		}
 		severity := Warned
 		switch {
-		case e.needs(ni.Net):
+		case e.needs(ni.Net) && !e.hasSpareFor(ni):
 			severity = Failed
 		case trouble.Code == NIDOwned:
 			severity = Noted
-		case len(e.NIs) > 0 && (e.Kernel == nil || e.Kernel.State != kernel.Running): // it could not start
+		case len(e.NIs) > 0 && !e.kernelRuns(): // it could not start
 			severity = Failed
 		}
 		if trouble.Code == NIDOwned && severity == Noted {
 			trouble.Cure = ""
+		} else if trouble.Code == NIDOwned && e.Kernel != nil && e.Kernel.State == kernel.Unreadable {
+			trouble.Cure = "run doctor as root, so that the kernel pings for it, or " + trouble.Cure
 		}
 		e.step("interface", severity, time.Since(start), "%s", trouble.Cause)
 		e.find(severity, *trouble)
@@ -182,14 +186,38 @@ func (e *exam) openInterface(ni config.NI) (*probe, *Finding) {
 	}
 	if p.ni.Info().Down {
 		e.retire(p)
-		f := certain(LinkDown, fmt.Sprintf("check its cable and switch port, and `ip link show %s`", p.device), "%s, the link of %s, is down", p.device, ni.NID)
-		if f.Local = true; isRDMA(ni.NID) {
+		f := linkDown(p.device, ni.NID)
+		if isRDMA(ni.NID) {
 			f = portDown(fmt.Sprintf("the RDMA port of %s (%s)", ni.NID, p.device), "down")
 		}
 		return nil, &f
 	}
 	e.probes = append(e.probes, p)
 	return p, nil
+}
+
+func linkDown(device string, nid wire.NID) Finding {
+	f := certain(LinkDown, fmt.Sprintf("check its cable and switch port, and `ip link show %s`", device), "%s, the link of %s, is down", device, nid)
+	f.Local = true
+	return f
+}
+
+// linkOf returns the interface that has the NID's address.
+func (e *exam) linkOf(nid wire.NID) (link hostnet.Interface, found bool) {
+	for _, link := range e.host {
+		if slices.ContainsFunc(link.Addrs, func(a hostnet.Addr) bool { return a.Addr() == nid.Addr() }) {
+			return link, true
+		}
+	}
+	return link, false
+}
+
+// hasSpareFor reports whether a running kernel has another NI with a link on that network.
+func (e *exam) hasSpareFor(ni config.NI) bool {
+	return e.kernelRuns() && slices.ContainsFunc(e.NIs, func(other config.NI) bool {
+		link, _ := e.linkOf(other.NID)
+		return other.Net == ni.Net && other.NID != ni.NID && link.Up
+	})
 }
 
 func (e *exam) whyNoAddress(ni config.NI) *Finding {

@@ -15,12 +15,12 @@ import (
 // ampleMemlock leaves room for some dozens of large transfers at once.
 const ampleMemlock = 64 << 20
 
-// checkRDMA reports on the devices unless the run is about TCP alone. It returns
+// checkRDMA reports on the devices unless only TCP or the kernel will send. It returns
 // whether an o2ib NI is worth trying, and the NIDs of the active ports.
 func (e *exam) checkRDMA() (usable bool, nids []wire.NID) {
 	wanted := slices.ContainsFunc(e.firstHops(), isRDMA) ||
 		slices.ContainsFunc(e.NIs, func(ni config.NI) bool { return ni.Net.Type() == wire.O2IB })
-	if !wanted && (e.Target.NID.IsValid() || len(e.NIs) > 0) {
+	if e.kernelRuns() || !wanted && (e.Target.NID.IsValid() || len(e.NIs) > 0) {
 		return false, nil
 	}
 	start := time.Now()

@@ -1,7 +1,9 @@
 package doctor
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,6 +19,10 @@ import (
 func (e *exam) checkOrigin() bool {
 	k := e.Kernel
 	switch {
+	case k != nil && errors.Is(k.Err, fs.ErrPermission):
+		e.step("config", Failed, 0, "%s", e.Origin)
+		e.find(Failed, Finding{Code: BadConfig, Local: true, Cause: k.Err.Error(), Cure: "run doctor as root; --no-kernel examines the way without that file"})
+		return false
 	case k != nil && k.Err != nil:
 		e.step("config", Failed, 0, "%s", e.Origin)
 		e.find(Failed, certain(BadConfig, "mend it; `lnet config show` checks a file", "%v", k.Err))
@@ -28,7 +34,11 @@ func (e *exam) checkOrigin() bool {
 		return false
 	case k != nil && k.Pending != "":
 		e.step("config", Warned, 0, "%s", e.Origin)
-		e.find(Warned, certain(BadConfig, "before mounting, run `lustre_rmmod` and then, for /etc/lnet.conf, `systemctl start lnet`", "%s", k.Pending))
+		cure := "before mounting, run `systemctl start lnet`"
+		if k.State != kernel.NotLoaded {
+			cure = "before mounting, run `lustre_rmmod` and then, for /etc/lnet.conf, `systemctl start lnet`"
+		}
+		e.find(Warned, certain(BadConfig, cure, "%s", k.Pending))
 	default:
 		e.step("config", Passed, 0, "%s", e.Origin)
 	}
@@ -37,6 +47,9 @@ func (e *exam) checkOrigin() bool {
 	}
 	return true
 }
+
+// kernelRuns reports whether the configuration that is judged is that of a running kernel.
+func (e *exam) kernelRuns() bool { return e.Kernel != nil && e.Kernel.State == kernel.Running }
 
 func (e *exam) checkKernel() {
 	start := time.Now()
@@ -53,7 +66,7 @@ func (e *exam) checkKernel() {
 // checkKernelView reports what the running kernel thinks of the way to the target. A
 // mount goes by that, whatever our own pings find.
 func (e *exam) checkKernelView() {
-	if e.Kernel == nil || e.Kernel.State != kernel.Running {
+	if !e.kernelRuns() {
 		return
 	}
 	start, target := time.Now(), e.Target.NID

@@ -63,6 +63,7 @@ esac`
 		"Unreadable":   {map[string]string{"etc/modprobe.d/lustre.conf": options}, 0, "", `could not be read, by /etc/modprobe.d/lustre.conf`, true},
 		"Unconfigured": {map[string]string{nis: heading, parameters + "networks": "tcp(eth0)\n", parameters + "routes": "tcp1 10.0.0.9@tcp\n"}, 0, "", "not configured, by the lnet module's parameters", true},
 		"NotReloaded":  {map[string]string{nis: heading, "etc/modprobe.d/lustre.conf": options}, 0, "warn bad-config", "lustre_rmmod", true},
+		"HiddenFile":   {map[string]string{nis: heading, "etc/modprobe.d/lustre.yaml": "net: 7", "etc/modprobe.d/z.conf": options}, 0, "warn bad-config", "by /etc/modprobe.d/z.conf$", true},
 		"BadFile":      {map[string]string{nis: heading, "etc/lnet.conf": "net:\n- net type: ib"}, 1, "fail bad-config", "/etc/lnet.conf:2: ", false},
 	} {
 		tests[name] = func(t *testing.T) {
@@ -80,4 +81,50 @@ esac`
 		}
 	}
 	together(t, tests)
+}
+
+func TestKernelPingsFromItsOwnNID(t *testing.T) {
+	t.Parallel()
+	n := newNetwork(t)
+	a, _ := n.host(t, "a", "10.0.0.1")
+	const lnetctl = `#!/bin/sh
+case "$*" in
+peer*) exit 1;;
+*--timeout*) echo "invalid timeout param"; exit 1;;
+*10.0.0.[29]@o2ib | *10.1.0.2@o2ib1 | *7@kfi) printf 'ping:\n- primary nid: %s\n  peer_ni:\n  - nid: %s\n' $2 $2;;
+*10.0.0.4@o2ib) sleep 60;;
+*) printf "manage:\n- ping:\n  errno: -5\n  descr: ! 'failed to ping %s: Input/output error'\n" $2;;
+esac`
+	tests := map[string]func(*testing.T){}
+	for target, c := range map[string]struct {
+		status          int
+		findings, shows string
+	}{
+		"10.0.0.2@o2ib":                   {0, "", `^ok kernel ping: 10.0.0.2@o2ib answered(.|\n)*^untested: each rail`},
+		"7@kfi":                           {0, "", `^ok kernel ping: 7@kfi answered`},
+		"10.0.0.3@o2ib":                   {1, "fail unreachable, ", "cannot reach 10.0.0.3@o2ib: input/output error"},
+		"10.0.0.4@o2ib":                   {1, "fail unreachable, ", "cannot reach 10.0.0.4@o2ib: no answer"},
+		"10.1.0.2@o2ib1":                  {0, "", `^ok kernel ping: 10.0.0.9@o2ib answered.*\nok kernel ping: 10.1.0.2@o2ib1`},
+		"10.1.0.3@o2ib1":                  {1, "fail likely no-way-back, ", ""},
+		"10.2.0.2@o2ib2":                  {1, "fail gateway-down, ", "the gateway 10.0.0.8@o2ib"},
+		"10.0.0.3@o2ib:10.0.0.2@o2ib:/fs": {0, "warn server-down, ", `^untested: .*the MGS, the file system fs and its servers`},
+		"10.0.0.3@o2ib:/fs":               {1, "fail unreachable, ", ""},
+	} {
+		tests[target] = func(t *testing.T) {
+			withKernel(t, a, map[string]string{
+				"lnetctl": lnetctl, "module/lnet/parameters/accept_port": "988",
+				"debug/lnet/nis":    "0@lo up 0\n10.0.0.1@o2ib up -1\n1@kfi up -1\n",
+				"debug/lnet/routes": "o2ib1 -1 0 up 10.0.0.9@o2ib\no2ib2 -1 0 up 10.0.0.8@o2ib\n",
+			}).doctor(t, short+target).want(t, c.status, c.findings+"note nid-owned, note nid-owned", c.shows)
+		}
+	}
+	together(t, tests)
+}
+
+func TestAMountDoesNotReadLNetConf(t *testing.T) {
+	t.Parallel()
+	a, _ := newNetwork(t).host(t, "a", "10.0.0.1")
+	const conf = "net:\n- net type: tcp3\n  local NI(s):\n  - interfaces: {0: eth0}"
+	withKernel(t, a, map[string]string{"etc/lnet.conf": conf}).doctor(t, ample).want(t, 0, "warn bad-config", "systemctl start lnet")
+	withKernel(t, a, map[string]string{"etc/modprobe.d/lustre.conf": "options lnet networks=tcp3(eth0)"}).doctor(t, ample).want(t, 0, "", "10.0.0.1@tcp3")
 }

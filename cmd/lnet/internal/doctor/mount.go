@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/lnetgo/lnetgo/cmd/lnet/internal/kernel"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/config"
@@ -22,6 +23,8 @@ const (
 	mountShare = 0.55
 	// pingsAtOnce bounds the servers that are being pinged.
 	pingsAtOnce = 1024
+	// kernelPingsAtOnce takes its place where each ping is a process.
+	kernelPingsAtOnce = 256
 	// nativePatience bounds the wait for an MGS on an lnetgo node, which seldom has one.
 	nativePatience = 5 * time.Second
 )
@@ -36,13 +39,16 @@ type server struct {
 	native   bool
 	err      error // why none answered
 	took     time.Duration
+	asked    bool             // for its MGS, which only our own node can do
 	mgs      ptlrpc.MGSReport // of a failover node
 }
+
+func (s *server) answeredOnlyKernel() bool { return s.answered != nil && !s.asked }
 
 // A mountExam asks the failover nodes for their MGS, and pings the servers that it lists.
 type mountExam struct {
 	*exam
-	node     *transport.Node
+	node     *transport.Node // nil if only the kernel can send
 	failover []*server
 	routes   []transport.Route // those that the node may add
 	adding   sync.Mutex
@@ -68,21 +74,29 @@ func (e *exam) examineMount() {
 	}
 	ctx, cancel := e.share(mountShare)
 	defer cancel()
-	var err error
-	if m.node, err = e.startNode(ctx, nets); err != nil {
-		e.find(Failed, diagnose(err, evidence{}))
-		return
+	if len(working) > 0 {
+		var err error
+		if m.node, err = e.startNode(ctx, nets); err != nil {
+			e.find(Failed, diagnose(err, evidence{}))
+			return
+		}
 	}
-	m.ask(ctx)
-	_ = m.node.Close()
+	if m.ask(ctx); m.node != nil {
+		_ = m.node.Close()
+	}
 	for _, ni := range working {
 		_, _ = e.openInterface(ni) // the walk reports one that is missing
 	}
 	e.Target = lustreAt(m.walkTo())
-	e.spared = m.active != nil
+	e.spared = m.mayMount()
 	e.walk()
 	e.spared = false
 	m.report()
+}
+
+// mayMount reports whether an MGS knows the file system, or one that could not be asked may.
+func (m *mountExam) mayMount() bool {
+	return m.active != nil || slices.ContainsFunc(m.failover, (*server).answeredOnlyKernel)
 }
 
 // ask lets no silent node hold up another's MGS, nor the pings of the servers.
@@ -105,25 +119,31 @@ func (m *mountExam) ask(ctx context.Context) {
 	})
 }
 
-// ping tries every NID of s at once, and calls then for the first that answers.
+// ping tries every NID of s at once, and calls then for the first that answers our node.
 func (m *mountExam) ping(ctx context.Context, s *server, then func(nid wire.NID, native bool)) {
 	var mu sync.Mutex
 	start := time.Now()
 	errs := inParallel(s.nids, func(nid wire.NID) error {
-		if !m.findWay(ctx, nid) {
-			return errNoWay
+		var answer transport.PingResult
+		err, byKernel := errNoWay, m.needsKernel(nid)
+		if byKernel {
+			_, err = kernel.Ping(ctx, nid)
+		} else if m.node != nil && m.findWay(ctx, nid) {
+			answer, err = m.node.PingWith(ctx, transport.PingRequest{Target: lustreAt(nid), NoResend: true})
 		}
-		answer, err := m.node.PingWith(ctx, transport.PingRequest{Target: lustreAt(nid), NoResend: true})
 		if err != nil {
 			return err
 		}
 		mu.Lock()
-		first := s.answered == nil
-		if s.answered = append(s.answered, nid); first {
-			s.native, s.took = answer.Native, time.Since(start)
+		if s.answered = append(s.answered, nid); len(s.answered) == 1 {
+			s.took = time.Since(start)
+		}
+		ask := then != nil && !byKernel && !s.asked
+		if ask {
+			s.asked, s.native = true, answer.Native
 		}
 		mu.Unlock()
-		if first && then != nil {
+		if ask {
 			then(nid, answer.Native)
 		}
 		return nil
@@ -164,10 +184,23 @@ func (m *mountExam) findWay(ctx context.Context, nid wire.NID) bool {
 	return len(rails.Sources(m.node, nid)) > 0
 }
 
+// pingServers pings the node at which each target has registered. An MGS forgets that when
+// it restarts, and then any failover node of the target will do.
 func (m *mountExam) pingServers(ctx context.Context, mgs *server) {
-	byNIDs := map[string]*server{}
+	registered := map[string][]wire.NID{}
 	for _, t := range mgs.mgs.Targets {
-		nids := slices.DeleteFunc(slices.Clone(t.NIDs), func(nid wire.NID) bool { return nid == wire.LoopbackNID() })
+		registered[t.Name()] = t.NIDs
+	}
+	byNIDs := map[string]*server{}
+	for _, t := range mgs.mgs.Configured {
+		if t.Inactive {
+			continue
+		}
+		nids, known := registered[t.Name()]
+		if !known {
+			nids = slices.Concat(t.Nodes...)
+		}
+		nids = slices.DeleteFunc(slices.Clone(nids), func(nid wire.NID) bool { return nid == wire.LoopbackNID() })
 		if len(nids) == 0 { // it runs beside the MGS
 			nids = mgs.nids
 		}
@@ -179,6 +212,9 @@ func (m *mountExam) pingServers(ctx context.Context, mgs *server) {
 		}
 	}
 	slots := make(chan struct{}, pingsAtOnce)
+	if slices.ContainsFunc(m.servers, func(s *server) bool { return slices.ContainsFunc(s.nids, m.needsKernel) }) {
+		slots = make(chan struct{}, kernelPingsAtOnce)
+	}
 	inParallel(m.servers, func(s *server) bool {
 		slots <- struct{}{}
 		if ctx.Err() == nil {
@@ -192,7 +228,10 @@ func (m *mountExam) pingServers(ctx context.Context, mgs *server) {
 // walkTo returns the NID that says the most: the MGS's, else one that should have led to it.
 func (m *mountExam) walkTo() wire.NID {
 	if m.active != nil {
-		return m.active.answered[0]
+		return m.active.mgs.NID
+	}
+	if i := slices.IndexFunc(m.failover, (*server).answeredOnlyKernel); i >= 0 {
+		return m.failover[i].answered[0]
 	}
 	for _, s := range m.failover {
 		if s.answered == nil && s.err != errNoWay {
@@ -222,10 +261,13 @@ func (m *mountExam) report() {
 	case slices.ContainsFunc(m.failover, func(s *server) bool { return errors.Is(s.mgs.Err, ptlrpc.ErrNoFileSystem) }):
 		m.find(Failed, certain(NoFileSystem, "check the name; `lctl get_param mgs.MGS.filesystems` on the MGS lists them. Its targets must have been started",
 			"the MGS knows no file system %s", m.FileSystem))
+	case slices.ContainsFunc(m.failover, (*server).answeredOnlyKernel):
+		m.untested("the MGS, the file system " + m.FileSystem + " and its servers, " + needsOwnNID)
+		m.record(func(r *Report) { r.OnlyLNet = true })
 	case !slices.ContainsFunc(m.failover, func(s *server) bool { return !s.native || !errors.Is(s.mgs.Err, context.DeadlineExceeded) }):
 		m.find(Warned, certain(NoMGS, "", "this is an lnetgo node and no Lustre server, so only the way to it was examined"))
 		m.untested("the file system " + m.FileSystem)
-		m.record(func(r *Report) { r.NoLustre = true })
+		m.record(func(r *Report) { r.OnlyLNet = true })
 	default:
 		m.find(Failed, certain(NoMGS, "check that the MGS is mounted (`lctl dl` there lists it), and that the mount source has each of its failover nodes",
 			"LNet answers, but no MGS does"))
@@ -244,15 +286,17 @@ func (e *exam) findIfPassed(f Finding) {
 }
 
 func (m *mountExam) reportFailover(s *server) {
-	severity := map[bool]Outcome{true: Warned, false: Failed}[m.active != nil]
+	severity := map[bool]Outcome{true: Warned, false: Failed}[m.mayMount()]
 	switch err := s.mgs.Err; {
 	case s.answered == nil:
-		if m.step("MGS", severity, s.took, "%s: %s", s.name, describeFailure(s.err)); m.active != nil {
+		if m.step("MGS", severity, s.took, "%s: %s", s.name, describeFailure(s.err)); m.mayMount() {
 			m.find(Warned, certain(ServerDown, fmt.Sprintf("`lnet doctor %s` says why", s.nids[0]),
 				"the failover node %s cannot be reached, so a mount may wait for it, and could not fail over", s.name))
 		}
+	case s.answeredOnlyKernel():
+		m.step("MGS", Skipped, s.took, "%s answers the kernel's ping", s.name)
 	case err == nil:
-		m.step("MGS", Passed, s.mgs.RoundTrip, "%s runs Lustre %s, and lists %d targets of %s", s.name, s.mgs.Version, len(s.mgs.Targets), m.FileSystem)
+		m.step("MGS", Passed, s.mgs.RoundTrip, "%s runs Lustre %s, and lists %d targets of %s", s.name, s.mgs.Version, len(s.mgs.Configured), m.FileSystem)
 	case errors.Is(err, ptlrpc.ErrNoFileSystem):
 		m.step("MGS", severity, s.mgs.RoundTrip, "%s runs Lustre %s, and knows no file system %s", s.name, s.mgs.Version, m.FileSystem)
 	case errors.Is(err, rpcwire.ENODEV):
@@ -287,6 +331,8 @@ func (m *mountExam) reportServers() {
 		case s.err == nil:
 			untried++
 			continue
+		case errors.Is(s.err, kernel.ErrNoPing):
+			m.find(Failed, noKernelPing(s.err))
 		case s.err == errNoWay:
 			noWay = append(noWay, name)
 		default:

@@ -46,7 +46,7 @@ func TestMountSource(t *testing.T) {
 		return
 	}
 	sw, client := servers.Lab().Switch(t), servers.Lab().Host(t, "client")
-	port := servers.Plug(t, sw, "10.0.0.2/16", "10.0.0.3/16", "10.0.0.4/16", "10.0.0.5/16", "10.0.0.6/16")
+	port := servers.Plug(t, sw, "10.0.0.2/16", "10.0.0.3/16", "10.0.0.4/16", "10.0.0.5/16", "10.0.0.6/16", "10.0.0.7/16")
 	client.Plug(t, sw, "10.0.0.1/16")
 	u := root(client.Launcher)
 
@@ -62,6 +62,13 @@ func TestMountSource(t *testing.T) {
 	startServer(t, &ptlrpctest.Config{NoMGS: true}, "10.0.0.3@tcp")
 	startServer(t, &ptlrpctest.Config{FileSystem: "large", Targets: many}, "10.0.0.4@tcp")
 	startServer(t, &ptlrpctest.Config{FileSystem: "split", Targets: []ptlrpc.Target{ost(0, "10.0.1.0@tcp"), ost(1, "10.0.1.0@tcp"), ost(2, "192.0.2.1@tcp7")}}, "10.0.0.5@tcp")
+	// This MGS has restarted, and no target has registered since.
+	down, up := []wire.NID{wire.MustParseNID("10.0.1.7@tcp")}, []wire.NID{wire.MustParseNID("10.0.1.8@tcp")}
+	startServer(t, &ptlrpctest.Config{FileSystem: "moved", Targets: []ptlrpc.Target{}, Unregistered: []ptlrpc.ConfiguredTarget{
+		{Type: ptlrpc.TypeOST, Index: 0, Nodes: [][]wire.NID{down, up}},
+		{Type: ptlrpc.TypeOST, Index: 1, Nodes: [][]wire.NID{down}},
+		{Type: ptlrpc.TypeOST, Index: 2, Nodes: [][]wire.NID{{wire.MustParseNID("10.0.1.50@tcp")}}, Inactive: true},
+	}}, "10.0.0.7@tcp")
 
 	const patient = "--timeout=20s "
 	together(t, map[string]func(*testing.T){
@@ -82,6 +89,9 @@ func TestMountSource(t *testing.T) {
 		},
 		"NoWay": func(t *testing.T) {
 			u.doctor(t, ample+"--networks tcp(eth0) 10.0.0.5@tcp:/split").want(t, 1, "fail no-route", `no way to 1 of the 2 servers of split: 192.0.2.1@tcp7 \(OST0002\)`)
+		},
+		"RestartedMGS": func(t *testing.T) {
+			u.doctor(t, patient+"10.0.0.7@tcp:/moved").want(t, 1, "fail server-down", `1 of the 2 servers of moved do not answer: 10.0.1.7@tcp \(OST0001\);`)
 		},
 		// The finding "unfinished" would show that it had not kept to its timeout.
 		"FiveOf200Silent": func(t *testing.T) {

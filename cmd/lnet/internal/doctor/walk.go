@@ -24,6 +24,10 @@ const (
 // walk takes the stages in order, as far as they pass.
 func (e *exam) walk() {
 	e.checkKernelView()
+	if e.needsKernel(e.Target.NID) {
+		e.walkByKernel()
+		return
+	}
 	var c *contact
 	if hops := e.firstHops(); hops[0] == e.Target.NID {
 		c = e.reachDirectly()

@@ -1,11 +1,14 @@
 // Package kernel reads the configuration of this host's kernel LNet, and changes
 // nothing. Its sources are sysfs and debugfs, the show commands of lnetctl, and the
-// files that the kernel is configured from.
+// files that the kernel is configured from. It can also have the kernel ping a peer.
 package kernel
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -133,18 +136,15 @@ func (k *LNet) readFiles(root string, host config.Host, loaded config.File) {
 		loaded.Text += lists
 	}
 	loaded.Text += given
-	var files []config.File
-	for _, path := range []string{"usr/lib/modprobe.d", "etc/modprobe.d", "etc/lnet.conf"} {
-		if _, err := os.Stat(filepath.Join(root, path)); err != nil {
-			continue
-		}
-		more, err := config.Open(filepath.Join(root, path))
-		if err != nil {
-			k.Err = err
-			return
-		}
-		files = append(files, slices.DeleteFunc(more, func(f config.File) bool { return !hasSettings(f.Text) })...)
+	options, err := modprobeFiles(root)
+	files := slices.Clone(options)
+	if more, confErr := config.Open(filepath.Join(root, "etc/lnet.conf")); !errors.Is(confErr, fs.ErrNotExist) {
+		files, err = append(files, more...), cmp.Or(err, confErr)
 	}
+	if k.Err = err; err != nil {
+		return
+	}
+	files = slices.DeleteFunc(files, func(f config.File) bool { return !hasSettings(f.Text) })
 	if given != "" {
 		k.Files = []string{"the lnet module's parameters"}
 	}
@@ -161,11 +161,44 @@ func (k *LNet) readFiles(root string, host config.Host, loaded config.File) {
 		return
 	}
 	s.Warnings = slices.DeleteFunc(s.Warnings, func(w config.Warning) bool { return w.File == loaded.Name || len(files) == 0 })
-	if k.Settings = s; k.State == Stopped {
-		if alone, err := config.Parse(host, loaded); err == nil && (len(alone.NIs) != len(s.NIs) || len(alone.Routes) != len(s.Routes)) {
-			k.Pending = "the files have networks or routes that the loaded module lacks, and a mount does not read them"
+	k.Settings = s
+	lacksSome := func(files ...config.File) bool {
+		part, err := config.Parse(host, files...)
+		return err == nil && (len(part.NIs) != len(s.NIs) || len(part.Routes) != len(s.Routes))
+	}
+	switch {
+	case k.State == Stopped && lacksSome(loaded):
+		k.Pending = "the files have networks or routes that the loaded module lacks, and a mount does not read them"
+	case k.State == NotLoaded && lacksSome(options...):
+		k.Pending = "some networks or routes are only in /etc/lnet.conf, and a mount that loads the module does not read it"
+	}
+}
+
+// modprobeFiles returns those that concern LNet. As for modprobe, they are in the order of
+// their names, and a file hides those of the same name in the later directories.
+func modprobeFiles(root string) (files []config.File, _ error) {
+	hidden := map[string]bool{}
+	for _, dir := range []string{"etc", "run", "usr/local/lib", "usr/lib", "lib"} {
+		dir = filepath.Join(root, dir, "modprobe.d")
+		entries, err := os.ReadDir(dir)
+		if err != nil {
+			continue
+		}
+		more, err := config.Open(dir)
+		if err != nil {
+			return nil, err
+		}
+		for _, file := range more {
+			if filepath.Ext(file.Name) == ".conf" && !hidden[filepath.Base(file.Name)] {
+				files = append(files, file)
+			}
+		}
+		for _, entry := range entries {
+			hidden[entry.Name()] = true
 		}
 	}
+	slices.SortFunc(files, func(a, b config.File) int { return cmp.Compare(filepath.Base(a.Name), filepath.Base(b.Name)) })
+	return files, nil
 }
 
 func hasSettings(text string) bool {

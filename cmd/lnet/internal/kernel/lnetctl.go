@@ -11,14 +11,18 @@ import (
 	"github.com/lnetgo/lnetgo/wire"
 )
 
-// show runs a show command of lnetctl, which knows each release's ioctls and netlink
-// messages, and decodes what it prints.
-func show(ctx context.Context, into any, words ...string) error {
+// lnetctl returns a command of that tool, which knows each release's ioctls and netlink messages.
+func lnetctl(ctx context.Context, words ...string) *exec.Cmd {
 	path, err := exec.LookPath("lnetctl")
 	if err != nil {
 		path = "/usr/sbin/lnetctl"
 	}
-	out, err := exec.CommandContext(ctx, path, words...).Output()
+	return exec.CommandContext(ctx, path, words...)
+}
+
+// show runs a show command, and decodes what it prints.
+func show(ctx context.Context, into any, words ...string) error {
+	out, err := lnetctl(ctx, words...).Output()
 	if err != nil {
 		return err
 	}
