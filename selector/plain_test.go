@@ -273,6 +273,33 @@ func judge(t *rapid.T, m plain) (p Path, ok bool) {
 	return p, err == nil
 }
 
+// Explain always makes the full search.
+func TestShortSearchAgreesWithTheFullOne(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		w := newWorld(t)
+		for range 32 {
+			w.disturb()
+			r := Request{Dst: oneOf(w, w.nis...), Exact: w.rarely(), Forward: w.rarely(), Response: w.rarely()}
+			if w.rarely() {
+				r.Source = oneOf(w, w.Locals()...)
+			}
+			if w.rarely() {
+				r.Via = oneOf(w, w.nis...)
+			}
+			for _, route := range w.Routes() {
+				if route.SetProven(!w.rarely()); w.rarely() {
+					r.Dst.SetAvoided([]*Route{route})
+				}
+			}
+			var p Path
+			explained, explainErr := w.Explain(&r)
+			if err := w.Select(&r, &p); err != explainErr || err == nil && explained.Path != p {
+				t.Fatalf("Select gives %+v, %v; Explain gives %v, %v", p, err, explained, explainErr)
+			}
+		}
+	})
+}
+
 func TestSplitTurnDividesExactly(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		turn, n := rapid.Uint32().Draw(t, "turn"), rapid.Uint32Range(1, maxTies).Draw(t, "n")

@@ -1,6 +1,7 @@
 package selector
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
@@ -154,7 +155,17 @@ type policyIndex struct {
 	local, peer endIndex
 	gateway     *wire.PatternSet
 	priorities  []uint32 // the distinct ones, best first
+	// results lets interfaces that match alike share a result, which then stays in the cache.
+	results map[resultKey]*resolved
 }
+
+type resultKey struct {
+	nid, net priority
+	rules    string
+}
+
+// mostResults bounds policyIndex.results, whatever peers come and go.
+const mostResults = 1024
 
 // endIndex has the patterns for one end of a path, by what their policies do. Each
 // set has a pattern for every policy, which is zero for those of another kind.
@@ -185,6 +196,7 @@ func newPolicyIndex(policies []Policy) policyIndex {
 		local:   indexEnd(func(p *Policy) wire.Pattern { return p.Src }),
 		peer:    indexEnd(func(p *Policy) wire.Pattern { return p.Dst }),
 		gateway: set(func(p *Policy) wire.Pattern { return p.Router }, pairs),
+		results: map[resultKey]*resolved{},
 	}
 	for _, p := range policies {
 		index.priorities = append(index.priorities, p.Priority)
@@ -221,7 +233,18 @@ func (s *Selector) resolve(nid wire.NID, end *endIndex) *resolved {
 	if r.nid == noPolicy.nid && r.net == noPolicy.net && r.rules == nil {
 		return nil
 	}
-	return new(r)
+	var rules []byte
+	for _, word := range r.rules {
+		rules = binary.LittleEndian.AppendUint64(rules, word)
+	}
+	key := resultKey{r.nid, r.net, string(rules)}
+	result := s.index.results[key]
+	if result == nil {
+		if result = new(r); len(s.index.results) < mostResults {
+			s.index.results[key] = result
+		}
+	}
+	return result
 }
 
 func (s *Selector) firstPriority(nid wire.NID, ranks *wire.PatternSet) priority {

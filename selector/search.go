@@ -10,6 +10,9 @@ func (c *selection) search(p *Path) error {
 	if c.exact {
 		nis = named[:]
 	}
+	if c.shortSearch(nis, p) {
+		return nil
+	}
 	direct := hop{}
 	if r.Forward {
 		direct.wanted = r.Dst // F22
@@ -95,12 +98,7 @@ func (c *selection) searchRoutes(dst *PeerNI, p *Path) error {
 	// Via wins unless a route has a gateway in a better state.
 	if via := c.request.Via; via != nil && (via.Peer() != c.peer || c.request.OnlyVia) {
 		named[0] = via
-		var h hop
-		for _, route := range routes {
-			if route.gateway.Load().Peer() == via.Peer() {
-				h.route = route
-			}
-		}
+		h := hop{route: routeThrough(routes, via)}
 		if c.request.OnlyVia && h.route != nil && !h.route.Alive() {
 			return ErrNoRoute
 		}
@@ -130,19 +128,36 @@ func (c *selection) searchRoutes(dst *PeerNI, p *Path) error {
 	return nil
 }
 
-// gateway returns the NIs that a route may use, in named if there is just one.
-func (c *selection) gateway(route *Route, dst *PeerNI, named *[1]*PeerNI) ([]*PeerNI, hop) {
-	h := hop{route: route}
-	h.base = uint64(route.spec.Priority)<<shiftRoutePriority | uint64(max(route.spec.Hops, 1))<<shiftHops
-	if rules := route.rules.Load(); rules == nil || !rules.meets(dst.resolved().rules) {
-		h.base |= 1 << shiftOtherGateway
+// routeThrough returns the last of the routes whose gateway has that NI, or nil.
+func routeThrough(routes []*Route, via *PeerNI) (found *Route) {
+	for _, route := range routes {
+		if route.gateway.Load().Peer() == via.Peer() {
+			found = route
+		}
 	}
-	h.base |= bit(dst.Avoids(route))<<shiftSuspect | bit(!route.Proven() && !c.request.Forward)<<shiftSecondChoice
+	return found
+}
+
+func (c *selection) gateway(route *Route, dst *PeerNI, named *[1]*PeerNI) ([]*PeerNI, hop) {
+	return gatewayNIs(route, named), hop{route: route, base: c.routeRank(route, dst)}
+}
+
+// routeRank returns the route's share of rank.path.
+func (c *selection) routeRank(route *Route, dst *PeerNI) uint64 {
+	base := uint64(route.spec.Priority)<<shiftRoutePriority | uint64(max(route.spec.Hops, 1))<<shiftHops
+	if rules := route.rules.Load(); rules == nil || !rules.meets(dst.resolved().rules) {
+		base |= 1 << shiftOtherGateway
+	}
+	return base | bit(dst.Avoids(route))<<shiftSuspect | bit(!route.Proven() && !c.request.Forward)<<shiftSecondChoice
+}
+
+// gatewayNIs returns the NIs that a route may use, in named if there is just one.
+func gatewayNIs(route *Route, named *[1]*PeerNI) []*PeerNI {
 	named[0] = route.gateway.Load()
 	if peer := named[0].Peer(); peer.multiRail {
-		return peer.nis, h
+		return peer.nis
 	}
-	return named[:], h
+	return named[:]
 }
 
 // rankLocals stores in best the sources whose best pair with one of nis ranks

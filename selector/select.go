@@ -104,6 +104,8 @@ type selection struct {
 	// leastHealth is the health that a source needs. No source may be down.
 	leastHealth int
 
+	sources sourceSet // of the short search
+
 	turn    uint32
 	hasTurn bool
 }
