@@ -265,5 +265,8 @@ func (b *builder) finish() (*Settings, error) {
 		return cmp.Or(cmp.Compare(slices.Index(b.files, x.File), slices.Index(b.files, y.File)), cmp.Compare(x.Line, y.Line))
 	})
 	s := b.Settings
+	for _, line := range b.routeLines {
+		s.routePositions = append(s.routePositions, b.position(line))
+	}
 	return &s, nil
 }

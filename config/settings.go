@@ -53,7 +53,12 @@ type Settings struct {
 
 	// ofKernel reports that a kernel's module options gave the acceptor's port.
 	ofKernel bool
+	// routePositions follows Routes as they were read.
+	routePositions []Position
 }
+
+// RoutePositions returns where each of the Routes was written, in their order when read.
+func (s *Settings) RoutePositions() []Position { return s.routePositions }
 
 // Setting is a name and its value, and where they were written.
 type Setting struct {

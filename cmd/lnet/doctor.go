@@ -30,15 +30,16 @@ func newDoctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor [NID | MOUNT-SOURCE]",
 		Short: "Find out why a peer cannot be reached, or whether this host can mount",
-		Long: `Doctor checks this host, then walks each stage of reaching NID, and ends with the
-likely cause and the cure. It exits 0 unless a stage fails. Given a mount source,
-it also asks the MGS for the file system, and pings each of its servers.
+		Long: `Doctor checks this host, tests each stage of reaching NID, and ends with the likely
+cause and the cure. It exits 0 unless a stage fails. Given a mount source, it also
+asks the MGS for the file system, and pings each of its servers.
 
-Where this host has a kernel LNet, its NIs, routes and ports are what is judged.
+If this host has a kernel LNet, doctor checks that LNet's NIs, routes and ports. On
+the kernel's o2ib networks it has the kernel ping, which tests less.
 
-It is safe beside a live mount: it contacts only those nodes, the NIDs that they list
-and the gateways to them, and never makes a peer dial back. A peer that turns its NID
-down is asked for other network numbers, and logs an error for each wrong one.`,
+It is safe beside a live mount. It contacts only those nodes, the NIDs that they list
+and the gateways to them. If a peer rejects its NID, doctor tries other network
+numbers, and the peer logs an error for each wrong one.`,
 		Example: `  lnet doctor
   lnet doctor 192.0.2.1@tcp
   lnet doctor mgs1@tcp:mgs2@tcp:/scratch
@@ -49,7 +50,7 @@ down is asked for other network numbers, and logs an error for each wrong one.`,
 	d.nodeFlags = addNodeFlags(cmd, oneShot, pingTimeout, "the bound on the whole run")
 	nets := parsedFlag(&d.netNumbers, "LIST", parseNetNumbers)
 	nets.standard = "0-7"
-	cmd.Flags().Var(nets, "nets", "network numbers to try on a peer that turns its NID down, or none")
+	cmd.Flags().Var(nets, "nets", "network numbers to try on a peer that rejects its NID, or none")
 	return cmd
 }
 

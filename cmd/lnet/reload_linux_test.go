@@ -31,7 +31,7 @@ func TestGlobalVerbs(t *testing.T) {
 		"lnet set large_buffers 65":                         "cannot change once",
 		"echo 'lnetgo: {allow: 0@lo}' | lnet import":        "only a restart can change Allow",
 		"lnet import more.yaml clash.yaml":                  "clash.yaml:5: .*already belongs",
-		"echo 'tcp5: { gateway: $B@tcp7 }' | lnet import -": "does not suit",
+		"echo 'tcp5: { gateway: $B@tcp7 }' | lnet import -": "standard input:1: .*it has no NI on tcp7",
 	} {
 		s.want(line, exitUsage, cause)
 	}
@@ -40,6 +40,16 @@ func TestGlobalVerbs(t *testing.T) {
 	s.want("lnet import clash.yaml", exitUsage, "belongs to a configured peer") // after the retry count has been set
 	s.want("lnet export | cmp - more.conf", exitOK)
 	s.want("lnet import --del more.yaml && lnet export | cmp - saved.conf", exitOK)
+}
+
+func TestSIGHUPKeepsRoutingThatAVerbTurnedOn(t *testing.T) {
+	s := newSite(t)
+	s.write("lnet.conf", "net:\n- net type: tcp\n  local NI(s): [{nid: $A@tcp}]\n")
+	router := s.listen("lnet serve $P --config lnet.conf")
+	s.want("lnet set large_buffers 64 && lnet set routing 1", exitOK)
+	router.Signal(syscall.SIGHUP)
+	router.WaitFor(t, "the configuration was reloaded")
+	s.want("lnet routing show", exitOK, "enable: 1", "large: 64")
 }
 
 func TestSIGHUPReloadsARouterUnderLoad(t *testing.T) {

@@ -22,10 +22,18 @@ type Setup struct {
 }
 
 // Reload takes the node from what its files said to what they say, all or nothing. NIs,
-// routes, peers and policies that commands have added stay.
+// routes, peers and policies that commands have added stay. So do routing and its buffers,
+// unless the files have changed them, so that a router goes on forwarding.
 func (c *Controller) Reload(ctx context.Context, from, to Setup) error {
 	c.changing.Lock()
 	defer c.changing.Unlock()
+	now := c.Node.Config()
+	if to.Forward == from.Forward {
+		to.Forward = now.Forward
+	}
+	if to.RouterBuffers == from.RouterBuffers {
+		to.RouterBuffers = now.RouterBuffers
+	}
 	return c.apply(ctx, from, to)
 }
 

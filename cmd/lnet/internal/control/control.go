@@ -55,6 +55,8 @@ type Request struct {
 	Settings     string `json:",omitzero"`
 	Delete       bool   `json:",omitzero"`
 	ConnsPerPeer int    `json:",omitzero"`
+	// RoutePositions says where the user wrote each route of Settings.
+	RoutePositions []config.Position `json:",omitzero"`
 	// Timeout is how long the client waits.
 	Timeout time.Duration `json:",omitzero"`
 

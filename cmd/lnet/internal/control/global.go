@@ -55,12 +55,27 @@ func (c *Controller) importSettings(ctx context.Context, r *Request) error {
 		return err
 	}
 	usable := indexBy(to.Routes, func(r transport.Route) transport.Route { return r })
-	for _, route := range given.Routes {
-		if _, ok := usable[route]; !ok && !r.Delete {
-			return invalid("the route to %s through %s does not suit the node's networks", route.Net, route.Gateway)
+	for i, route := range given.Routes {
+		if _, ok := usable[route]; ok || r.Delete {
+			continue
 		}
+		where := ""
+		if i < len(r.RoutePositions) {
+			where = r.RoutePositions[i].String() + ": "
+		}
+		return invalid("%sthe route to %s through %s does not suit the node: %s", where, route.Net, route.Gateway, whyUnusable(route, to.Interfaces))
 	}
 	return c.apply(ctx, from, to)
+}
+
+func whyUnusable(route transport.Route, nis []transport.Interface) string {
+	switch {
+	case slices.ContainsFunc(nis, func(ni transport.Interface) bool { return ni.NID.Net() == route.Net }):
+		return "it has an NI on " + route.Net.String()
+	case slices.ContainsFunc(nis, func(ni transport.Interface) bool { return ni.NID == route.Gateway }):
+		return "it is that gateway"
+	}
+	return "it has no NI on " + route.Gateway.Net().String()
 }
 
 func sameSetting(a, b config.Setting) bool { return a.Name == b.Name && a.Value == b.Value }

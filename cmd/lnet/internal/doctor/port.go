@@ -42,7 +42,7 @@ func (e *exam) checkPort(nis []config.NI) {
 			e.untested(fmt.Sprintf("whether it is an LNet that listens on port %d here", port))
 		}
 		return
-	case strings.HasPrefix(holder.program, "lnet") && e.Kernel == nil:
+	case strings.HasPrefix(holder.program, "lnet") && e.Kernel == nil && e.FileSystem == "":
 		return // the check of each interface notes it
 	default:
 		f = certain(PortTaken, "stop that program, or give it another port", "%s listens on port %d, so kernel LNet cannot start", program, port)

@@ -19,8 +19,10 @@ var (
 	nameSyntax = regexp.MustCompile(`^[\w.\[\], -]+$`)
 	// A name has a letter, which tells it from an address, unless that is in hexadecimal.
 	numberSyntax = regexp.MustCompile(`^(0[xX][[:xdigit:]]+|[^A-Za-z])*$`)
-	spacedAt     = regexp.MustCompile(`\s*@\s*`)
-	spacedEquals = regexp.MustCompile(`\s*=\s*`)
+	// An address, a range or a subnet has at least a digit or a star, and no other letters than those of hexadecimal.
+	addressSyntax = regexp.MustCompile(`^[[:xdigit:]xXU.:*/\[\], -]*[\d*:][[:xdigit:]xXU.:*/\[\], -]*$`)
+	spacedAt      = regexp.MustCompile(`\s*@\s*`)
+	spacedEquals  = regexp.MustCompile(`\s*=\s*`)
 )
 
 func isName(host string) bool { return nameSyntax.MatchString(host) && !numberSyntax.MatchString(host) }

@@ -124,7 +124,9 @@ func (l *List) add(text, where string) error {
 		return l.append(Target{ProcessID: id, where: where}, false)
 	}
 	servers, path, isMount := strings.Cut(text, ":/")
-	if isMount {
+	if words := strings.Fields(path); len(words) > 1 {
+		return fmt.Errorf("%s follows the mount source; give one source, without its mount point or options", escape.Quote(words[1]))
+	} else if isMount {
 		if l.FileSystem, _, _ = strings.Cut(strings.TrimSpace(path), "/"); l.FileSystem == "" {
 			return fmt.Errorf("%s has no file system after :/", escape.Quote(text))
 		}
@@ -169,7 +171,9 @@ func expand(text string, most int) (targets []Target, _ error) {
 		return []Target{{ProcessID: id}}, nil
 	}
 	host, netName, hasNet := strings.Cut(text, "@")
-	if !isName(host) {
+	if !isName(host) && !addressSyntax.MatchString(host) {
+		return nil, fmt.Errorf("%s is not a NID, a host name or a range of them", escape.Quote(text))
+	} else if !isName(host) {
 		list, err := wire.ParseNIDList(text)
 		if err != nil {
 			return nil, err

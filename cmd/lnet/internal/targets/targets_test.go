@@ -66,6 +66,8 @@ func TestForms(t *testing.T) {
 		"10.1.*.* 10.2.0.1": "over the limit of 65536",
 		"192.0.2.300@tcp":   "from 0 to 255",
 		"192.0.2.1@tcp:/":   "no file system",
+		"a:/fs b:/fs":       `"b:/fs" follows the mount source`,
+		"slots=4":           "not a NID, a host name or a range",
 		" , ":               "names no NID",
 		"oss\x1b[2J1@tcp":   `\x1b`,
 	} {
