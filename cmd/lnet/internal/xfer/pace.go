@@ -7,8 +7,9 @@ const (
 	firstDepth = 8
 	// railDepth keeps a rail busy while one chunk's ACK is on its way.
 	railDepth = 2
-	// queueTime is the wait that a chunk may have beyond a few round trips.
-	queueTime = 10 * time.Millisecond
+	// queueTime is the wait that a chunk may have beyond a few round trips. On a fast path,
+	// a longer queue only pushes the chunks out of the cache.
+	queueTime = time.Millisecond
 	slowAck   = 400 * time.Millisecond
 )
 

@@ -13,7 +13,7 @@ func TestPaceFillsTheRailsAndLittleMore(t *testing.T) {
 		chunk, roundTrip time.Duration // to put one chunk on a rail, and beyond that
 		least, most      int
 	}{
-		{"fast", 1, ms / 10, 0, 48, 48},
+		{"fast", 1, ms / 10, 0, 8, 16},
 		{"gigabit", 2, 9 * ms, 0, 4, 10},
 		{"many slow rails", 4, 90 * ms, 0, 8, 14},
 		{"long", 1, 2 * ms, 100 * ms, 48, 48},

@@ -16,6 +16,9 @@ import (
 // ask how it went.
 const lingerTime = 3 * time.Second
 
+// grantSteps is the number of grants in which the window moves by its own width.
+const grantSteps = 6
+
 // A Sink takes the stream.
 type Sink interface {
 	io.Writer
@@ -54,8 +57,9 @@ type Receiver struct {
 	quiet   silence
 	result  Result
 
-	order  sequencer[*incoming]
-	posted map[*incoming]bool
+	order   sequencer[*incoming]
+	granted uint64 // the limit that the sender was last told
+	posted  map[*incoming]bool
 	// A buffer goes from the node to arrived, and through the writer from ordered
 	// to written. Each channel has room for all of them.
 	arrived, ordered, written chan *incoming
@@ -169,7 +173,8 @@ func (r *Receiver) run(ctx context.Context, size int64) (err error) {
 		case c := <-r.written:
 			r.order.done++
 			r.result.Bytes += int64(len(c.data))
-			if err = r.attach(c); len(r.written) == 0 {
+			// Each grant wakes both sides, so the window moves in steps. A poll gets any rest.
+			if err = r.attach(c); len(r.written) == 0 && r.order.limit()-r.granted >= uint64(r.order.width/grantSteps) {
 				r.grant()
 			}
 		case l := <-r.inbox:
@@ -229,7 +234,8 @@ func (r *Receiver) read(l letter) bool {
 }
 
 func (r *Receiver) grant() {
-	r.mail.post(r.back, message{kind: kindGrant, session: r.session, chunks: r.order.limit()})
+	r.granted = r.order.limit()
+	r.mail.post(r.back, message{kind: kindGrant, session: r.session, chunks: r.granted})
 }
 
 // write runs beside the rest, which must go on answering while the sink blocks.

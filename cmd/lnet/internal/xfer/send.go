@@ -22,6 +22,8 @@ const (
 	leastPatience = 3 * time.Second
 	// goneAfter is how long a receiver must refuse connections to count as dead.
 	goneAfter = time.Second
+	// readAhead is the chunks that are read before they can be sent. More would leave the cache.
+	readAhead = 2
 )
 
 // outgoing is one buffer of the sender, and the chunk in it.
@@ -41,9 +43,11 @@ type sender struct {
 
 	inbox    chan letter
 	failures chan error
-	// A buffer goes from empty through the reader to filled, and through the node to
-	// finished. Each channel has room for all of them.
+	// A buffer goes from idle to empty, through the reader to filled, and through the node
+	// to finished. Each channel has room for all of them.
 	empty, filled, finished chan *outgoing
+	idle                    []*outgoing // the last was used last, and is the likeliest to be in the cache
+	reading                 int         // the buffers from empty to filled
 	inputEnded              chan error
 	end                     message // the reader's until inputEnded
 
@@ -150,7 +154,7 @@ func (s *sender) transfer(ctx context.Context, source Source) error {
 	for _, buffer := range buffers {
 		c := &outgoing{buffer: buffer}
 		c.op.Done = func(*transport.Op) { s.finished <- c }
-		s.empty <- c
+		s.idle = append(s.idle, c)
 	}
 	stopped := make(chan struct{})
 	go func() {
@@ -208,6 +212,10 @@ func (s *sender) run(ctx context.Context, size int64) error {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
 	for {
+		for ; s.reading < readAhead && len(s.idle) > 0; s.reading++ {
+			s.empty <- s.idle[len(s.idle)-1]
+			s.idle = s.idle[:len(s.idle)-1]
+		}
 		var sendable chan *outgoing
 		if s.next < s.window && len(s.flying)+len(s.failed) < s.pace.depth {
 			sendable = s.filled
@@ -217,6 +225,7 @@ func (s *sender) run(ctx context.Context, size int64) error {
 			return errInterrupted
 		case c := <-sendable:
 			s.next++
+			s.reading--
 			s.start(c)
 		case c := <-s.finished:
 			s.landed(c)
@@ -270,7 +279,7 @@ func (s *sender) landed(c *outgoing) {
 	s.result.Bytes += int64(len(c.op.Data))
 	s.stuck.reset()
 	s.heard()
-	s.empty <- c
+	s.idle = append(s.idle, c)
 }
 
 func (s *sender) heard() {
