@@ -1,5 +1,8 @@
-// Package rivals holds the benchmarks that set lnet beside other tools, in turns on
-// the same link, and print the medians and their ratio. They need root:
+// Package rivals holds the benchmarks that compare lnet with other tools, in alternating
+// runs on the same link, and print the medians and their ratio. They need root:
 //
-//	go test ./test/rivals -bench . -benchtime 5x -timeout 1h
+//	apt install iperf3 ucx-utils sockperf haproxy socat
+//	go test ./test/rivals -bench . -benchtime 5x -timeout 2h
+//
+// Those that boot guests also need the packages in .ci/packages, and LNETGO_LUSTRE.
 package rivals
