@@ -56,7 +56,8 @@ func (c *Call) ReceiveBulk(data []byte) error { return c.bulk(c.server.node.Star
 // the first has them without the low ones. Every piece that the client posted is
 // used, if need be with no bytes.
 func (c *Call) bulk(start func(*transport.Op) error, data []byte) error {
-	last, mask := cmp.Or(c.Request.Body.MatchBits, c.XID), uint64(xidStep-1)
+	// A 2.15 client aligns its match bits only to 64, which is the most pieces.
+	last, mask := cmp.Or(c.Request.Body.MatchBits, c.XID), uint64(Pieces(MaxBulk)-1)
 	switch c.Request.Body.Opcode {
 	case rpcwire.OSTRead, rpcwire.OSTWrite:
 		var transfer Transfer

@@ -138,6 +138,19 @@ func TestBulkMatchBits(t *testing.T) {
 	})
 }
 
+// Half the match bits of a 2.15 client are no multiple of 128.
+func TestBulkForAnOlderClient(t *testing.T) {
+	atSite(t, on(rpcwire.OBDIdxRead, func(c *ptlrpc.Call, _ ptlrpc.Handler) error {
+		return c.SendBulk([]byte("index"))
+	}), func(t *testing.T, s *site) {
+		bulk := make([]byte, 5)
+		_, err := s.connect(s.Client("tcp"), ptlrpc.OST).Call(t.Context(), ptlrpc.Request{Opcode: rpcwire.OBDIdxRead, MatchBits: 3 * 64, Bulk: bulk})
+		if err != nil || string(bulk) != "index" {
+			t.Errorf("it read %q: %v", bulk, err)
+		}
+	})
+}
+
 func TestEarlyRepliesExtendTheDeadline(t *testing.T) {
 	atSite(t, ptlrpctest.Config{Delay: 90 * time.Second}, func(t *testing.T, s *site) {
 		mgs := s.connect(s.Client("tcp"), ptlrpc.MGS)
