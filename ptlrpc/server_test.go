@@ -2,6 +2,7 @@ package ptlrpc_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log"
 	"sync"
@@ -22,12 +23,17 @@ func ExampleServe() {
 	defer network.Close()
 	node := network.Node("10.0.0.1@tcp")
 
-	server, err := ptlrpc.Serve(node, ptlrpc.ServerConfig{Service: ptlrpc.MDT, Handler: ptlrpc.Mux{
-		rpcwire.MDSConnect: func(c *ptlrpc.Call) error {
-			c.Reply.Buffers = [][]byte{c.Reply.Pack(ptlrpc.MDT.ConnectData())}
+	server, err := ptlrpc.Serve(node, ptlrpc.ServerConfig{Service: ptlrpc.OST, Handler: ptlrpc.Mux{
+		rpcwire.OSTConnect: func(c *ptlrpc.Call) error {
+			c.Reply.Buffers = [][]byte{c.Reply.Pack(ptlrpc.OST.ConnectData())}
 			return nil
 		},
-		rpcwire.MDSGetattr: func(*ptlrpc.Call) error { return rpcwire.ENOENT },
+		rpcwire.OSTStatfs: func(c *ptlrpc.Call) error {
+			c.Reply.Buffers = [][]byte{c.Reply.Pack([18]uint64{1: 1000, 2: 400})}
+			return nil
+		},
+		rpcwire.OSTGetattr:    func(*ptlrpc.Call) error { return rpcwire.ENOENT },
+		rpcwire.OSTDisconnect: func(*ptlrpc.Call) error { return nil },
 	}})
 	if err != nil {
 		log.Fatal(err)
@@ -35,14 +41,20 @@ func ExampleServe() {
 	defer server.Close()
 
 	ctx, client := context.Background(), network.Client("tcp")
-	mdt, err := ptlrpc.Connect(ctx, client, node.ID().NID, ptlrpc.MDT, "lab-MDT0000_UUID")
+	ost, err := ptlrpc.Connect(ctx, client, wire.MustParseNID("10.0.0.1@tcp"), ptlrpc.OST, "lab-OST0000_UUID")
 	if err != nil {
 		log.Fatal(err)
 	}
-	reply, err := mdt.Call(ctx, ptlrpc.Request{Opcode: rpcwire.MDSGetattr})
-	fmt.Println(reply.Body.Status, err)
-	_ = mdt.Disconnect(ctx)
-	// Output: -2 MDS_GETATTR to 10.0.0.1@tcp: the server says: no such entry (-ENOENT)
+	var space struct{ Type, Blocks, Free uint64 } // the start of obd_statfs
+	reply, err := ost.Call(ctx, ptlrpc.Request{Opcode: rpcwire.OSTStatfs})
+	if err == nil {
+		err = reply.Unpack(0, &space)
+	}
+	if err := errors.Join(err, ost.Disconnect(ctx)); err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(space.Free, "of", space.Blocks, "blocks are free")
+	// Output: 400 of 1000 blocks are free
 }
 
 func TestEveryPartOfARequestCanBeSet(t *testing.T) {

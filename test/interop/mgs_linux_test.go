@@ -262,6 +262,10 @@ func exerciseOST(t *testing.T, node *transport.Node, server, name string) string
 	if n, err := ost.ReadObject(ctx, object, 0, back); n < len(data) || err != nil || !bytes.Equal(back[:len(data)], data) {
 		t.Fatalf("read %d of %d bytes, or other ones: %v", n, len(data), err)
 	}
+	var space struct{ Type, Blocks, Free uint64 }
+	if reply, err := ost.Call(ctx, ptlrpc.Request{Opcode: rpcwire.OSTStatfs}); err != nil || reply.Unpack(0, &space) != nil || space.Free == 0 || space.Free > space.Blocks {
+		t.Errorf("the OST's space is %+v: %v", space, err)
+	}
 	if err := ost.Disconnect(ctx); err != nil {
 		t.Fatal(err)
 	}
