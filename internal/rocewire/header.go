@@ -189,6 +189,3 @@ func PathMTU(linkMTU int) int {
 	}
 	return 0
 }
-
-// LinkMTU returns the least MTU of a link that PathMTU turns into pathMTU.
-func LinkMTU(pathMTU int) int { return pathMTU + headerRoom }
