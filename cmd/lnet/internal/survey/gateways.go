@@ -24,6 +24,10 @@ type gateway struct {
 	// The senders have the route, and the receivers are on its far side. Both index rails.
 	senders, receivers []int
 	tests              []blame.Test
+	// routerAtFault says that a finding already names a rail that its tests would pass through.
+	routerAtFault bool
+	// nearUplink says that one of its two networks has a fault between groups.
+	nearUplink bool
 }
 
 // listGateways finds the routes that lead from one member to another. A receiver must have a
@@ -60,17 +64,52 @@ func (c *console) listGateways() {
 	}
 }
 
+// avoidFaults keeps the faults that were found among the rails from being laid to a gateway.
+func (c *console) avoidFaults() {
+	faulty, grouped, splitNets := make(map[wire.NID]bool), make(map[wire.NID]bool), make(map[wire.Net]bool)
+	for _, f := range c.report.Findings {
+		faulty[f.NID] = true
+		for _, nid := range f.NIDs {
+			if f.Code == "between-groups" {
+				grouped[nid], splitNets[nid.Net()] = true, true
+			}
+		}
+	}
+	// Any good test clears a gateway, so it is tried from both sides of a weak uplink in turn.
+	choose := func(rails []int) (chosen []int) {
+		var inside, outside []int
+		for _, rail := range rails {
+			switch r := c.rails[rail]; {
+			case faulty[r.NID] || c.members[r.Node].lost:
+			case grouped[r.NID]:
+				inside = append(inside, rail)
+			default:
+				outside = append(outside, rail)
+			}
+		}
+		if inside == nil || outside == nil {
+			return append(inside, outside...)
+		}
+		for i := range max(len(inside), len(outside)) {
+			chosen = append(chosen, outside[i%len(outside)], inside[i%len(inside)])
+		}
+		return chosen
+	}
+	for _, g := range c.gateways {
+		g.senders, g.receivers = choose(g.senders), choose(g.receivers)
+		g.nearUplink = splitNets[g.Gateway.Net()] || splitNets[g.Net]
+		if own := slices.IndexFunc(c.rails, func(r blame.Rail) bool { return r.NID == g.Gateway }); own >= 0 {
+			g.routerAtFault = slices.ContainsFunc(c.rails, func(r blame.Rail) bool {
+				return r.Node == c.rails[own].Node && faulty[r.NID] && (r.NID == g.Gateway || r.NID.Net() == g.Net)
+			})
+		}
+	}
+}
+
 // testGateways sends data through each gateway between rails that are not at fault, until one
 // pair is good or several have failed. It tests a router by one NID at a time.
 func (c *console) testGateways(ctx context.Context) {
-	faulty := make(map[wire.NID]bool)
-	for _, f := range c.report.Findings {
-		faulty[f.NID] = true
-	}
-	unfit := func(rail int) bool { return faulty[c.rails[rail].NID] || c.members[c.rails[rail].Node].lost }
-	for _, g := range c.gateways {
-		g.senders, g.receivers = slices.DeleteFunc(g.senders, unfit), slices.DeleteFunc(g.receivers, unfit)
-	}
+	c.avoidFaults()
 	for ctx.Err() == nil {
 		round, pairs, waiting := c.gatewayRound()
 		if round == nil {
@@ -105,7 +144,7 @@ func (c *console) gatewayRound() (round []*gateway, pairs []blame.Pair, waiting 
 		return -1
 	}
 	for i, g := range c.gateways {
-		if g.good() || len(g.tests) == gatewayTests {
+		if g.routerAtFault || g.good() || len(g.tests) == gatewayTests {
 			continue
 		}
 		waiting++
@@ -138,6 +177,13 @@ func (c *console) judgeGateways() {
 	}
 }
 
+// hasRival reports whether the bandwidth of another router was measured between the same networks.
+func (c *console) hasRival(g *gateway) bool {
+	return slices.ContainsFunc(c.gateways, func(other *gateway) bool {
+		return other.Router != g.Router && other.Net == g.Net && other.Gateway.Net() == g.Gateway.Net() && blame.Summarize(other.tests).Rate > 0
+	})
+}
+
 // reportGateways makes one finding of a router that fails by several NIDs or to several networks.
 func (c *console) reportGateways() {
 	blamed := make(map[wire.NID]int)
@@ -153,7 +199,11 @@ func (c *console) reportGateways() {
 			NID: g.Gateway, Net: g.Net, Figures: figuresOf(typical, len(telling)), Latency: latencyOf(typical),
 		})
 		switch name := fmt.Sprintf("%s to %s", g.Gateway, g.Net); {
+		case g.good() && typical.Rate > 0 && c.Expect == 0 && !c.hasRival(g):
+			c.note(name, "No other router joins the same networks, so a slow gateway cannot be told from a sound one; give --expect")
 		case len(telling) > 0 || c.report.Partial:
+		case g.routerAtFault:
+			c.note(name, "These gateways were not tested, because their router has a finding")
 		case len(g.tests) > 0:
 			c.note(name, "These gateways were not judged: "+cmp.Or(blame.Summarize(g.tests).Error, "the hosts were too busy"))
 		default:
@@ -178,6 +228,9 @@ func (c *console) reportGateways() {
 		}
 		if typical.Symptom <= blame.Slow && typical.Busy() {
 			f.Likely, f.Evidence = true, f.Evidence+"; their hosts were short of processor time"
+		}
+		if g.nearUplink {
+			f.Likely, f.Evidence = true, f.Evidence+"; they may have crossed a faulty uplink"
 		}
 		blamed[g.Router], c.report.Findings = len(c.report.Findings), append(c.report.Findings, f)
 	}

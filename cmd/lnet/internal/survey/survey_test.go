@@ -27,6 +27,8 @@ type lab struct {
 	targets []survey.Target
 	// slowInto and smallOnly are rails with a fault.
 	slowInto, smallOnly wire.NID
+	// behindUplink are the rails of a switch whose uplink is slow.
+	behindUplink []wire.NID
 }
 
 func nid(net, host int) wire.NID {
@@ -47,7 +49,7 @@ func inLab(t *testing.T, test func(*lab)) {
 			mu.Lock()
 			defer mu.Unlock()
 			takes := time.Duration(m.Payload.Len()) * time.Second / bytesPerSecond
-			if m.To.NID == l.slowInto {
+			if m.To.NID == l.slowInto || slices.Contains(l.behindUplink, m.From.NID) != slices.Contains(l.behindUplink, m.To.NID) {
 				takes *= 3
 			}
 			a.Delay, a.Drop = max(time.Until(freeAt[m.To.NID]), 0)+takes, m.From.NID == l.smallOnly || m.To.NID == l.smallOnly
@@ -67,8 +69,9 @@ func (l *lab) host(host int, nets ...int) *transport.Node {
 	return l.Node(nids...)
 }
 
-func (l *lab) member(host int, nets ...int) *transport.Node {
-	node := l.host(host, nets...)
+func (l *lab) member(host int, nets ...int) *transport.Node { return l.serve(l.host(host, nets...)) }
+
+func (l *lab) serve(node *transport.Node) *transport.Node {
 	stop, err := benchnode.ServeMember(node, selftest.MemberConfig{})
 	if err != nil {
 		l.t.Fatal(err)
@@ -180,16 +183,55 @@ func TestOneNodeOrTwo(t *testing.T) {
 
 func TestGateways(t *testing.T) {
 	inLab(t, func(l *lab) {
-		for host := 1; host <= 3; host++ {
-			l.Router(nid(0, 100+host).String(), nid(1, 100+host).String())
-			l.member(host, 0)
-			l.member(10+host, 1)
-		}
+		l.routed(3, 3)
 		l.slowInto = nid(1, 102)
 		r := l.survey(l.t.Context(), "gateway-slow 10.1.0.102@tcp1 in")
 		if len(r.Gateways) != 6 || r.Gateways[0].Status != report.StatusOK || r.Gateways[0].Rate == 0 {
 			l.t.Errorf("got %+v", r.Gateways)
 		}
+	})
+}
+
+// routed starts members on each of two networks, and returns the routers between them.
+func (l *lab) routed(members, routers int) (started []*transport.Node) {
+	for host := 101; host <= 100+routers; host++ {
+		started = append(started, l.Router(nid(0, host).String(), nid(1, host).String()))
+	}
+	for host := 1; host <= members; host++ {
+		l.member(host, 0)
+		l.member(20+host, 1)
+	}
+	return started
+}
+
+// One router is behind the weak uplink, and the other is not.
+func TestGatewayIsNotBlamedForAnUplink(t *testing.T) {
+	inLab(t, func(l *lab) {
+		l.routed(3, 2)
+		for host := 4; host <= 10; host++ {
+			l.member(host, 0)
+		}
+		l.behindUplink = []wire.NID{nid(0, 1), nid(0, 2), nid(0, 3), nid(0, 4), nid(0, 102)}
+		r := l.survey(l.t.Context(), "between-groups invalid NID both")
+		if slices.ContainsFunc(r.Gateways, func(g report.Gateway) bool { return g.Status != report.StatusOK }) {
+			l.t.Error(text(r))
+		}
+	})
+}
+
+func TestFaultyRailOfARouterIsOneFinding(t *testing.T) {
+	inLab(t, func(l *lab) {
+		l.serve(l.routed(3, 2)[0])
+		l.targets, l.slowInto = append(l.targets, survey.Target{NID: nid(0, 101)}), nid(1, 101)
+		l.says(l.survey(l.t.Context(), "slow 10.1.0.101@tcp1 in"), "their router has a finding")
+	})
+}
+
+func TestOnlyGatewayHasNothingToBeComparedWith(t *testing.T) {
+	inLab(t, func(l *lab) {
+		l.routed(3, 1)
+		l.slowInto = nid(1, 101)
+		l.says(l.survey(l.t.Context()), "No other router joins the same networks")
 	})
 }
 
