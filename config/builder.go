@@ -47,7 +47,7 @@ type routeID struct {
 
 func newBuilder(host Host) *builder {
 	return &builder{
-		Settings: Settings{Global: map[string]int{}, Buffers: map[string]int{}, Options: map[string]string{}},
+		Settings: Settings{Global: map[string]int{}, Buffers: map[string]int{}, Options: map[string]string{}, positions: Positions{}},
 		host:     host, ipifName: "ib0", moduleTunables: map[string]map[string]int{"ksocklnd": {}, "ko2iblnd": {}},
 		warned: map[string]bool{}, globalLines: map[string]int{},
 		routeIndex: map[routeID]int{}, peerIndex: map[wire.NID]int{},
@@ -68,6 +68,8 @@ func (b *builder) position(line int) Position {
 	}
 	return Position{b.files[line/linesPerFile], line % linesPerFile}
 }
+
+func (b *builder) remember(line int, name string) { b.positions[name] = b.position(line) }
 
 // lineName names another line, in a message about the line here.
 func (b *builder) lineName(line, here int) string {
@@ -112,6 +114,7 @@ func (b *builder) onlyForKernel(line int, name string) {
 
 // value reads the value of a setting, and notes it if we ignore that setting.
 func (b *builder) value(line int, k key, text string) int {
+	b.remember(line, k.name)
 	v, err := k.parse(text)
 	if b.check(line, err) && k.kernelOnly {
 		b.onlyForKernel(line, k.name)
@@ -232,6 +235,7 @@ func (b *builder) addPeer(line int, primary wire.NID) int {
 	if i, ok := b.peerIndex[primary]; ok && b.Peers[i].NIDs[0] == primary {
 		return i
 	}
+	b.remember(line, primary.String())
 	b.Peers = append(b.Peers, transport.StaticPeer{})
 	b.addPeerNID(line, len(b.Peers)-1, primary)
 	return len(b.Peers) - 1
@@ -264,9 +268,12 @@ func (b *builder) finish() (*Settings, error) {
 	slices.SortStableFunc(b.Warnings, func(x, y Warning) int {
 		return cmp.Or(cmp.Compare(slices.Index(b.files, x.File), slices.Index(b.files, y.File)), cmp.Compare(x.Line, y.Line))
 	})
-	s := b.Settings
-	for _, line := range b.routeLines {
-		s.routePositions = append(s.routePositions, b.position(line))
+	for i, r := range b.Routes {
+		b.remember(b.routeLines[i], RouteName(r))
 	}
+	for i, ni := range b.NIs {
+		b.remember(b.niLines[i], ni.NID.String())
+	}
+	s := b.Settings
 	return &s, nil
 }

@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
@@ -44,6 +45,7 @@ func Export(node *transport.Node, drivers Drivers) *Settings {
 		restarted = nodeConfig{s.globalConfig(), s.drivers()}
 	}
 	// These spell a default out, which changes nothing.
+	restarted.LNDTimeout = cmp.Or(restarted.LNDTimeout, lnd.DefaultTimeout)
 	restarted.RouterCheckInterval = cmp.Or(restarted.RouterCheckInterval, time.Minute)
 	restarted.RouterPingTimeout = cmp.Or(restarted.RouterPingTimeout, 50*time.Second)
 	if drivers.RDMA.ConnsPerPeer == 0 {

@@ -228,6 +228,7 @@ func (b *builder) applyLNetOption(o option) {
 		b.failf(o.line, "forwarding is %s; write enabled or disabled", escape.Quote(word))
 	case o.name == "accept" && (word == "secure" || word == "all"):
 		b.Options["lnet.accept"] = word
+		b.remember(o.line, o.name)
 	case o.name == "accept" && word == "none":
 		b.ignore(o.line, "accept=none", "the program, not the file, decides whether its node listens")
 	case o.name == "accept":

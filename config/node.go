@@ -102,13 +102,19 @@ func (s *Settings) globalConfig() transport.Config {
 	if c.RetryCount == 0 && (healthOff || isZero(s.Global, "retry_count")) {
 		c.RetryCount = transport.Off
 	}
-	// As in the kernel, every attempt must fit in the transaction.
-	if timeout := s.Global["transaction_timeout"]; timeout > 0 && c.LNDTimeout == 0 {
-		const defaultRetries = 2
-		attempts := 1 + max(0, cmp.Or(c.RetryCount, defaultRetries))
-		c.LNDTimeout = seconds(max(1, (timeout-1)/attempts))
-	}
+	c.LNDTimeout = cmp.Or(c.LNDTimeout, lndTimeoutFor(s.Global["transaction_timeout"], c.RetryCount))
 	return c
+}
+
+// lndTimeoutFor fits every attempt into the transaction, as a kernel does. It returns 0
+// for a node's defaults, so that an export has an LND timeout only if someone chose it.
+func lndTimeoutFor(transaction, retries int) time.Duration {
+	const defaultTransaction, defaultRetries = 180, 2
+	transaction, retries = cmp.Or(transaction, defaultTransaction), max(0, cmp.Or(retries, defaultRetries))
+	if transaction == defaultTransaction && retries == defaultRetries {
+		return 0
+	}
+	return seconds(max(1, (transaction-1)/(retries+1)))
 }
 
 // routerCheckInterval takes the longest that any release would, so that a router

@@ -52,13 +52,19 @@ type Settings struct {
 	Warnings []Warning
 
 	// ofKernel reports that a kernel's module options gave the acceptor's port.
-	ofKernel bool
-	// routePositions follows Routes as they were read.
-	routePositions []Position
+	ofKernel  bool
+	positions Positions
 }
 
-// RoutePositions returns where each of the Routes was written, in their order when read.
-func (s *Settings) RoutePositions() []Position { return s.routePositions }
+// Positions says where things were written. A setting is listed by its key or option,
+// without any module's name; an NI or a peer by its NID; and a route by RouteName.
+type Positions map[string]Position
+
+// RouteName returns NET=GATEWAY.
+func RouteName(r transport.Route) string { return r.Net.String() + "=" + r.Gateway.String() }
+
+// Positions returns those of the files that s was read from.
+func (s *Settings) Positions() Positions { return s.positions }
 
 // Setting is a name and its value, and where they were written.
 type Setting struct {

@@ -80,8 +80,10 @@ func (b *builder) readOwn(section field) {
 			switch f := seen[name]; {
 			case strings.HasPrefix(name, "o2ib-") != forO2IB:
 			case section.name == ownSection:
+				b.remember(f.line, name)
 				b.check(f.line, b.Set(name, b.text(f)))
 			default:
+				b.remember(f.line, name)
 				b.Serve = slices.DeleteFunc(b.Serve, func(s Setting) bool { return s.Name == name })
 				b.Serve = append(b.Serve, Setting{b.position(f.line), name, b.text(f)})
 			}

@@ -61,7 +61,7 @@ func newImportCommand() *cobra.Command {
 		settings, err := loadConfig(v.cmd, paths, host)
 		if err == nil {
 			_, _, err = settings.NodeConfig() // it finds an interface that this host lacks
-			v.Settings, v.RoutePositions = string(settings.YAML()), settings.RoutePositions()
+			v.Settings, v.Positions = string(settings.YAML()), settings.Positions()
 		}
 		return err
 	}

@@ -2,15 +2,12 @@ package main
 
 import (
 	"context"
-	"errors"
 	"os"
-	"slices"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/control"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
-	"github.com/lnetgo/lnetgo/config"
 	"github.com/lnetgo/lnetgo/internal/escape"
 )
 
@@ -43,11 +40,11 @@ func (s *serveCommand) reload(ctx context.Context, cmd *cobra.Command, last *pla
 	if next, err = plan.New(o); err != nil {
 		return nil, err
 	}
-	if !slices.EqualFunc(last.Serve, next.Serve, func(a, b config.Setting) bool { return a.Name == b.Name && a.Value == b.Value }) {
-		return nil, errors.New("only a restart can change the flags of lnet serve")
+	if err := control.CheckFlags(last.Serve, next.Serve, next.Positions); err != nil {
+		return nil, err
 	}
 	if cmd.Flags().Changed("forward") {
 		next.Forward = s.forward
 	}
-	return next, c.Reload(ctx, control.Setup{Config: last.Config, Drivers: last.Drivers}, control.Setup{Config: next.Config, Drivers: next.Drivers})
+	return next, c.Reload(ctx, control.Setup{Config: last.Config, Drivers: last.Drivers}, control.Setup{Config: next.Config, Drivers: next.Drivers, Positions: next.Positions})
 }

@@ -1,16 +1,11 @@
 package control
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"reflect"
 	"slices"
-	"strings"
 
 	"github.com/lnetgo/lnetgo/config"
-	"github.com/lnetgo/lnetgo/rdma"
-	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -19,6 +14,17 @@ import (
 type Setup struct {
 	transport.Config
 	config.Drivers
+	Positions config.Positions
+}
+
+// locate puts before err the position of the first of the names that a file has.
+func locate(positions config.Positions, err error, names ...string) error {
+	for _, name := range names {
+		if at, ok := positions[name]; ok && err != nil {
+			return fmt.Errorf("%s: %w", at, err)
+		}
+	}
+	return err
 }
 
 // Reload takes the node from what its files said to what they say, all or nothing. NIs,
@@ -38,55 +44,49 @@ func (c *Controller) Reload(ctx context.Context, from, to Setup) error {
 }
 
 func (c *Controller) apply(ctx context.Context, from, to Setup) error {
-	if fixed := fixedChanges(from, to); fixed != nil {
-		return invalid("only a restart can change %s", strings.Join(fixed, ", "))
+	if err := needRestart(fixedChanges(from, to), to.Positions); err != nil {
+		return err
 	}
 	now := c.Node.Config()
 	var t transaction
 	c.planNetworks(ctx, &t, &now, &from.Config, &to.Config, func() {
-		t.add(func() error { return c.Node.Reconfigure(to.Config) }, func() error { return c.Node.Reconfigure(now) })
+		t.add(func() error { return c.reconfigure(to.Config) }, func() error { return c.reconfigure(now) }, changedBuffers(&now, &to.Config)...)
 		c.planPeers(&t, now.Peers, from.Peers, to.Peers)
 		c.planPolicies(&t, now.Policies, from.Policies, to.Policies)
 		t.add(func() error { return c.Node.SetForwarding(to.Forward) }, func() error { return c.Node.SetForwarding(now.Forward) })
 	})
-	return allOrNone(t, func(s step) error { return s.do() }, func(s step) error { return s.undo() })
+	return allOrNone(t, func(s step) error { return locate(to.Positions, s.do(), s.names...) }, func(s step) error { return s.undo() })
 }
 
-type step struct{ do, undo func() error }
+// reconfigure notes the LND timeout of the NIs that are open, since they keep it.
+func (c *Controller) reconfigure(to transport.Config) error {
+	old := c.Node.Config().LNDTimeout
+	for _, nid := range c.Node.NIDs() {
+		c.keptTimeouts.LoadOrStore(nid, old)
+	}
+	return c.Node.Reconfigure(to)
+}
+
+func changedBuffers(now, to *transport.Config) (names []string) {
+	a, b := now.RouterBuffers, to.RouterBuffers
+	for name, changed := range map[string]bool{"tiny": a.Tiny != b.Tiny, "small": a.Small != b.Small, "large": a.Large != b.Large} {
+		if changed {
+			names = append(names, name, exactKeys[name])
+		}
+	}
+	slices.Sort(names)
+	return names
+}
+
+type step struct {
+	do, undo func() error
+	names    []string // of what it changes, as config.Positions has them
+}
 
 type transaction []step
 
-func (t *transaction) add(do, undo func() error) { *t = append(*t, step{do, undo}) }
-
-// live names the fields that apply deals with. A change of any other is refused.
-var live = strings.Fields(`Interfaces Peers Routes Policies Forward Logger RetryCount TransactionTimeout LNDTimeout HealthSensitivity
-	RecoveryLimit NUMARange DisableDiscovery DropAsymmetric RouterBuffers RouterCheckInterval RouterPingTimeout IgnoreRouterFarSide`)
-
-func fixedChanges(from, to Setup) (names []string) {
-	var compare func(prefix string, a, b reflect.Value)
-	compare = func(prefix string, a, b reflect.Value) {
-		for field, value := range a.Fields() {
-			name, other := prefix+field.Name, b.FieldByIndex(field.Index)
-			switch standard := map[string]int64{"TCP.Port": tcp.DefaultPort, "TCP.BulkPort": tcp.DefaultPort, "RDMA.Port": rdma.DefaultPort}[name]; {
-			case !field.IsExported() || slices.Contains(live, name):
-			case name == "Limits":
-				compare("Limits.", value, other)
-			case standard != 0 && cmp.Or(value.Int(), standard) == cmp.Or(other.Int(), standard):
-			case fmt.Sprint(value) != fmt.Sprint(other):
-				names = append(names, name)
-			}
-		}
-	}
-	compare("", reflect.ValueOf(from.Config), reflect.ValueOf(to.Config))
-	compare("TCP.", reflect.ValueOf(from.TCP).Elem(), reflect.ValueOf(to.TCP).Elem())
-	compare("RDMA.", reflect.ValueOf(from.RDMA).Elem(), reflect.ValueOf(to.RDMA).Elem())
-	old := indexBy(from.Interfaces, nidOf)
-	for _, ni := range to.Interfaces {
-		if was, ok := old[ni.NID]; ok && (was.Credits != ni.Credits || was.PeerCredits != ni.PeerCredits) {
-			names = append(names, "the credits of "+ni.NID.String())
-		}
-	}
-	return names
+func (t *transaction) add(do, undo func() error, names ...string) {
+	*t = append(*t, step{do, undo, names})
 }
 
 func nidOf(ni transport.Interface) wire.NID { return ni.NID }
@@ -133,17 +133,10 @@ func (c *Controller) planNetworks(ctx context.Context, t *transaction, now, from
 		return slices.ContainsFunc(nis, func(ni transport.Interface) bool { return ni.NID.Net() == r.Net })
 	}
 	route := func(r transport.Route) step {
-		return step{func() error { return c.Node.AddRoute(r) }, func() error { return c.Node.RemoveRoute(r.Net, r.Gateway) }}
+		return step{func() error { return c.Node.AddRoute(r) }, func() error { return c.Node.RemoveRoute(r.Net, r.Gateway) }, []string{config.RouteName(r)}}
 	}
 	ni := func(want transport.Interface) step {
-		return step{func() error {
-			ni, err := c.NewInterface(want.NID)
-			if err != nil {
-				return err
-			}
-			ni.Credits, ni.PeerCredits = cmp.Or(want.Credits, ni.Credits), cmp.Or(want.PeerCredits, ni.PeerCredits)
-			return c.Node.AddInterface(ctx, ni)
-		}, func() error { return c.Node.RemoveInterface(ctx, want.NID) }}
+		return step{func() error { return c.addNI(ctx, want) }, func() error { return c.Node.RemoveInterface(ctx, want.NID) }, []string{want.NID.String()}}
 	}
 	remove := func(s step) { t.add(s.undo, s.do) }
 
@@ -205,9 +198,9 @@ func (c *Controller) planPeers(t *transaction, now, from, to []transport.StaticP
 	for _, p := range wanted {
 		if old, ok := existing[primary(p)]; ok {
 			old.NIDs = slices.DeleteFunc(slices.Clone(old.NIDs), func(nid wire.NID) bool { return !slices.Contains(p.NIDs, nid) })
-			t.add(configure(p), configure(old))
+			t.add(configure(p), configure(old), primary(p).String())
 		} else {
-			t.add(configure(p), remove(p))
+			t.add(configure(p), remove(p), primary(p).String())
 		}
 	}
 }

@@ -55,8 +55,8 @@ type Request struct {
 	Settings     string `json:",omitzero"`
 	Delete       bool   `json:",omitzero"`
 	ConnsPerPeer int    `json:",omitzero"`
-	// RoutePositions says where the user wrote each route of Settings.
-	RoutePositions []config.Position `json:",omitzero"`
+	// Positions says where the user wrote the parts of Settings.
+	Positions config.Positions `json:",omitzero"`
 	// Timeout is how long the client waits.
 	Timeout time.Duration `json:",omitzero"`
 
@@ -84,6 +84,8 @@ type Controller struct {
 	NewInterface func(wire.NID) (transport.Interface, error)
 
 	changing sync.Mutex // a change may take several calls
+	// keptTimeouts has, by NID, the LND timeout of each NI that was open when the node's changed.
+	keptTimeouts sync.Map
 }
 
 // A document is what a command shows.

@@ -38,10 +38,10 @@ func (c *Controller) importSettings(ctx context.Context, r *Request) error {
 	given, err := config.Parse(nil, config.File{Name: "the import", Text: r.Settings})
 	if err != nil {
 		return invalid("%v", err)
-	} else if len(given.Serve) > 0 && !slices.EqualFunc(given.Serve, c.Flags, sameSetting) && !r.Delete {
-		return invalid("only a restart can change the flags of lnet serve")
+	} else if err := CheckFlags(c.Flags, given.Serve, r.Positions); err != nil && len(given.Serve) > 0 && !r.Delete {
+		return err
 	}
-	var from, to Setup
+	from, to := Setup{}, Setup{Positions: r.Positions}
 	settings := config.Export(c.Node, c.Drivers)
 	if from.Config, from.Drivers, err = settings.NodeConfig(); err != nil {
 		return err
@@ -49,21 +49,17 @@ func (c *Controller) importSettings(ctx context.Context, r *Request) error {
 	if r.Delete {
 		subtract(settings, given)
 	} else if err := merge(settings, given); err != nil {
-		return invalid("%v", err)
+		return locate(r.Positions, invalid("%v", err), "retry_count", "transaction_timeout")
 	}
 	if to.Config, to.Drivers, err = settings.NodeConfig(); err != nil {
 		return err
 	}
 	usable := indexBy(to.Routes, func(r transport.Route) transport.Route { return r })
-	for i, route := range given.Routes {
-		if _, ok := usable[route]; ok || r.Delete {
-			continue
+	for _, route := range given.Routes {
+		if _, ok := usable[route]; !ok && !r.Delete {
+			err := invalid("the route to %s through %s does not suit the node: %s", route.Net, route.Gateway, whyUnusable(route, to.Interfaces))
+			return locate(r.Positions, err, config.RouteName(route))
 		}
-		where := ""
-		if i < len(r.RoutePositions) {
-			where = r.RoutePositions[i].String() + ": "
-		}
-		return invalid("%sthe route to %s through %s does not suit the node: %s", where, route.Net, route.Gateway, whyUnusable(route, to.Interfaces))
 	}
 	return c.apply(ctx, from, to)
 }
@@ -77,8 +73,6 @@ func whyUnusable(route transport.Route, nis []transport.Interface) string {
 	}
 	return "it has no NI on " + route.Gateway.Net().String()
 }
-
-func sameSetting(a, b config.Setting) bool { return a.Name == b.Name && a.Value == b.Value }
 
 // without returns the items that have no counterpart among others.
 func without[T any, K comparable](items, others []T, key func(T) K) []T {
@@ -96,6 +90,8 @@ func subtract(s, given *config.Settings) {
 // exactKeys are those of Settings.Own that would hide a new value of Lustre's key.
 var exactKeys = map[string]string{
 	"tiny": "tiny-buffers", "small": "small-buffers", "large": "large-buffers", "transaction_timeout": "transaction-timeout", "recovery_limit": "recovery-limit",
+	"ksocklnd.sock_timeout": "lnd-timeout", "ko2iblnd.timeout": "lnd-timeout",
+	"lnet.alive_router_check_interval": "router-check-interval", "lnet.router_ping_timeout": "router-ping-timeout",
 }
 
 func merge(s, given *config.Settings) error {
@@ -113,13 +109,20 @@ func merge(s, given *config.Settings) error {
 	if s.Buffers == nil {
 		s.Buffers = map[string]int{}
 	}
+	// As in a kernel, turning health off ends the resends too.
+	if sensitivity, ok := given.Global["health_sensitivity"]; ok && sensitivity == 0 && s.Global["health_sensitivity"] != 0 {
+		s.Global["retry_count"] = 0
+	}
 	for _, values := range [][2]map[string]int{{s.Global, given.Global}, {s.Buffers, given.Buffers}} {
 		for name, value := range values[1] {
 			values[0][name] = value
 			delete(s.Own, exactKeys[name])
 		}
 	}
-	maps.Copy(s.Options, given.Options)
+	for id, value := range given.Options {
+		s.Options[id] = value
+		delete(s.Own, exactKeys[id])
+	}
 	maps.Copy(s.Own, given.Own)
 	if s.Global["retry_count"] > s.Global["transaction_timeout"] {
 		return errors.New("retry_count would exceed transaction_timeout, which leaves an attempt under a second")

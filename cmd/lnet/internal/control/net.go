@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/lnetgo/lnetgo/config"
 	"github.com/lnetgo/lnetgo/internal/lnetyaml"
@@ -73,6 +74,9 @@ func (c *Controller) tunables(ni *transport.InterfaceStatus) lnetyaml.Map {
 	node := c.Node.Config()
 	m := fields("tunables", fields("peer_timeout", 0, "peer_credits", ni.PeerCredits,
 		"peer_buffer_credits", node.RouterBuffers.PerPeer, "credits", ni.Credits))
+	if kept, ok := c.keptTimeouts.Load(ni.NID); ok {
+		node.LNDTimeout = kept.(time.Duration)
+	}
 	ofLND := func(conns, tos int) {
 		m.Add("lnd tunables", fields("conns_per_peer", conns, "timeout", int(node.LNDTimeout.Seconds()), "tos", cmp.Or(tos, -1)))
 	}
@@ -93,13 +97,21 @@ func (c *Controller) addNIs(ctx context.Context, r *Request) error {
 		return invalid("an NI has at most %d credits", MaxCredits)
 	}
 	return allOrNone(nids, func(nid wire.NID) error {
-		ni, err := c.NewInterface(nid)
-		if err != nil {
-			return err
-		}
-		ni.Credits, ni.PeerCredits = cmp.Or(r.Credits, ni.Credits), cmp.Or(r.PeerCredits, ni.PeerCredits)
-		return c.Node.AddInterface(ctx, ni)
+		return c.addNI(ctx, transport.Interface{NID: nid, Credits: r.Credits, PeerCredits: r.PeerCredits})
 	}, func(nid wire.NID) error { return c.Node.RemoveInterface(ctx, nid) })
+}
+
+// addNI takes only the NID and any credits from want.
+func (c *Controller) addNI(ctx context.Context, want transport.Interface) error {
+	ni, err := c.NewInterface(want.NID)
+	if err != nil {
+		return err
+	}
+	ni.Credits, ni.PeerCredits = cmp.Or(want.Credits, ni.Credits), cmp.Or(want.PeerCredits, ni.PeerCredits)
+	if err = c.Node.AddInterface(ctx, ni); err == nil {
+		c.keptTimeouts.Delete(want.NID)
+	}
+	return err
 }
 
 // namedNIDs returns the NIDs that a request to add NIs stands for on this host.

@@ -59,6 +59,8 @@ type Plan struct {
 	config.Drivers
 	// Serve holds the files' flags for "lnet serve".
 	Serve []config.Setting
+	// Positions says where the files have each setting.
+	Positions config.Positions
 	// NewCredits and NewPeerCredits are for NIs that are added later.
 	NewCredits, NewPeerCredits int
 
@@ -116,7 +118,7 @@ func New(options Options, targets ...wire.NID) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Plan{options: o, Serve: settings.Serve, NewCredits: o.Credits, NewPeerCredits: o.PeerCredits, Chosen: len(settings.NIs) == 0}
+	p := &Plan{options: o, Serve: settings.Serve, Positions: settings.Positions(), NewCredits: o.Credits, NewPeerCredits: o.PeerCredits, Chosen: len(settings.NIs) == 0}
 	routes := o.Routes
 	if p.Chosen {
 		p.Routes = slices.Concat(o.Routes, settings.Routes)
