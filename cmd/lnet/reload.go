@@ -2,12 +2,16 @@ package main
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/control"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/plan"
+	"github.com/lnetgo/lnetgo/config"
 	"github.com/lnetgo/lnetgo/internal/escape"
 )
 
@@ -40,6 +44,9 @@ func (s *serveCommand) reload(ctx context.Context, cmd *cobra.Command, last *pla
 	if next, err = plan.New(o); err != nil {
 		return nil, err
 	}
+	if err := checkNotEmptied(o.Files, last, next); err != nil {
+		return nil, err
+	}
 	if err := control.CheckFlags(last.Serve, next.Serve, next.Positions); err != nil {
 		return nil, err
 	}
@@ -47,4 +54,21 @@ func (s *serveCommand) reload(ctx context.Context, cmd *cobra.Command, last *pla
 		next.Forward = s.forward
 	}
 	return next, c.Reload(ctx, control.Setup{Config: last.Config, Drivers: last.Drivers}, control.Setup{Config: next.Config, Drivers: next.Drivers, Positions: next.Positions})
+}
+
+// checkNotEmptied keeps a failed export, or a file that is being written, from taking a router apart.
+func checkNotEmptied(files []config.File, last, next *plan.Plan) error {
+	empty := map[string]bool{}
+	for _, file := range files {
+		empty[file.Name] = strings.TrimSpace(file.Text) == ""
+	}
+	for _, at := range last.Positions {
+		if empty[at.File] {
+			return fmt.Errorf("%s is empty; to remove its settings, leave a comment in it", at.File)
+		}
+	}
+	if next.Chosen && !last.Chosen {
+		return errors.New("the files no longer name a network")
+	}
+	return nil
 }

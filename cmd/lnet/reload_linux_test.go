@@ -10,7 +10,7 @@ func TestGlobalVerbs(t *testing.T) {
 	s := newSite(t)
 	s.listen("lnet serve $P --nid $A@tcp --allow '127.*.*.*@tcp' --limit peers=1000")
 	s.listen("lnet serve $P --nid $B@tcp,$B@tcp1 --control none")
-	s.want("lnet global show && lnet routing show", exitOK, "retry_count: 2", "discovery: 1", "enable: 0")
+	s.want("lnet global show && lnet routing show", exitOK, "max_interfaces: 200", "retry_count: 2", "discovery: 1", "enable: 0")
 	s.want("lnet discover $B@tcp --timeout 2m", exitOK, "primary nid: $B@tcp\n +Multi-Rail: True", "nid: $B@tcp1")
 	s.want("lnet discover $C@tcp --timeout 2m", exitFailure, "refused")
 	s.want(`set -e
@@ -96,6 +96,8 @@ func TestSIGHUPReloadsARouterUnderLoad(t *testing.T) {
 	first := []string{"nid: $B@tcp2", "!net: tcp2", "net: tcp8\n.*\n.*\n +priority: 4", "net: tcp9", "retry_count: 4"}
 	reload(nets+third+"route: [{net: tcp8, gateway: $C@tcp1, priority: 4}]\nglobal: {retry_count: 4}", "reloaded", first...)
 	reload(nets+"global: {retry_count: many}", "not reloaded.*lnet.conf:7: ", first...)
+	reload("", "not reloaded.*lnet.conf is empty", first...)
+	reload("routing: {enable: 1}\nnet:\n", "not reloaded.*no longer name a network", first...)
 	reload(nets+"lnetgo: {peers: 5}", "not reloaded.*lnet.conf:7: only a restart can change peers", first...)
 	reload(nets+"- net type: tcp3\n  local NI(s): [{nid: $B@tcp3}, {nid: 192.0.2.77@tcp3}]", "not reloaded.*lnet.conf:8: .*192.0.2.77", append(first, "!tcp3")...)
 	reload(nets+"route: [{net: tcp2, gateway: $C@tcp1}]", "reloaded", "!nid: $B@tcp2", "net: tcp2", "!tcp8", "net: tcp9", "retry_count: 2")

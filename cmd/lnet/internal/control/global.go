@@ -15,7 +15,7 @@ import (
 
 func (c *Controller) showGlobals(*Request) (document, error) {
 	values := config.Export(c.Node, c.Drivers).Global
-	values["max_interfaces"], values["lnd_timeout"] = transport.MaxInterfaces, int(c.Node.Config().LNDTimeout.Seconds())
+	values["max_interfaces"], values["lnd_timeout"] = wire.MaxInterfaces, int(c.Node.Config().LNDTimeout.Seconds())
 	var m lnetyaml.Map
 	for _, name := range []string{
 		"numa_range", "max_interfaces", "discovery", "drop_asym_route", "retry_count", "transaction_timeout", "health_sensitivity", "lnd_timeout", "recovery_limit",

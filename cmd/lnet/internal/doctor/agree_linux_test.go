@@ -63,7 +63,7 @@ func TestRealFileSystem(t *testing.T) {
 	}
 
 	// These records put the second OST in a later block of the client log.
-	f.server.Sh(t, "for i in $(seq 100 120); do lctl conf_param fs.osc.max_dirty_mb=$i; done")
+	f.server.Sh(t, "for i in $(seq 100 120); do lctl conf_param fs-OST0000.osc.max_dirty_mb=$i; done")
 	guest := vmtest.Boot(t, f.lab, "oss")
 	guest.Plug(t, f.near, "10.0.0.4/24")
 	oss := guest.LoadLNet(t, serverRelease, nil)
