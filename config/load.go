@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -54,8 +55,9 @@ var aboutLNet = regexp.MustCompile(`(?im)^\s*options\s+(lnet|ksocklnd|ko2iblnd)\
 	`^(net|ip2nets|route|peer|udsp|global|routing|buffers|numa|lnetgo|lnet serve):|^\w+\s*:\s*\{.*gateway`)
 
 // Open returns the file at path. Of a directory it returns, in the order of their
-// names, the files that end in .conf, .yaml or .yml and concern LNet.
-func Open(path string) (files []File, _ error) {
+// names, the files that end in .conf, .yaml or .yml and concern LNet. If one cannot be
+// read, it returns the others with the error.
+func Open(path string) (files []File, failure error) {
 	entries, err := os.ReadDir(path)
 	if err != nil {
 		file, err := openFile(path)
@@ -68,9 +70,8 @@ func Open(path string) (files []File, _ error) {
 			!slices.Contains([]string{".conf", ".yaml", ".yml"}, filepath.Ext(name)) {
 			continue
 		}
-		file, err := openFile(name)
-		if err != nil {
-			return nil, err
+		if file, err := openFile(name); err != nil {
+			failure = cmp.Or(failure, err)
 		} else if aboutLNet.MatchString(file.Text) {
 			files = append(files, file)
 		}
@@ -78,7 +79,7 @@ func Open(path string) (files []File, _ error) {
 	if files == nil {
 		files = []File{{Name: path}}
 	}
-	return files, nil
+	return files, failure
 }
 
 func openFile(path string) (File, error) {

@@ -118,6 +118,7 @@ func (b *builder) addressRange(line int, text string) wire.Pattern {
 // readIP2Nets applies each rule that matches any address of the host, whichever
 // interface the rule names.
 func (b *builder) readIP2Nets(o option) {
+	b.remember(o.line, "ip2nets")
 	firstRule, rule := map[wire.Net]int{}, 0
 	for line, fields := range o.rules() {
 		if len(fields) < 2 {

@@ -12,6 +12,7 @@ package config
 import (
 	"fmt"
 
+	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/transport"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -65,6 +66,15 @@ func RouteName(r transport.Route) string { return r.Net.String() + "=" + r.Gatew
 
 // Positions returns those of the files that s was read from.
 func (s *Settings) Positions() Positions { return s.positions }
+
+// CheckMatched fails if the files leave the NIs to ip2nets rules, and none matches the
+// host. A kernel then has no network, and does not fall back on the first interface.
+func (s *Settings) CheckMatched() error {
+	if at, ok := s.positions["ip2nets"]; ok && len(s.NIs) == 0 {
+		return &Error{at, fmt.Errorf("%w: no ip2nets rule matches this host, so LNet has no network", lnd.ErrNoInterface)}
+	}
+	return nil
+}
 
 // Setting is a name and its value, and where they were written.
 type Setting struct {

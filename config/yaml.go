@@ -205,6 +205,9 @@ func (b *builder) readNI(e entry, ni NI) {
 // match, a rule that names none takes each one that does, and a network takes only
 // the first rule that matches.
 func (b *builder) readYAMLIP2Nets(section field) {
+	if len(section.items()) > 0 {
+		b.remember(section.line, "ip2nets")
+	}
 	before := len(b.NIs)
 	taken := map[wire.Net]int{} // by which rule, from 1
 	for i, e := range b.entries(section, "net-spec", "interfaces", "ip-range", "tunables", "lnd tunables", "cpt") {

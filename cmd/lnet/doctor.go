@@ -92,11 +92,11 @@ func (d *doctorCommand) options(cmd *cobra.Command, args []string) (o doctor.Opt
 		o.Target, name = nodes[0][0].ProcessID, nodes[0][0].String()
 	}
 	showNames(cmd, list.Targets)
-	p, err := plan.ForDiagnosis(d.nodeFlags.options(cmd))
+	p, err := plan.ForDiagnosis(d.nodeFlags.options(cmd), o.FileSystem != "")
 	if err != nil {
 		return o, "", err
 	}
-	o.NIs, o.Routes, o.Drivers, o.Origin, o.Kernel = p.NIs, p.Routes, p.Drivers, p.Origin, p.Kernel
+	o.NIs, o.Routes, o.Drivers, o.Origin, o.Kernel, o.Unread = p.NIs, p.Routes, p.Drivers, p.Origin, p.Kernel, p.Unread
 	o.NetNumbers, o.Timeout, o.Logger = d.netNumbers, max(d.timeout-time.Since(start).Truncate(100*time.Millisecond), time.Millisecond), p.Logger
 	return o, name, nil
 }

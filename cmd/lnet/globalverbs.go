@@ -70,7 +70,8 @@ func newImportCommand() *cobra.Command {
 
 func newDiscoverCommand() *cobra.Command {
 	v := newVerb("discover", "discover TARGET...", "Make a running node discover peers, and show their NIDs").tolerate("force", "f")
-	v.cmd.Args = operands(1, unlimited, "a NID, such as 192.0.2.1@tcp")
+	v.cmd.Args = someTargets
+	addTargetsFlag(v.cmd)
 	v.operands = func(args []string) error {
 		list, err := readTargets(v.cmd, v.timeout, args...)
 		if err != nil {

@@ -38,6 +38,8 @@ func TestEveryCommandTakesNames(t *testing.T) {
 		"lnet doctor $P --timeout 2m store1.example.test@tcp":                              "store1.example.test.*$A@tcp",
 		"lnet get $P oss01 --portal 0 --match 0x8000000000000000 --length 16 --timeout 2m": "oss01 is $A@tcp",
 		"lnet route add --net tcp5 --gateway spare@tcp":                                    "^spare is $D@tcp",
+		"lnet discover --timeout 2m --targets list":                                        "^oss01 is $A@tcp",
+		"lnet bench $P --timeout 2m -c 1 --size 1K --targets list":                         "^oss01 is $A@tcp",
 		"lnet route explain oss01":                                                         "destination: $A@tcp",
 	} {
 		s.want(withHosts+line, exitOK, want)

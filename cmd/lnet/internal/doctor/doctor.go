@@ -38,6 +38,8 @@ type Options struct {
 	// Origin says whose configuration the NIs and routes are. Kernel is set if it is the kernel's.
 	Origin string
 	Kernel *kernel.LNet
+	// Unread says why a file that the kernel would read was left out.
+	Unread error
 	// NIs are the local interfaces. With none, IP routing chooses.
 	NIs    []config.NI
 	Routes []transport.Route

@@ -42,6 +42,9 @@ func (e *exam) checkOrigin() bool {
 	default:
 		e.step("config", Passed, 0, "%s", e.Origin)
 	}
+	if e.Unread != nil {
+		e.find(Warned, certain(BadConfig, "if that file concerns LNet, run doctor as root", "a file that modprobe reads was left out: %v", e.Unread))
+	}
 	if k != nil && k.State == kernel.Unreadable {
 		e.untested("what kernel LNet runs with, which takes root, and debugfs or lnetctl")
 	}

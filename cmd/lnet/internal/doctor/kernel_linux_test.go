@@ -3,6 +3,7 @@ package doctor_test
 import (
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
@@ -127,4 +128,32 @@ func TestAMountDoesNotReadLNetConf(t *testing.T) {
 	const conf = "net:\n- net type: tcp3\n  local NI(s):\n  - interfaces: {0: eth0}"
 	withKernel(t, a, map[string]string{"etc/lnet.conf": conf}).doctor(t, ample).want(t, 0, "warn bad-config", "systemctl start lnet")
 	withKernel(t, a, map[string]string{"etc/modprobe.d/lustre.conf": "options lnet networks=tcp3(eth0)"}).doctor(t, ample).want(t, 0, "", "10.0.0.1@tcp3")
+}
+
+func TestKernelThatIsNotLoaded(t *testing.T) {
+	t.Parallel()
+	n := newNetwork(t)
+	a, _ := n.host(t, "a", "10.0.0.1")
+	b, _ := n.host(t, "b", "10.0.0.2")
+	root(b.Launcher).serve(t, "--nid 10.0.0.2@tcp3 --accept all")
+	const target, conf = ample + "10.0.0.2@tcp3", "etc/modprobe.d/lustre.conf"
+	installed := withKernel(t, a, map[string]string{"etc/modprobe.d/ko2iblnd.conf": "options ko2iblnd-opa peer_credits=32"})
+	installed.doctor(t, target).want(t, 0, "", "IP routing")
+	installed.doctor(t, target+":/fs").want(t, 1, "fail no-route", "not loaded, by its defaults; .* first interface, eth0")
+	withKernel(t, a, map[string]string{conf: "options ksocklnd credits=1024"}).doctor(t, target).want(t, 1, "fail no-route", "first interface, eth0")
+
+	for _, text := range []string{`options lnet ip2nets="tcp(eth0) 10.9.*.*"`, "ip2nets: [{net-spec: tcp, ip-range: {0: 10.9.*.*}}]"} {
+		u := withKernel(t, a, map[string]string{conf: text})
+		u.doctor(t, ample).want(t, 1, "fail bad-config", "lustre.conf:1: .*no ip2nets rule matches")
+		for _, command := range []string{"doctor", "serve"} {
+			if r := u.start(t, command+" --config /"+conf).Wait(t); r.Status != 3 || !strings.Contains(r.Stderr, "so LNet has no network") {
+				t.Errorf("%s gives %+v", command, r)
+			}
+		}
+	}
+
+	// Root without these capabilities cannot read a file of mode 0.
+	u := withKernel(t, a, map[string]string{conf: "options lnet networks=tcp3(eth0)", "etc/modprobe.d/a.conf": "blacklist cramfs"})
+	u.prefix = append(u.prefix, "sh", "-c", `chmod 0 /etc/modprobe.d/a.conf && exec setpriv --bounding-set=-dac_override,-dac_read_search "$@"`, "sh")
+	u.doctor(t, target).want(t, 0, "warn bad-config", "by /etc/modprobe.d/lustre.conf$", "a.conf: permission denied")
 }

@@ -41,6 +41,10 @@ type LNet struct {
 	Files []string
 	// Err says why the files were refused. Settings then has only the ports.
 	Err error
+	// Unread says why a file of modprobe.d, which may concern LNet, was left out.
+	Unread error
+	// Installed reports that an LNet which is not loaded has a module or files here.
+	Installed bool
 	// Pending says why a mount would not use the files as they stand, or is empty.
 	Pending string
 	// DownRoutes are those that the kernel does not use at present.
@@ -48,7 +52,7 @@ type LNet struct {
 }
 
 // Read looks at this host. An LNet that is not loaded has no Settings unless its
-// files name a network or a route.
+// files set something.
 func Read(ctx context.Context, host config.Host) *LNet { return read(ctx, "/", host) }
 
 func read(ctx context.Context, root string, host config.Host) *LNet {
@@ -137,6 +141,9 @@ func (k *LNet) readFiles(root string, host config.Host, loaded config.File) {
 	}
 	loaded.Text += given
 	options, err := modprobeFiles(root)
+	if errors.Is(err, fs.ErrPermission) { // Hardened hosts keep other software's files private.
+		k.Unread, err = err, nil
+	}
 	files := slices.Clone(options)
 	if more, confErr := config.Open(filepath.Join(root, "etc/lnet.conf")); !errors.Is(confErr, fs.ErrNotExist) {
 		files, err = append(files, more...), cmp.Or(err, confErr)
@@ -144,6 +151,7 @@ func (k *LNet) readFiles(root string, host config.Host, loaded config.File) {
 	if k.Err = err; err != nil {
 		return
 	}
+	k.Installed = len(files) > 0 || hasModule(root)
 	files = slices.DeleteFunc(files, func(f config.File) bool { return !hasSettings(f.Text) })
 	if given != "" {
 		k.Files = []string{"the lnet module's parameters"}
@@ -156,8 +164,8 @@ func (k *LNet) readFiles(root string, host config.Host, loaded config.File) {
 	case err != nil:
 		k.Err = err
 		return
-	case k.State == NotLoaded && len(s.NIs)+len(s.Routes) == 0:
-		k.Settings = nil
+	case k.State == NotLoaded && len(s.Positions()) == 0:
+		k.Settings, k.Files = nil, nil
 		return
 	}
 	s.Warnings = slices.DeleteFunc(s.Warnings, func(w config.Warning) bool { return w.File == loaded.Name || len(files) == 0 })
@@ -176,7 +184,7 @@ func (k *LNet) readFiles(root string, host config.Host, loaded config.File) {
 
 // modprobeFiles returns those that concern LNet. As for modprobe, they are in the order of
 // their names, and a file hides those of the same name in the later directories.
-func modprobeFiles(root string) (files []config.File, _ error) {
+func modprobeFiles(root string) (files []config.File, failure error) {
 	hidden := map[string]bool{}
 	for _, dir := range []string{"etc", "run", "usr/local/lib", "usr/lib", "lib"} {
 		dir = filepath.Join(root, dir, "modprobe.d")
@@ -185,9 +193,7 @@ func modprobeFiles(root string) (files []config.File, _ error) {
 			continue
 		}
 		more, err := config.Open(dir)
-		if err != nil {
-			return nil, err
-		}
+		failure = cmp.Or(failure, err)
 		for _, file := range more {
 			if filepath.Ext(file.Name) == ".conf" && !hidden[filepath.Base(file.Name)] {
 				files = append(files, file)
@@ -198,7 +204,14 @@ func modprobeFiles(root string) (files []config.File, _ error) {
 		}
 	}
 	slices.SortFunc(files, func(a, b config.File) int { return cmp.Compare(filepath.Base(a.Name), filepath.Base(b.Name)) })
-	return files, nil
+	return files, failure
+}
+
+// hasModule reports whether modprobe would find lnet for the running kernel.
+func hasModule(root string) bool {
+	release := hostnet.Attribute(root, "proc/sys/kernel/osrelease")
+	index, _ := os.ReadFile(filepath.Join(root, "lib/modules", release, "modules.dep"))
+	return strings.Contains(string(index), "/lnet.ko")
 }
 
 func hasSettings(text string) bool {

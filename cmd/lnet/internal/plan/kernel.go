@@ -52,17 +52,27 @@ type Diagnosis struct {
 	Origin string
 	// Kernel is nil unless the NIs are the kernel's.
 	Kernel *kernel.LNet
+	// Unread says why a file that the kernel would read was left out.
+	Unread error
 }
 
 // ForDiagnosis plans with the files of the options or else, if they name no NI, with
-// this host's kernel LNet. It keeps every route.
-func ForDiagnosis(options Options) (*Diagnosis, error) {
+// this host's kernel LNet. It keeps every route. For a mount, an LNet that is only
+// installed counts too, with its defaults.
+func ForDiagnosis(options Options, mount bool) (*Diagnosis, error) {
 	o := &options
 	o.Verbose = true // a trap in a file may be the cause
 	d := &Diagnosis{Plan: &Plan{options: o}, Origin: "none that a mount would use; the flags and IP routing choose the NIs"}
 	named := len(o.NIDs) > 0 || o.Networks != ""
 	base := new(config.Settings)
-	switch k := o.readKernel(); {
+	k := o.readKernel()
+	if k != nil && k.Settings == nil && k.Installed && mount {
+		k.Settings = new(config.Settings)
+	}
+	if k != nil && !named {
+		d.Unread = k.Unread
+	}
+	switch {
 	case k == nil || k.Settings == nil:
 	case named && k.State != kernel.NotLoaded:
 		base, d.Origin = k.Settings, "the NIs of the flags, with the routes and ports of "+k.Describe()
@@ -78,6 +88,11 @@ func ForDiagnosis(options Options) (*Diagnosis, error) {
 		for _, file := range o.Files[1:] {
 			d.Origin += ", " + file.Name
 		}
+	}
+	if err := settings.CheckMatched(); err != nil && d.Kernel == nil {
+		return nil, err
+	} else if err != nil {
+		d.Kernel.Err = err
 	}
 	// With no network named, a kernel takes tcp on the first interface.
 	if len(settings.NIs) == 0 && (len(o.Files) > 0 || d.Kernel != nil && d.Kernel.State != kernel.Running && d.Kernel.Err == nil) {

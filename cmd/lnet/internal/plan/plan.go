@@ -118,6 +118,9 @@ func New(options Options, targets ...wire.NID) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := settings.CheckMatched(); err != nil && o.Listen {
+		return nil, err
+	}
 	p := &Plan{options: o, Serve: settings.Serve, Positions: settings.Positions(), NewCredits: o.Credits, NewPeerCredits: o.PeerCredits, Chosen: len(settings.NIs) == 0}
 	routes := o.Routes
 	if p.Chosen {
