@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/internal/testbed/vmtest"
 )
 
@@ -91,49 +92,49 @@ func TestAgreesWithMount(t *testing.T) {
 	client.Sh(t, "mkdir /run/fs; lctl set_param timeout=20 at_min=0") // A mount then fails sooner.
 	u := root(client.Launcher)
 
-	const onTCP, routed = "net add --net tcp --if eth0", "net add --net tcp2 --if eth0;route add --net tcp1 --gateway "
-	for _, c := range []struct {
-		name, setUp, source string
-		finding             string // empty if a mount works
-	}{
+	setUp := func(t *testing.T, commands string) {
+		const forget = `for nid in $(lnetctl peer show | awk '/primary nid:/ && !/@lo|10.1.0.9/ {print $NF}'); do lnetctl peer del --prim_nid $nid --force || true; done`
+		client.Sh(t, `lnetctl route show | awk '/net:/ {net = $NF} /gateway:/ {print net, $NF}' |
+	while read net gateway; do lnetctl route del --net $net --gateway $gateway; done
+for net in $(lctl list_nids | cut -d@ -f2); do lnetctl net del --net $net; done
+`+forget)
+		f.server.Sh(t, forget) // It would go on sending to the NIDs of the last set-up.
+		for words := range strings.SplitSeq(commands, ";") {
+			if words != "" {
+				client.Lnetctl(t, strings.Replace(words, "net add", "net add --skip-mr-route-setup", 1))
+			}
+		}
+		if strings.Contains(commands, "--gateway 10.0.0.9") {
+			awaitState(t, client.Launcher, "lnetctl route show -v --net tcp1", "state: up")
+		}
+	}
+	// The finding is empty if a mount should work.
+	agree := func(t *testing.T, r result, mount testproc.Result, finding string) {
+		t.Helper()
+		t.Logf("doctor's status is %d, and mount's %d: %s", r.status, mount.Status, mount.Output())
+		if (r.status == 0) != (mount.Status == 0) || r.OK != (finding == "") || !r.OK && !strings.Contains(r.text, " "+finding+": ") {
+			t.Errorf("want the finding %q", finding)
+		}
+	}
+
+	const onTCP = "net add --net tcp --if eth0"
+	for _, c := range []struct{ name, setUp, source, finding string }{
 		{"Direct", onTCP, "10.0.0.2@tcp:/fs", ""},
 		{"SecondNID", onTCP, "10.1.0.2@tcp1,10.0.0.2@tcp:/fs", ""},
 		{"SpareNetwork", "net add --net tcp7 --if eth1;" + onTCP, "10.0.0.2@tcp:/fs", ""},
-		{"Routed", routed + "10.0.0.9@tcp2", "10.1.0.2@tcp1:/fs", ""},
+		{"Routed", "net add --net tcp2 --if eth0;route add --net tcp1 --gateway 10.0.0.9@tcp2", "10.1.0.2@tcp1:/fs", ""},
 		{"WrongName", onTCP, "10.0.0.2@tcp:/other", "no-file-system"},
 		{"NoNetwork", "", "10.0.0.2@tcp:/fs", "no-route"},
 		{"OtherNetwork", "net add --net tcp5 --if eth0", "10.0.0.2@tcp:/fs", "no-route"},
 		{"NoRoute", "net add --net tcp2 --if eth0", "10.1.0.2@tcp1:/fs", "no-route"},
 		{"SecondFailoverNode", onTCP, "10.0.0.77@tcp:10.0.0.2@tcp:/fs", ""},
-		{"WrongInterface", "net add --net tcp --if eth1", "10.0.0.2@tcp:/fs", "wrong-interface"},
-		{"WrongNumber", "net add --net tcp5 --if eth0", "10.0.0.2@tcp5:/fs", "wrong-net"},
-		{"HostDown", onTCP, "10.0.0.77@tcp:/fs", "host-down"},
-		{"GatewayDown", routed + "10.0.0.77@tcp2", "10.1.0.2@tcp1:/fs", "gateway-down"},
-		{"NoRouteBack", "net add --net tcp3 --if eth0;route add --net tcp1 --gateway 10.0.0.9@tcp3", "10.1.0.2@tcp1:/fs", "no-way-back"},
 		{"RDMA", "net add --net o2ib --if eth0", "10.0.0.2@o2ib:/fs", ""},
-		{"RDMAWrongNumber", "net add --net o2ib5 --if eth0", "10.0.0.2@o2ib5:/fs", "unreachable"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			const forget = `for nid in $(lnetctl peer show | awk '/primary nid:/ && !/@lo|10.1.0.9/ {print $NF}'); do lnetctl peer del --prim_nid $nid --force || true; done`
-			client.Sh(t, `lnetctl route show | awk '/net:/ {net = $NF} /gateway:/ {print net, $NF}' |
-	while read net gateway; do lnetctl route del --net $net --gateway $gateway; done
-for net in $(lctl list_nids | cut -d@ -f2); do lnetctl net del --net $net; done
-`+forget)
-			f.server.Sh(t, forget) // It would go on sending to the NIDs of the last set-up.
-			for words := range strings.SplitSeq(c.setUp, ";") {
-				if words != "" {
-					client.Lnetctl(t, strings.Replace(words, "net add", "net add --skip-mr-route-setup", 1))
-				}
-			}
-			if strings.Contains(c.setUp, "--gateway 10.0.0.9") {
-				awaitState(t, client.Launcher, "lnetctl route show -v", "state: up")
-			}
+			setUp(t, c.setUp)
 			r := f.doctor(t, u, short+c.source)
 			mount := client.Try(t, "mount.lustre", c.source, "/run/fs")
-			t.Logf("mount's status is %d: %s", mount.Status, mount.Output())
-			if r.OK != (mount.Status == 0) || r.OK != (c.finding == "") || !r.OK && !strings.Contains(r.text, " "+c.finding+": ") {
-				t.Errorf("doctor's status is %d, want the finding %q", r.status, c.finding)
-			}
+			agree(t, r, mount, c.finding)
 			if mount.Status != 0 {
 				return
 			}
@@ -150,6 +151,25 @@ for net in $(lctl list_nids | cut -d@ -f2); do lnetctl net del --net $net; done
 			}
 		})
 	}
+
+	// A mount takes three minutes to give up on a silent MGS, so these wait together.
+	t.Run("Silent", func(t *testing.T) {
+		setUp(t, "net add --net tcp --if eth1;net add --net tcp5 --if eth0;net add --net o2ib5 --if eth0;net add --net tcp3 --if eth0;"+
+			"route add --net tcp4 --gateway 10.0.0.78@tcp5;route add --net tcp1 --gateway 10.0.0.9@tcp3")
+		for finding, source := range map[string]string{
+			"wrong-interface": "10.0.0.2@tcp:/fs",
+			"wrong-net":       "10.0.0.2@tcp5:/fs",
+			"host-down":       "10.0.0.77@tcp5:/fs",
+			"gateway-down":    "10.1.0.2@tcp4:/fs",
+			"no-way-back":     "10.1.0.2@tcp1:/fs",
+			"unreachable":     "10.0.0.2@o2ib5:/fs",
+		} {
+			r := f.doctor(t, u, short+source)
+			client.Run(t, "mkdir", "/run/"+finding)
+			mount := client.Start(t, "mount.lustre", source, "/run/"+finding)
+			defer func() { agree(t, r, mount.Wait(t), finding) }()
+		}
+	})
 }
 
 // TestReadsEachRelease judges a routed client's kernel, by debugfs and then by lnetctl.
