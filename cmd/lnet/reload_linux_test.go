@@ -23,9 +23,11 @@ func TestGlobalVerbs(t *testing.T) {
 
 	s.write("more.yaml", "net:\n- net type: tcp1\n  local NI(s):\n  - nid: $A@tcp1\nroute:\n- {net: tcp5, gateway: $B@tcp1}\n"+
 		"peer:\n- primary nid: $D@tcp\n  peer ni: [{nid: $D@tcp1}]\nudsp:\n- {src: tcp1, priority: 1}\n")
+	s.write("credits.yaml", "net:\n- net type: tcp\n  local NI(s): [{nid: $A@tcp, tunables: {credits: 77}}]")
 	s.write("clash.yaml", "global: {retry_count: 1}\npeer:\n- primary nid: $A@tcp\n- primary nid: $C@tcp\n  peer ni: [{nid: $D@tcp1}]")
 	for line, cause := range map[string]string{
 		"lnet set retry_count 31":                           "would exceed",
+		"lnet import credits.yaml":                          "credits.yaml:3: only a restart can change the credits of $A@tcp",
 		"lnet set discovery 2":                              "write 0 or 1",
 		"lnet set retries 2":                                "use one of",
 		"lnet set large_buffers 65":                         "cannot change once",
@@ -60,7 +62,8 @@ func TestLNDTimeoutFollowsTheTransaction(t *testing.T) {
 	} {
 		s.want(step[0]+" && lnet global show", exitOK, "lnd_timeout: "+step[1]+"$")
 	}
-	s.want("lnet net add --nid $B@tcp && lnet net show -v", exitOK, `(?s)nid: $A@tcp.* timeout: 50\n.*nid: $B@tcp.* timeout: 8\n`)
+	s.write("more.yaml", "net:\n- net type: tcp\n  local NI(s): [{nid: $B@tcp}]\nlnetgo: {lnd-timeout: 9s}")
+	s.want("lnet import more.yaml && lnet net show -v", exitOK, `(?s)nid: $A@tcp.* timeout: 50\n.*nid: $B@tcp.* timeout: 9\n`)
 }
 
 func TestSIGHUPKeepsRoutingThatAVerbTurnedOn(t *testing.T) {

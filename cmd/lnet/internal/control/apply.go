@@ -49,8 +49,9 @@ func (c *Controller) apply(ctx context.Context, from, to Setup) error {
 	}
 	now := c.Node.Config()
 	var t transaction
+	// This comes first, so that new NIs get the new LND timeout.
+	t.add(func() error { return c.reconfigure(to.Config) }, func() error { return c.reconfigure(now) }, changedBuffers(&now, &to.Config)...)
 	c.planNetworks(ctx, &t, &now, &from.Config, &to.Config, func() {
-		t.add(func() error { return c.reconfigure(to.Config) }, func() error { return c.reconfigure(now) }, changedBuffers(&now, &to.Config)...)
 		c.planPeers(&t, now.Peers, from.Peers, to.Peers)
 		c.planPolicies(&t, now.Policies, from.Policies, to.Policies)
 		t.add(func() error { return c.Node.SetForwarding(to.Forward) }, func() error { return c.Node.SetForwarding(now.Forward) })

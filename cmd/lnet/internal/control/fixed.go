@@ -25,6 +25,8 @@ var settingNames = map[string]string{
 	"MaxHandshakes": "handshakes", "MaxRegisteredBytes": "registered-bytes",
 }
 
+const creditsOf = "the credits of "
+
 var wordStart = regexp.MustCompile(`([a-z])([A-Z])`)
 
 // fixedChanges returns the settings that differ, and that a running node cannot change.
@@ -48,12 +50,8 @@ func fixedChanges(from, to Setup) (names []string) {
 	compare("RDMA.", reflect.ValueOf(from.RDMA).Elem(), reflect.ValueOf(to.RDMA).Elem())
 	old := indexBy(from.Interfaces, nidOf)
 	for _, ni := range to.Interfaces {
-		was, ok := old[ni.NID]
-		if ok && was.Credits != ni.Credits {
-			names = append(names, "credits")
-		}
-		if ok && was.PeerCredits != ni.PeerCredits {
-			names = append(names, "peer_credits")
+		if was, ok := old[ni.NID]; ok && (was.Credits != ni.Credits || was.PeerCredits != ni.PeerCredits) {
+			names = append(names, creditsOf+ni.NID.String())
 		}
 	}
 	return names
@@ -75,5 +73,9 @@ func needRestart(names []string, positions config.Positions) error {
 	}
 	slices.Sort(names)
 	names = slices.Compact(names)
-	return locate(positions, invalid("only a restart can change %s", strings.Join(names, ", ")), names...)
+	err := invalid("only a restart can change %s", strings.Join(names, ", "))
+	for i, name := range names {
+		names[i] = strings.TrimPrefix(name, creditsOf)
+	}
+	return locate(positions, err, names...)
 }
