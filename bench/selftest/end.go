@@ -14,8 +14,8 @@ import (
 )
 
 // From 2.15 on, a kernel whose session ends under load can never unload its module:
-// a client deadlocks as it frees its test, and a server leaks each RPC whose bulk is
-// on the wire. So everything here ends a kernel's session only once it is idle.
+// a client deadlocks as it frees its test, and a server leaks each RPC whose bulk or
+// reply is on the wire. So everything here ends a kernel's session only once it is idle.
 
 // A claim is what a console knows of a member. Session.mu guards it.
 type claim struct {
@@ -80,6 +80,9 @@ func (s *Session) Close() error {
 				return fmt.Errorf("ending the session: %w", err)
 			}
 		}
+		if c.served && !c.abandoned {
+			r.settle(ctx, c.idleLevel)
+		}
 		// Two NIDs of one node took a reference each, and each gives one back here.
 		if _, err := r.remove(ctx); err != nil && !c.unconfirmed {
 			return fmt.Errorf("ending the session: %w", err)
@@ -92,6 +95,20 @@ func (s *Session) Close() error {
 	defer s.mu.Unlock()
 	clear(s.claimed)
 	return errors.Join(stopErr, err)
+}
+
+const leastSettling, mostSettling = 100 * time.Millisecond, 2 * time.Second
+
+// settle waits for a kernel to learn that its last replies have arrived. Over RDMA that takes an
+// acknowledgement, which a request on another rail can overtake. The wait is bounded, since the
+// messages of a mounted file system count too.
+func (r remote) settle(ctx context.Context, idleLevel uint32) {
+	time.Sleep(leastSettling)
+	for began := time.Now(); time.Since(began) < mostSettling; time.Sleep(pollEvery) {
+		if c, err := r.counters(ctx); err != nil || c.MessagesAllocated <= idleLevel {
+			return
+		}
+	}
 }
 
 // Ended is a session that End has ended on one member.

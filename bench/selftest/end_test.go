@@ -130,6 +130,41 @@ func TestKernelThatIsStillAtWorkKeepsItsSession(t *testing.T) {
 	})
 }
 
+// stall asks a member for writes, and offers no data for them.
+func stall(t *testing.T, network *transporttest.Network, member wire.NID) {
+	stalled := network.Client("tcp")
+	var request [srpc.Size]byte
+	(&srpc.Message{Service: srpc.BRW, Features: srpc.FeatureBulkLength, Operation: srpc.Write, Check: srpc.CheckNone, Length: 8}).Encode(&request)
+	for range 4 {
+		must(t, errorOf(stalled.Put(t.Context(), transport.Request{
+			Target: wire.ProcessID{NID: member}, Portal: srpc.TestPortal, MatchBits: uint64(srpc.BRW), Data: request[:],
+		})))
+	}
+}
+
+func TestCloseLetsTheLastRepliesOfAKernelFinish(t *testing.T) {
+	for unfinished, least := range map[bool]time.Duration{false: leastSettling, true: mostSettling} {
+		inLab(t, func(t *testing.T, network *transporttest.Network) {
+			nodes := []wire.NID{member(t, network, "tcp", MemberConfig{})}
+			s, err := Open(t.Context(), network.Client("tcp"), nodes, patience)
+			must(t, err)
+			s.update(nodes[0], func(c *claim) { c.kernel = true })
+			must(t, s.Serve(t.Context(), nodes, Work{}, 1))
+			if unfinished {
+				stall(t, network, nodes[0])
+			}
+			began := time.Now()
+			must(t, s.Close())
+			if took := time.Since(began); took < least || took > least+time.Second {
+				t.Errorf("with unfinished messages %v, it took %v", unfinished, took)
+			}
+			if _, err := s.on(nodes[0]).counters(t.Context()); !errors.Is(err, srpc.NoSession) {
+				t.Errorf("afterwards: %v", err)
+			}
+		})
+	}
+}
+
 func TestEndWaitsForTheBulkOfAKernel(t *testing.T) {
 	inLab(t, func(t *testing.T, network *transporttest.Network) {
 		nodes := []wire.NID{member(t, network, "tcp", MemberConfig{})}
@@ -138,15 +173,7 @@ func TestEndWaitsForTheBulkOfAKernel(t *testing.T) {
 		defer s.Close()
 		must(t, s.Serve(t.Context(), nodes, Work{}, 1))
 
-		// It asks for writes, and offers no data for them.
-		stalled := network.Client("tcp")
-		var request [srpc.Size]byte
-		(&srpc.Message{Service: srpc.BRW, Features: srpc.FeatureBulkLength, Operation: srpc.Write, Check: srpc.CheckNone, Length: 8}).Encode(&request)
-		for range 4 {
-			must(t, errorOf(stalled.Put(t.Context(), transport.Request{
-				Target: wire.ProcessID{NID: nodes[0]}, Portal: srpc.TestPortal, MatchBits: uint64(srpc.BRW), Data: request[:],
-			})))
-		}
+		stall(t, network, nodes[0])
 		r := s.on(nodes[0])
 		if err := r.removeIfIdle(t.Context(), true); !errors.Is(err, errLeftToExpire) {
 			t.Fatalf("with bulk under way: %v", err)

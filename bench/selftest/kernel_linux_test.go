@@ -74,7 +74,7 @@ func TestAgainstKernels(t *testing.T) {
 					t.Run("refusal", l.testRefusal)
 					t.Run("stale", l.testStaleSession)
 				}
-				l.unloadSelftest(t)
+				l.kernel.UnloadSelftest(t)
 				l.kernel.CheckLog(t, ownCopyWarning)
 				if l.net == "tcp" { // 2.15.8 can panic when an o2ib network with connections is deleted
 					l.kernel.Lnetctl(t, "net del --net tcp")
@@ -90,13 +90,6 @@ func TestAgainstKernels(t *testing.T) {
 func (l kernelLab) loadSelftest(t *testing.T) {
 	module := filepath.Join(os.Getenv("LNETGO_LUSTRE"), string(l.kernel.Release), "modules", "lnet_selftest.ko")
 	l.kernel.Run(t, "insmod", module, "session_timeout=30")
-}
-
-// unloadSelftest fails if an RPC or a session has leaked, since rmmod then never returns.
-func (l kernelLab) unloadSelftest(t *testing.T) {
-	l.kernel.Sh(t, `rmmod lnet_selftest >/dev/null 2>&1 &
-		for i in $(seq 60); do [ -d /sys/module/lnet_selftest ] || exit 0; sleep 1; done
-		dmesg | tail -n 20; exit 1`)
 }
 
 // testLoad calls the kernel's services from user space.

@@ -84,6 +84,10 @@ func TestSurveyOfKernels(t *testing.T) {
 			var text strings.Builder
 			_ = r.WriteText(&text)
 			t.Log("\n" + text.String())
+			for _, k := range kernels {
+				k.UnloadSelftest(t)
+				k.Load(t, "lnet_selftest")
+			}
 		}
 		survey("10.0.0.[1-2]@tcp", 2)
 		for _, k := range kernels {
@@ -91,12 +95,14 @@ func TestSurveyOfKernels(t *testing.T) {
 		}
 		survey("10.0.0.[1-3]@tcp", 6)
 
-		r := readResults(t, console.Run(t, lnet, "bench", "10.0.0.1@tcp", "--selftest", "--all-rails", "--size", "4K", "--count", "64", "--timeout", "30s", "--json"))[0]
-		if len(r.Rails) != 2 || r.Rails[0].Messages == 0 || r.Rails[1].Messages == 0 {
+		// A run ends on either rail, and its session on tcp.
+		results := readResults(t, console.Run(t, lnet, "bench", "10.0.0.1@tcp", "--selftest", "--all-rails",
+			"--op", "put,get", "--size", "512-4K", "--count", "64", "--warmup", "0", "--timeout", "30s", "--json"))
+		if r := results[0]; len(r.Rails) != 2 || r.Rails[0].Messages == 0 || r.Rails[1].Messages == 0 {
 			t.Errorf("bench on all rails: %+v", r.Rails)
 		}
 		for _, k := range kernels {
-			k.Run(t, "timeout", "60", "rmmod", "lnet_selftest")
+			k.UnloadSelftest(t)
 			k.CheckUnharmed(t, `WARNING: .*brw_client_prep_rpc`) // Linux warns of a copy in Lustre's own client
 		}
 	})

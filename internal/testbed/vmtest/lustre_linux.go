@@ -127,6 +127,17 @@ func (k *Kernel) Load(t testing.TB, modules ...string) {
 	}
 }
 
+// UnloadSelftest fails the test if an RPC or a session has leaked, since rmmod then never
+// returns. Load can load the module again.
+func (k *Kernel) UnloadSelftest(t testing.TB) {
+	t.Helper()
+	k.Sh(t, `rmmod lnet_selftest >/dev/null 2>&1 &
+		for i in $(seq 60); do [ -d /sys/module/lnet_selftest ] || exit 0; sleep 1; done
+		dmesg | tail -n 20; exit 1`)
+	isSelftest := func(name string) bool { return name == "lnet_selftest" }
+	k.loaded, k.own = slices.DeleteFunc(k.loaded, isSelftest), slices.DeleteFunc(k.own, isSelftest)
+}
+
 // Unload stops LNet and removes Lustre's modules, which is when they look for
 // leaks. It then has the kernel check every slab, and fails the test as
 // CheckUnharmed does. Our own nodes must have ended.
