@@ -218,6 +218,8 @@ func (c *console) noteGaps(i int, in, out blame.Test, withConsole bool) {
 		note("These passed, but were slow in several tests while their hosts were busy")
 	case out.Packets == 0 && in.Packets == 0:
 		note("Loss was not measured, because no sender told its retransmissions")
+	case out.Packets == 0 && rail.Kind == blame.Member && withConsole:
+		note("Outbound loss was not measured, for want of another member to send to")
 	case out.Packets == 0:
 		note("Outbound loss was not measured, because these do not tell their retransmissions")
 	case in.Packets == 0:
