@@ -93,16 +93,16 @@ func TestCaptures(t *testing.T) {
 	paths := kernelCaptures(t)
 	if dir := os.Getenv("LNETGO_ROCE_CAPTURES"); dir != "" {
 		more, _ := filepath.Glob(filepath.Join(dir, "*.pcap"))
+		if more == nil {
+			t.Fatalf("LNETGO_ROCE_CAPTURES=%s has no .pcap file", dir)
+		}
 		paths = append(paths, more...)
 	}
-	total := 0
 	for _, path := range paths {
 		n := checkCapture(t, path)
-		t.Logf("%s: %d packets", filepath.Base(path), n)
-		total += n
-	}
-	if total == 0 {
-		t.Error("the captures hold no RoCE packet")
+		if t.Logf("%s: %d packets", filepath.Base(path), n); n == 0 {
+			t.Errorf("%s holds no whole RoCE packet", path)
+		}
 	}
 }
 
