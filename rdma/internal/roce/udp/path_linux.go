@@ -49,6 +49,8 @@ type run struct {
 	start, size      int
 	segment, packets int
 	open             bool // another packet may join
+	alone            bool
+	checksum         bool
 }
 
 // batches are held only from Add to Flush, so that an idle path costs little memory.
@@ -125,7 +127,7 @@ func (p *path) Add(h *rocewire.Header, payload []byte, alone bool) (joined bool)
 			p.send()
 		}
 		r = &b.runs[b.count]
-		*r = run{start: b.used, segment: size}
+		*r = run{start: b.used, segment: size, alone: alone}
 		b.count++
 	}
 	p.envelope.ID = uint16(r.packets)
@@ -145,15 +147,20 @@ func (p *path) Flush() (unsent int) {
 }
 
 // send empties the batch. A lone packet has no UDP checksum, as RoCE recommends,
-// but the kernel segments nothing without one.
+// but the kernel segments nothing without one. A packet that merely found no run to
+// join is sent like the one before it: a receiver that merges packets holds back
+// only those with a checksum, so one without would overtake them.
 func (p *path) send() {
-	b := p.batch
+	b, checksum := p.batch, p.checksums
 	for i := range b.count {
+		r := &b.runs[i]
+		checksum = r.packets > 1 || checksum && !r.alone
+		r.checksum = checksum
 		p.describe(i)
 	}
 	for next := 0; next < b.count; {
-		segmented, end := b.runs[next].packets > 1, next+1
-		for end < b.count && b.runs[end].packets > 1 == segmented {
+		first, end := &b.runs[next], next+1
+		for end < b.count && b.runs[end].checksum == first.checksum {
 			end++
 		}
 		if p.unsent > 0 {
@@ -161,7 +168,7 @@ func (p *path) send() {
 			next = end
 			continue
 		}
-		p.setChecksums(segmented)
+		p.setChecksums(first.checksum)
 		n, _, errno := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(p.fd), uintptr(unsafe.Pointer(&b.messages[next])), uintptr(end-next), unix.MSG_DONTWAIT, 0, 0)
 		switch errno {
 		case 0:
@@ -170,7 +177,7 @@ func (p *path) send() {
 		case unix.EAGAIN:
 			p.unsent = b.packetsIn(next, end)
 		default: // the packets are lost, as they could be on the way
-			if p.counters.SendErrors.Add(1); segmented && errno == unix.EIO {
+			if p.counters.SendErrors.Add(1); first.packets > 1 && errno == unix.EIO {
 				p.cannotSegment.Store(true)
 			}
 			end = next + 1
