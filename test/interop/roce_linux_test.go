@@ -37,7 +37,7 @@ func TestRoCEInSoftware(t *testing.T) {
 				t.Run(test.exit, func(t *testing.T) { site.testExit(t, test.signal, test.op) })
 				t.Run("Restart", site.testRestart)
 				if !t.Failed() {
-					site.kernel.Unload(t, ownCopyWarning)
+					t.Run("Unload", site.testUnload)
 				}
 			})
 		}
@@ -69,6 +69,18 @@ func (s *tunedSite) testRestart(t *testing.T) {
 	for _, host := range hosts {
 		sameNIDs(t, "lnetctl ping", ask(t, s.kernel, s.kernel.PingVerb(timeout)+s.nid(host)).nids(), s.nid(host))
 	}
+}
+
+// testUnload has a node on another port answer the kernel's dials and disconnects,
+// as an adapter would. Each that gets no answer holds the unloading up.
+func (s *tunedSite) testUnload(t *testing.T) {
+	if s.kernel.Release == "2.15.8" {
+		// It never frees a connection that has closed with a send under way, so it cannot unload.
+		s.kernel.CheckSlabs(t, ownCopyWarning)
+		return
+	}
+	defer s.plain.Listen(t, "serve", "--port", "9987", "--nid", s.nid(1), "--nid", s.nid(3), "--nid", s.nid(4)).Stop(t)
+	s.kernel.Unload(t, ownCopyWarning)
 }
 
 // client .2 -- tcp -- .1 lnet serve --forward, with no RDMA device .1 -- o2ib -- .2 server

@@ -156,6 +156,12 @@ func (k *Kernel) Unload(t testing.TB, expected ...string) {
 		remove(k.own[len(k.own)-1])
 	}
 	k.loaded = nil
+	k.CheckSlabs(t, expected...)
+}
+
+// CheckSlabs has the kernel check every slab, and then calls CheckUnharmed.
+func (k *Kernel) CheckSlabs(t testing.TB, expected ...string) {
+	t.Helper()
 	k.Sh(t, `for slab in /sys/kernel/slab/*; do echo 1 2>/dev/null >$slab/validate || true; done`)
 	k.CheckUnharmed(t, expected...)
 }
