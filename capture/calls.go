@@ -41,14 +41,15 @@ func (c *Call) Phases() (before, during, after time.Duration) {
 	return c.BulkStart, c.BulkEnd - c.BulkStart, max(c.Duration-c.BulkEnd, 0)
 }
 
-// callKey finds a call by a number that only its client can have used.
+// callKey finds a call by a number that only its client can have used. It has no
+// padding, so that it is hashed in one piece.
 type callKey struct {
-	client       wire.NID
 	handle, bits uint64
+	client       wire.NID
 	kind         callKeyKind
 }
 
-type callKeyKind uint32
+type callKeyKind uint64
 
 const (
 	byXID       callKeyKind = iota
@@ -84,6 +85,7 @@ type callTracker struct {
 	// behind a hole in its stream, or was captured under another clock.
 	orphans recent[callKey, orphan]
 	matched Request
+	closed  []*openCall // for reuse
 }
 
 type orphan struct {
@@ -145,9 +147,9 @@ func (t *callTracker) request(e *Event) {
 		known, again = false, false
 	}
 	if !known {
-		c = &openCall{Call: Call{
-			Opcode: body.Opcode, Time: e.Time, Packet: e.Packet, Client: h.Src, Server: h.Dst, XID: h.MatchBits, JobID: escape.Line(body.Job()),
-		}}
+		c = t.newCall()
+		c.Opcode, c.Time, c.Packet, c.Client, c.Server, c.XID = body.Opcode, e.Time, e.Packet, h.Src, h.Dst, h.MatchBits
+		c.JobID = escape.Line(body.Job())
 		t.open.put(key, c)
 	} else if again {
 		c.Resends, c.Server, c.HasBulk = c.Resends+1, h.Dst, false
@@ -243,6 +245,17 @@ func (t *callTracker) answer(c *openCall, when time.Time, status int32) {
 func (t *callTracker) close(c *openCall) {
 	t.open.remove(callKey{client: c.Client, bits: c.XID})
 	t.dropAliases(c)
+	t.closed = append(t.closed, c)
+}
+
+func (t *callTracker) newCall() *openCall {
+	last := len(t.closed) - 1
+	if last < 0 {
+		return new(openCall)
+	}
+	c := t.closed[last]
+	*c, t.closed = openCall{sightings: c.sightings[:0], aliases: c.aliases[:0]}, t.closed[:last]
+	return c
 }
 
 // bulk takes a message that belongs to the PUT or GET h, if that is a bulk piece.

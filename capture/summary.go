@@ -107,15 +107,28 @@ type peerTally struct {
 type tally struct {
 	Summary
 	peers   map[wire.NID]*peerTally
+	latest  [2]*peerTally // most messages have an end in common with the one before
 	opcodes map[rpcwire.Opcode]*opcodeTally
 	filter  filter
 }
 
 func (t *tally) peer(nid wire.NID) *peerTally {
+	if p := t.latest[0]; p != nil && p.NID == nid {
+		return p
+	}
+	p := t.latest[1]
+	if p == nil || p.NID != nid {
+		p = t.findPeer(nid)
+	}
+	t.latest = [2]*peerTally{p, t.latest[0]}
+	return p
+}
+
+func (t *tally) findPeer(nid wire.NID) *peerTally {
 	if p := t.peers[nid]; p != nil {
 		return p
 	} else if len(t.peers) >= maxPeers && nid != (wire.NID{}) {
-		return t.peer(wire.NID{})
+		return t.findPeer(wire.NID{})
 	} else if t.peers == nil {
 		t.peers = map[wire.NID]*peerTally{}
 	}
