@@ -63,6 +63,11 @@ func TestRealFileSystem(t *testing.T) {
 		t.Errorf("the server logged\n%s", log)
 	}
 
+	// The server answers a ping from tcp3, but has no route for an RPC's reply.
+	const noRouteBack = short + "--nid 10.0.0.1@tcp3 --route tcp1=10.0.0.9@tcp3 10.1.0.2@tcp1"
+	u.doctor(t, noRouteBack).want(t, 0, "", "^untested: whether 10.1.0.2@tcp1 has a route back to tcp3")
+	u.doctor(t, noRouteBack+":/fs").want(t, 1, "fail likely no-way-back", "no route back to tcp3")
+
 	// These records put the second OST in a later block of the client log.
 	f.server.Sh(t, "for i in $(seq 100 120); do lctl conf_param fs-OST0000.osc.max_dirty_mb=$i; done")
 	guest := vmtest.Boot(t, f.lab, "oss")
@@ -154,7 +159,8 @@ for net in $(lctl list_nids | cut -d@ -f2); do lnetctl net del --net $net; done
 
 	// A mount takes three minutes to give up on a silent MGS, so these wait together.
 	t.Run("Silent", func(t *testing.T) {
-		setUp(t, "net add --net tcp --if eth1;net add --net tcp5 --if eth0;net add --net o2ib5 --if eth0;net add --net tcp3 --if eth0;"+
+		// With discovery, a set-up could use the networks of another.
+		setUp(t, "set discovery 0;net add --net tcp --if eth1;net add --net tcp5 --if eth0;net add --net o2ib5 --if eth0;net add --net tcp3 --if eth0;"+
 			"route add --net tcp4 --gateway 10.0.0.78@tcp5;route add --net tcp1 --gateway 10.0.0.9@tcp3")
 		for finding, source := range map[string]string{
 			"wrong-interface": "10.0.0.2@tcp:/fs",
@@ -164,7 +170,7 @@ for net in $(lctl list_nids | cut -d@ -f2); do lnetctl net del --net $net; done
 			"no-way-back":     "10.1.0.2@tcp1:/fs",
 			"unreachable":     "10.0.0.2@o2ib5:/fs",
 		} {
-			r := f.doctor(t, u, short+source)
+			r := u.doctor(t, short+source)
 			client.Run(t, "mkdir", "/run/"+finding)
 			mount := client.Start(t, "mount.lustre", source, "/run/"+finding)
 			defer func() { agree(t, r, mount.Wait(t), finding) }()

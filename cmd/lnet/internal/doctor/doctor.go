@@ -119,6 +119,7 @@ type exam struct {
 	privileged  bool
 	hostAtFault bool // a local NI that is wanted does not work
 	portTaken   bool // by something that is not LNet
+	mgsAnswered bool // the target has answered an RPC
 	// spared reports that the MGS has answered, so that a mount gets past a dead rail or gateway.
 	spared  bool
 	probes  []*probe // the local NIs that work

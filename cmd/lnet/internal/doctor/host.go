@@ -78,6 +78,8 @@ func (e *exam) hopsTo(target wire.NID) (hops []wire.NID) {
 	return hops
 }
 
+func (e *exam) isRouted(nid wire.NID) bool { return !slices.Contains(e.hopsTo(nid), nid) }
+
 func (e *exam) named(net wire.Net) bool {
 	return slices.ContainsFunc(e.NIs, func(ni config.NI) bool { return ni.Net == net })
 }

@@ -105,7 +105,7 @@ esac`
 		"7@kfi":                           {0, "", `^ok kernel ping: 7@kfi answered`},
 		"10.0.0.3@o2ib":                   {1, "fail unreachable, ", "cannot reach 10.0.0.3@o2ib: input/output error"},
 		"10.0.0.4@o2ib":                   {1, "fail unreachable, ", "cannot reach 10.0.0.4@o2ib: no answer"},
-		"10.1.0.2@o2ib1":                  {0, "", `^ok kernel ping: 10.0.0.9@o2ib answered.*\nok kernel ping: 10.1.0.2@o2ib1`},
+		"10.1.0.2@o2ib1":                  {0, "", `^ok kernel ping: 10.0.0.9@o2ib answered.*\nok kernel ping: 10.1.0.2@o2ib1(.|\n)*has a route back to o2ib;`},
 		"10.1.0.3@o2ib1":                  {1, "fail likely no-way-back, ", ""},
 		"10.2.0.2@o2ib2":                  {1, "fail gateway-down, ", "the gateway 10.0.0.8@o2ib"},
 		"10.0.0.3@o2ib:10.0.0.2@o2ib:/fs": {0, "warn server-down, ", `^untested: .*the MGS, the file system fs and its servers`},

@@ -85,6 +85,9 @@ func (e *exam) walkByKernel() {
 				"%s is down or has no route back, or the gateway does not forward", target))
 		}
 	}
+	if e.isRouted(target) {
+		e.untestedRouteBack(nids[0].Net())
+	}
 	e.untested("each rail, large messages and packet loss, " + needsOwnNID)
 }
 

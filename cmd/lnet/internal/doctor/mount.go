@@ -45,6 +45,10 @@ type server struct {
 
 func (s *server) answeredOnlyKernel() bool { return s.answered != nil && !s.asked }
 
+func (s *server) ignoredRPC() bool {
+	return errors.Is(s.mgs.Err, context.DeadlineExceeded) && !s.mgs.NID.IsValid()
+}
+
 // A mountExam asks the failover nodes for their MGS, and pings the servers that it lists.
 type mountExam struct {
 	*exam
@@ -88,7 +92,7 @@ func (e *exam) examineMount() {
 		_, _ = e.openInterface(ni) // the walk reports one that is missing
 	}
 	e.Target = lustreAt(m.walkTo())
-	e.spared = m.mayMount()
+	e.spared, e.mgsAnswered = m.mayMount(), m.active != nil
 	e.walk()
 	e.spared = false
 	m.report()
@@ -253,6 +257,7 @@ func (m *mountExam) report() {
 	for _, s := range m.failover {
 		m.reportFailover(s)
 	}
+	mute := slices.IndexFunc(m.failover, func(s *server) bool { return s.ignoredRPC() && m.isRouted(s.answered[0]) })
 	switch {
 	case m.active != nil:
 		m.reportServers()
@@ -268,6 +273,10 @@ func (m *mountExam) report() {
 		m.find(Warned, certain(NoMGS, "", "this is an lnetgo node and no Lustre server, so only the way to it was examined"))
 		m.untested("the file system " + m.FileSystem)
 		m.record(func(r *Report) { r.OnlyLNet = true })
+	case mute >= 0:
+		nid := m.failover[mute].answered[0]
+		m.find(Failed, likely(NoWayBack, fmt.Sprintf("check that `lnetctl route show` on %s has %s, and that `lctl dl` there lists the MGS", nid, m.hopsTo(nid)[0].Net()),
+			"%s has no route back to %s, or runs no Lustre: it answers a ping, which needs no such route, but no RPC", nid, m.hopsTo(nid)[0].Net()))
 	default:
 		m.find(Failed, certain(NoMGS, "check that the MGS is mounted (`lctl dl` there lists it), and that the mount source has each of its failover nodes",
 			"LNet answers, but no MGS does"))
@@ -301,7 +310,7 @@ func (m *mountExam) reportFailover(s *server) {
 		m.step("MGS", severity, s.mgs.RoundTrip, "%s runs Lustre %s, and knows no file system %s", s.name, s.mgs.Version, m.FileSystem)
 	case errors.Is(err, rpcwire.ENODEV):
 		m.step("MGS", Noted, s.took, "%s runs Lustre, but no MGS", s.name)
-	case errors.Is(err, context.DeadlineExceeded) && !s.mgs.NID.IsValid():
+	case s.ignoredRPC():
 		m.step("MGS", Noted, s.took, "%s answers LNet's ping, but no Lustre service does", s.name)
 	default:
 		m.step("MGS", severity, s.took, "%s: %v", s.name, err)
@@ -327,6 +336,9 @@ func (m *mountExam) reportServers() {
 		switch {
 		case s.answered != nil:
 			answered, slowest = answered+1, max(slowest, s.took)
+			if !slices.Contains(m.active.nids, s.answered[0]) && !slices.ContainsFunc(s.answered, func(nid wire.NID) bool { return !m.isRouted(nid) }) {
+				m.untested("whether the other servers have a route back")
+			}
 			continue
 		case s.err == nil:
 			untried++

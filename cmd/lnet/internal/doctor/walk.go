@@ -37,12 +37,21 @@ func (e *exam) walk() {
 	if c == nil {
 		return
 	}
+	if c.routed() && !c.native && !e.mgsAnswered {
+		e.untestedRouteBack(c.id.NID.Net())
+	}
 	e.checkDiscovery(c)
 	e.checkDialBack(c)
 	paths := e.checkLarge(e.checkRails(c))
 	open := e.checkWayBack(paths)
 	e.checkLoss(paths)
 	e.checkEndToEnd(open, c.native)
+}
+
+// untestedRouteBack is for a kernel behind a gateway. It answers a ping through the gateway
+// that the ping came by, but needs a route for anything else, such as the reply to an RPC.
+func (e *exam) untestedRouteBack(net wire.Net) {
+	e.untested(fmt.Sprintf("whether %s has a route back to %s", e.Target.NID, net))
 }
 
 // probesOn returns the local NIs on a network.
