@@ -96,7 +96,7 @@ func TestKernel(t *testing.T) {
 			inGuest.doctor(t, ample+"10.0.0.2@o2ib").want(t, 1, "fail wrong-net", "use "+overRDMA)
 		}, "No matching NI", "bad dst nid")
 		check("QueueDepth", func(t *testing.T) {
-			inGuest.doctor(t, withQueueDepth(t, client, "32")+ample+overRDMA).want(t, 0, "warn queue-depth", `rejects a queue depth of 32.*accepts 8`)
+			inGuest.doctor(t, withQueueDepth(t, client, "32")+ample+"--nid 10.0.0.1@o2ib1 "+overRDMA).want(t, 0, "warn queue-depth", `rejects a queue depth of 32.*accepts 8`)
 		}, "queue depth too large")
 		check("Router", func(t *testing.T) {
 			const routed = ample + "--route tcp2=" + overTCP + " 10.1.0.3@tcp2"

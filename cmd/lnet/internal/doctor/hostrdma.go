@@ -74,6 +74,23 @@ func (e *exam) checkRDMA() (usable bool, nids []wire.NID) {
 	return usable, nids
 }
 
+// mayAssume reports whether this host can be taken to have an NI that nobody has named.
+// A kernel has no RoCE in software, so that counts only if the target is on o2ib.
+func (e *exam) mayAssume(nid wire.NID) bool {
+	if !isRDMA(nid) || slices.ContainsFunc(e.firstHops(), isRDMA) {
+		return true
+	}
+	devices, _ := rdma.Devices() // A failure is as good as none.
+	for _, d := range devices {
+		for _, p := range d.Ports {
+			if slices.Contains(p.Addrs, nid.Addr()) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
 func portDown(port, state string) Finding {
 	f := Finding{Code: PortDown, Local: true, Cause: port + " is " + state, Cure: "check its cable, its switch port and `ip link`"}
 	if state != "down" {

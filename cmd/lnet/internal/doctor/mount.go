@@ -171,8 +171,9 @@ func (m *mountExam) findWay(ctx context.Context, nid wire.NID) bool {
 		return true
 	}
 	join := func(hop wire.NID) {
-		if source, err := rails.SourceAddr(hop.Addr()); err == nil && len(m.NIs) == 0 && m.driverFor(hop.Net()) != nil {
-			_ = m.node.AddInterface(ctx, transport.Interface{NID: wire.NIDFromAddr(hop.Net(), source), Driver: m.driverFor(hop.Net())})
+		addr, err := rails.SourceAddr(hop.Addr())
+		if source := wire.NIDFromAddr(hop.Net(), addr); err == nil && len(m.NIs) == 0 && m.driverFor(hop.Net()) != nil && m.mayAssume(source) {
+			_ = m.node.AddInterface(ctx, transport.Interface{NID: source, Driver: m.driverFor(hop.Net())})
 		}
 	}
 	routed := false

@@ -64,6 +64,8 @@ func (e *exam) mayContact(nid wire.NID) bool {
 func (e *exam) checkRails(first *contact) []path {
 	var paths []path
 	seen := map[wire.NID]bool{}
+	// A router also reports a network down that is only quiet, so a ping must decide.
+	isRouter := first.info.Features&wire.FeatureRoutingDisabled == 0
 	for _, ni := range first.info.NIs {
 		if seen[ni.NID] || !e.mayContact(ni.NID) {
 			continue
@@ -75,7 +77,7 @@ func (e *exam) checkRails(first *contact) []path {
 			if e.step("rail", Skipped, 0, "%s: %s", ni.NID, why); e.named(ni.NID.Net()) {
 				e.untested("the rail to " + ni.NID.String())
 			}
-		case ni.Status == wire.StatusDown && ni.NID != e.Target.NID:
+		case ni.Status == wire.StatusDown && ni.NID != e.Target.NID && !isRouter:
 			e.step("rail", Failed, 0, "%s: the peer reports it down", ni.NID)
 			e.find(Failed, certain(DeadRail, "check that link there; `lnetctl net show -v` names its interface", "the peer's rail %s is down", ni.NID))
 		default:
@@ -146,6 +148,9 @@ func (e *exam) probeByRouting(nid wire.NID) (probes []*probe, why string) {
 	source := wire.NIDFromAddr(nid.Net(), addr)
 	if i := slices.IndexFunc(e.probes, func(p *probe) bool { return p.id.NID == source }); i >= 0 {
 		return e.probes[i : i+1], ""
+	}
+	if !e.mayAssume(source) {
+		return nil, "this host has no RDMA device there; --nid names an NI to try it from"
 	}
 	p, trouble := e.openInterface(config.NI{Net: nid.Net(), NID: source})
 	if trouble != nil {

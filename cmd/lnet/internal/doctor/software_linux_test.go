@@ -23,6 +23,12 @@ func TestRoCEInSoftware(t *testing.T) {
 			u.doctor(t, ample+"--verbs xdp "+peer).want(t, 0, "note no-rdma-device", `--verbs xdp`)
 			u.doctor(t, ample+"--verbs kernel "+peer).want(t, 3, "fail no-rdma-device", `rdma link add`)
 		},
+		"NotForATCPTarget": func(t *testing.T) {
+			a, b := pair(t, false)
+			root(b.Launcher).serve(t, "--nid 10.0.0.2@tcp,"+peer)
+			b.Firewall(t, "udp dport 4791 drop")
+			root(a.Launcher).doctor(t, ample+"10.0.0.2@tcp").want(t, 0, "", `^skip rail: `+peer+`: this host has no RDMA device`)
+		},
 		"NoRoCE": func(t *testing.T) {
 			a, _ := pair(t, false)
 			root(a.Launcher).doctor(t, ample+peer).want(t, 1, "fail likely no-roce, "+note, `refuses UDP port 4791`)
