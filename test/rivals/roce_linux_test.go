@@ -88,8 +88,9 @@ func BenchmarkRoCESelftest(b *testing.B) {
 		measure     measure
 	}{{"write-1M", "--op put --size 1M", bandwidth}, {"ping", "--op ping", rate}} {
 		between := func(b *testing.B, first int) float64 {
+			// The warm-up covers the emulator's translation of a new process's code.
 			return lnetBench(b, console.Launcher, lnet, work.measure,
-				fmt.Sprintf("--from 10.0.0.%d@o2ib --to 10.0.0.%d@o2ib --depth 8 --warmup 1s --time 4s %s", first, first+1, work.flags))
+				fmt.Sprintf("--from 10.0.0.%d@o2ib --to 10.0.0.%d@o2ib --depth 8 --warmup 3s --time 4s %s", first, first+1, work.flags))
 		}
 		contest{
 			name: work.name, rival: "kernel LNet " + string(release), measure: work.measure, goal: 1.5,
