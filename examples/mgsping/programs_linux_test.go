@@ -21,7 +21,7 @@ func TestPrograms(t *testing.T) {
 			t.Errorf("%s printed %s", args[0], out)
 		}
 	}
-	if r := server.Stop(t); r.Status != 0 || !strings.Contains(r.Stdout, "Requests:5") {
+	if r := server.Stop(t); r.Status != 0 || !strings.Contains(r.Stdout, "Clients:0") {
 		t.Errorf("the server ended with status %d: %s", r.Status, r.Output())
 	}
 }
