@@ -18,7 +18,7 @@ type fileSystem struct {
 	node    *transport.Node
 	name    string
 	timeout time.Duration
-	targets []ptlrpc.Target
+	targets map[string][]wire.NID // by name, such as OST0001
 	clients map[string]*ptlrpc.Client
 }
 
@@ -34,7 +34,7 @@ func open(ctx context.Context, network *clientnode.Options, source ptlrpc.MountS
 		bounded, cancel := context.WithTimeout(ctx, timeout)
 		report := ptlrpc.QueryMGS(bounded, node, ptlrpc.MountSource{Nodes: [][]wire.NID{{nid}}, FileSystem: source.FileSystem})[0]
 		if cancel(); report.Err == nil {
-			return &fileSystem{node, source.FileSystem, timeout, report.Targets, map[string]*ptlrpc.Client{}}, nil
+			return &fileSystem{node, source.FileSystem, timeout, locate(&report), map[string]*ptlrpc.Client{}}, nil
 		}
 		node.Close()
 		if failures = errors.Join(failures, report.Err); report.NID.IsValid() || ctx.Err() != nil {
@@ -44,14 +44,31 @@ func open(ctx context.Context, network *clientnode.Options, source ptlrpc.MountS
 	return nil, failures
 }
 
+// locate lists each target's NIDs: where it has registered, and then its other failover
+// nodes. After the MGS has restarted, a running target may be only in the configuration.
+func locate(report *ptlrpc.MGSReport) map[string][]wire.NID {
+	targets := map[string][]wire.NID{}
+	for _, t := range report.Targets {
+		targets[t.Name()] = t.NIDs
+	}
+	for _, t := range report.Configured {
+		for _, nid := range slices.Concat(t.Nodes...) {
+			if known := targets[t.Name()]; !t.Inactive && !slices.Contains(known, nid) {
+				targets[t.Name()] = append(known, nid)
+			}
+		}
+	}
+	return targets
+}
+
 func (fs *fileSystem) client(ctx context.Context, kind uint8, index uint32) (*ptlrpc.Client, error) {
-	name := fs.name + "-" + ptlrpc.Target{Type: kind, Index: index}.Name()
+	target := ptlrpc.Target{Type: kind, Index: index}.Name()
+	name, nids := fs.name+"-"+target, fs.targets[target]
 	if client := fs.clients[name]; client != nil {
 		return client, nil
 	}
-	i := slices.IndexFunc(fs.targets, func(t ptlrpc.Target) bool { return t.Type == kind && t.Index == index })
-	if i < 0 {
-		return nil, fmt.Errorf("%s has not registered with the MGS", name)
+	if len(nids) == 0 {
+		return nil, fmt.Errorf("%s is deactivated, or unknown to the MGS", name)
 	}
 	service := ptlrpc.OST
 	if kind == ptlrpc.TypeMDT {
@@ -59,7 +76,7 @@ func (fs *fileSystem) client(ctx context.Context, kind uint8, index uint32) (*pt
 	}
 	service.Flags |= ptlrpc.ConnectReadOnly
 	dialer := ptlrpc.Dialer{Timeout: fs.timeout, RecoveryTimeout: 2 * fs.timeout, JobID: "fsread"}
-	client, err := dialer.Connect(ctx, fs.node, [][]wire.NID{fs.targets[i].NIDs}, service, name+"_UUID")
+	client, err := dialer.Connect(ctx, fs.node, [][]wire.NID{nids}, service, name+"_UUID")
 	if err == nil {
 		fs.clients[name] = client
 	}

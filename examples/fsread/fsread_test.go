@@ -16,6 +16,7 @@ import (
 	"github.com/lnetgo/lnetgo/ptlrpc/ptlrpctest"
 	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/transport/transporttest"
+	"github.com/lnetgo/lnetgo/wire"
 )
 
 var le = binary.LittleEndian
@@ -128,7 +129,11 @@ func mockFileSystem(t *testing.T, mdt ptlrpc.Mux) *fileSystem {
 	if err := errors.Join(err, err2); err != nil {
 		t.Fatal(err)
 	}
-	targets := []ptlrpc.Target{{Type: ptlrpc.TypeMDT, NIDs: node.NIDs()}, {Type: ptlrpc.TypeOST, NIDs: node.NIDs()}}
+	// The OST has not registered, as after a restart of the MGS, and runs on its second node.
+	targets := locate(&ptlrpc.MGSReport{
+		Targets:    []ptlrpc.Target{{Type: ptlrpc.TypeMDT, NIDs: node.NIDs()}},
+		Configured: []ptlrpc.ConfiguredTarget{{Type: ptlrpc.TypeOST, Nodes: [][]wire.NID{{wire.MustParseNID("10.9.0.1@tcp9")}, node.NIDs()}}},
+	})
 	fs := &fileSystem{network.Client("tcp"), "mock", time.Minute, targets, map[string]*ptlrpc.Client{}}
 	t.Cleanup(func() {
 		if err := fs.close(t.Context()); err != nil || ost.Stats().Clients != 0 {
