@@ -1,12 +1,10 @@
 package rdma
 
 import (
-	"bytes"
 	"runtime"
 	"syscall"
 	"time"
 
-	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
@@ -138,89 +136,4 @@ func (c *conn) complete(done *verbs.Completion) {
 		c.fail(deviceFailure(c.remote.NID, verbs.UnexpectedCompletion))
 	}
 	c.watchdog.lastCompletion, c.watchdog.progressed, c.watchdog.silent = c.watchdog.ticks, true, false
-}
-
-// tearDown ends a failed connection. A poller that replaces this one calls it again.
-func (p *poller) tearDown() {
-	if !p.closed && !p.destroy() || !p.handle(nil) {
-		return
-	}
-	p.mu.Lock()
-	p.watchdog.timer.Stop()
-	p.mu.Unlock()
-
-	n, f := p.ni, p.failure.Load()
-	if f.status == lnd.Canceled || f.provisional {
-		n.log.Debug("connection closed", "peer", p.remote.NID, "cause", f.err)
-	} else {
-		n.log.Warn("connection failed", "peer", p.remote.NID, "error", f.err)
-	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if p.epoch.cause.provisional {
-		p.epoch.cause = f
-	}
-	n.releaseEpoch(p.peer, p.epoch)
-}
-
-// destroy closes the queues, and returns false if the poller has been replaced. No
-// buffer goes back to its owner before the queue pair is destroyed, which is what
-// revokes the peer's keys.
-func (p *poller) destroy() bool {
-	p.ni.mu.Lock()
-	p.ni.detach(p.conn)
-	p.ni.mu.Unlock()
-
-	// What has arrived was acknowledged, so the peer has reported it as sent.
-	_ = p.id.Disconnect()
-	for {
-		count, _ := p.cq.Poll(p.batch)
-		if count == 0 {
-			break
-		}
-		if !p.handle(p.batch[:count]) {
-			return false
-		}
-	}
-	_ = p.id.Close()
-
-	p.mu.Lock()
-	p.failAll(p.failure.Load())
-	p.mu.Unlock()
-	p.close()
-	return true
-}
-
-// failAll empties a connection whose queue pair is gone.
-func (c *conn) failAll(f *failure) {
-	c.closed = true
-	lost := f.outcome(0)
-	lost.MayHaveArrived = true
-	for s := &c.sends; s.retired < s.posted; s.retired++ {
-		w := s.at(s.retired + 1)
-		c.sources.giveBack(&w.loan)
-		if w.tx != nil {
-			c.emit(event{tx: w.tx, result: lost})
-		}
-		*w = work{}
-	}
-	for _, t := range c.transfers.all {
-		switch t.state {
-		case unused:
-		case unanswered:
-			t.payload = bytes.Clone(t.payload) // It must outlive its receive buffer.
-		case revoking:
-			c.finish(t, t.result)
-		default:
-			lost.MayHaveArrived = t.mayHaveArrived()
-			c.finish(t, lost)
-		}
-	}
-	for c.queue.Len() > 0 {
-		c.emit(event{tx: c.queue.Pop(), result: lnd.Result{Status: f.queued, Err: f.err}})
-	}
-	c.sources.endRound(c)
-	c.sinks.endRound(c)
-	c.ni.driver.memlock.Leave(c)
-	c.leaveBudgetQueue()
 }

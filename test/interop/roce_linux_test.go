@@ -36,7 +36,10 @@ func TestRoCEInSoftware(t *testing.T) {
 				})
 				t.Run(test.exit, func(t *testing.T) { site.testExit(t, test.signal, test.op) })
 				t.Run("Restart", site.testRestart)
-				if !t.Failed() {
+				if r == "2.15.8" && test.signal == syscall.SIGKILL {
+					// It never frees a connection that has closed with a send under way, so it cannot unload.
+					site.kernel.CheckSlabs(t, ownCopyWarning)
+				} else if !t.Failed() {
 					t.Run("Unload", site.testUnload)
 				}
 			})
@@ -74,11 +77,6 @@ func (s *tunedSite) testRestart(t *testing.T) {
 // testUnload has a node on another port answer the kernel's dials and disconnects,
 // as an adapter would. Each that gets no answer holds the unloading up.
 func (s *tunedSite) testUnload(t *testing.T) {
-	if s.kernel.Release == "2.15.8" {
-		// It never frees a connection that has closed with a send under way, so it cannot unload.
-		s.kernel.CheckSlabs(t, ownCopyWarning)
-		return
-	}
 	defer s.plain.Listen(t, "serve", "--port", "9987", "--nid", s.nid(1), "--nid", s.nid(3), "--nid", s.nid(4)).Stop(t)
 	s.kernel.Unload(t, ownCopyWarning)
 }

@@ -183,7 +183,7 @@ func (k *Kernel) RenewO2IB(t testing.TB, nic string) {
 func (k *Kernel) awaitNoQueuePairs(t testing.TB) {
 	t.Helper()
 	k.Sh(t, `lnetctl set recovery_limit 1
-for i in $(seq 300); do rdma resource show qp | grep -q ko2iblnd || break; sleep 0.2; done`)
+for i in $(seq 300); do rdma resource show qp | grep -q 'type RC' || break; sleep 0.2; done`)
 }
 
 func moduleInfo(t testing.TB, module, key string) string {
