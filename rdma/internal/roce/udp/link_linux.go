@@ -82,16 +82,6 @@ func NewLink(config packet.Config) (_ *Link, err error) {
 // packet for the whole of the memory that it arrived in.
 func payloadIn(buffer int) int { return buffer / 8 * 3 }
 
-// Capacity returns the Capacity that a Link would have, if this process opened one now.
-func Capacity() int {
-	fd, err := newSocket()
-	if err != nil {
-		return 0
-	}
-	defer func() { _ = unix.Close(fd) }()
-	return payloadIn(growBuffer(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, wantedBuffer))
-}
-
 func newSocket() (int, error) {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	return fd, os.NewSyscallError("socket", err)

@@ -13,6 +13,3 @@ import (
 func Open(packet.Config) (packet.Link, error) {
 	return nil, fmt.Errorf("RoCE in software needs Linux: %w", errors.ErrUnsupported)
 }
-
-// Capacity returns 0.
-func Capacity() int { return 0 }
