@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/internal/sockwire"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/wire"
@@ -108,7 +109,7 @@ func TestBadHandshakes(t *testing.T) {
 func TestStalledHandshakeTimesOut(t *testing.T) {
 	c := server(loopbackNID())
 	c.Timeout = 50 * time.Millisecond
-	n := open(t, &tcp.Driver{Port: freePort(t)}, c)
+	n := open(t, &tcp.Driver{Port: testenv.FreePort(t)}, c)
 	connect(n, c.NID.Addr(), 0).wantClosed()
 	n.awaitCounter("handshakes", 0)
 }
@@ -155,7 +156,7 @@ func TestUserProcessCannotSpeakForAnother(t *testing.T) {
 }
 
 func TestRefusalsSayWhy(t *testing.T) {
-	d := &tcp.Driver{Port: freePort(t)}
+	d := &tcp.Driver{Port: testenv.FreePort(t)}
 	c := server(loopbackNID())
 	c.Allow = wire.MustParseNIDList("192.0.2.*@tcp")
 	n, stranger := open(t, d, c), open(t, d, client(loopbackNID()))
@@ -266,7 +267,7 @@ func TestSharedNID(t *testing.T) {
 	n := newServer(t, d)
 	shared := func(d *tcp.Driver, nid wire.NID) bool { return open(t, d, client(nid)).Info().Shared }
 	got := fmt.Sprint(n.Info().Shared, shared(d, n.id.NID), shared(&tcp.Driver{Port: d.Port}, n.id.NID),
-		shared(&tcp.Driver{Port: d.Port}, loopbackNID()), shared(&tcp.Driver{Port: freePort(t)}, n.id.NID))
+		shared(&tcp.Driver{Port: d.Port}, loopbackNID()), shared(&tcp.Driver{Port: testenv.FreePort(t)}, n.id.NID))
 	if want := "false true true false false"; got != want {
 		t.Errorf("Shared is %s, want %s", got, want)
 	}

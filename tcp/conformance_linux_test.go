@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/lnd/lndtest"
 	"github.com/lnetgo/lnetgo/tcp"
@@ -21,7 +22,7 @@ func TestConformance(t *testing.T) {
 			lndtest.Run(t, lndtest.Backend{
 				NIDs: []wire.NID{loopbackNID(), loopbackNID(), loopbackNID()}, SharesNIDs: true, SurvivesGoexit: true, ReportsOpened: true,
 				NewDriver: func(t *testing.T) lnd.Driver {
-					d := &tcp.Driver{Port: freePort(t)}
+					d := &tcp.Driver{Port: testenv.FreePort(t)}
 					configure(d)
 					return d
 				},

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/internal/sockwire"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/wire"
@@ -82,7 +83,7 @@ func TestRefusalIsRetried(t *testing.T) {
 }
 
 func TestRefusalIsNotRetriedForEver(t *testing.T) {
-	d := &tcp.Driver{Port: freePort(t)}
+	d := &tcp.Driver{Port: testenv.FreePort(t)}
 	l := listen(t, loopbackNID(), d.Port)
 	n := open(t, d, client(loopbackNID()))
 	n.start(l.id, 1)
@@ -111,7 +112,7 @@ func TestFallsBackToTheListenersVersion(t *testing.T) {
 }
 
 func TestBackoffDelaysADialAndProbesSkipIt(t *testing.T) {
-	d := &tcp.Driver{Port: freePort(t)}
+	d := &tcp.Driver{Port: testenv.FreePort(t)}
 	n := open(t, d, client(loopbackNID()))
 	peer := wire.ProcessID{NID: loopbackNID(), PID: wire.LustrePID}
 	fail := func(times int, probe bool) time.Duration {
@@ -144,7 +145,7 @@ func orderedNIDs() (low, high wire.NID) {
 func TestHigherNIDWinsARace(t *testing.T) {
 	low, high := orderedNIDs()
 	t.Run("ours", func(t *testing.T) {
-		d := &tcp.Driver{Port: freePort(t)}
+		d := &tcp.Driver{Port: testenv.FreePort(t)}
 		n, l := open(t, d, server(high)), listen(t, low, d.Port)
 		n.start(l.id, 9)
 		ours := l.hear()
@@ -152,7 +153,7 @@ func TestHigherNIDWinsARace(t *testing.T) {
 		ours.answer().wantPut(9)
 	})
 	t.Run("theirs", func(t *testing.T) {
-		d := &tcp.Driver{Port: freePort(t)}
+		d := &tcp.Driver{Port: testenv.FreePort(t)}
 		n, l := open(t, d, server(low)), listen(t, high, d.Port)
 		n.start(l.id, 9)
 		ours := l.hear()
@@ -167,7 +168,7 @@ func TestHigherNIDWinsARace(t *testing.T) {
 }
 
 func TestRacingNodesLoseNothing(t *testing.T) {
-	d := &tcp.Driver{Port: freePort(t)}
+	d := &tcp.Driver{Port: testenv.FreePort(t)}
 	for range 30 {
 		a, b := open(t, d, server(loopbackNID())), open(t, d, server(loopbackNID()))
 		var both sync.WaitGroup

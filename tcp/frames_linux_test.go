@@ -12,6 +12,7 @@ import (
 
 	"github.com/lnetgo/lnetgo/internal/sockwire"
 	"github.com/lnetgo/lnetgo/internal/testbed/capturetest"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/wire"
@@ -157,7 +158,7 @@ func TestBadFramesCloseOnlyTheirSendersConnections(t *testing.T) {
 func TestStalledFrameTimesOutButIdlenessDoesNot(t *testing.T) {
 	c := server(loopbackNID())
 	c.Timeout = 600 * time.Millisecond
-	n := open(t, &tcp.Driver{Port: freePort(t)}, c)
+	n := open(t, &tcp.Driver{Port: testenv.FreePort(t)}, c)
 	idle := dialIn(n, kernelHello(loopbackNID()))
 	idle.put(wire.MTU)
 	n.wantMessage(wire.MTU)
@@ -387,7 +388,7 @@ func FuzzStream(f *testing.F) {
 			}
 		}
 	}
-	d, c := &tcp.Driver{Port: freePort(f), AllowNAT: true}, server(loopbackNID())
+	d, c := &tcp.Driver{Port: testenv.FreePort(f), AllowNAT: true}, server(loopbackNID())
 	h := discarder{&node{driver: d, id: wire.ProcessID{NID: c.NID}}, make(chan struct{}, 1)}
 	var err error
 	if h.NI, err = d.Open(f.Context(), c, h); err != nil {

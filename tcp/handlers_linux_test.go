@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/lnetgo/lnetgo/internal/sockwire"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/wire"
@@ -34,7 +35,7 @@ func TestWaitingCallbackHoldsUpNoSend(t *testing.T) {
 		for _, busyPoll := range []bool{false, true} {
 			t.Run(fmt.Sprint(kind, "/BusyPoll=", busyPoll), func(t *testing.T) {
 				config := server(loopbackNID())
-				n := newNode(t, &tcp.Driver{Port: freePort(t), BusyPoll: busyPoll}, config)
+				n := newNode(t, &tcp.Driver{Port: testenv.FreePort(t), BusyPoll: busyPoll}, config)
 				w := &waiter{node: n, entered: make(chan struct{}), release: make(chan struct{})}
 				w.kind.Store(kind)
 				var err error

@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/internal/testbed/testproc"
 	"github.com/lnetgo/lnetgo/lnd"
 	"github.com/lnetgo/lnetgo/tcp"
@@ -49,7 +50,7 @@ func TestReaderOutsideThePoller(t *testing.T) {
 	} {
 		for mode, busyPoll := range map[string]bool{"blocking": false, "spinning": true} {
 			t.Run(mode+" "+name, func(t *testing.T) {
-				n := newNode(t, &tcp.Driver{Port: freePort(t), BusyPoll: busyPoll}, server(loopbackNID()))
+				n := newNode(t, &tcp.Driver{Port: testenv.FreePort(t), BusyPoll: busyPoll}, server(loopbackNID()))
 				var err error
 				if n.NI, err = n.driver.Open(t.Context(), server(n.id.NID), echo{n}); err != nil {
 					t.Fatal(err)
@@ -70,7 +71,7 @@ func TestReaderOutsideThePoller(t *testing.T) {
 }
 
 func TestIdleWriterEndsAndIsStartedAgain(t *testing.T) {
-	n := newNode(t, &tcp.Driver{Port: freePort(t)}, server(loopbackNID()))
+	n := newNode(t, &tcp.Driver{Port: testenv.FreePort(t)}, server(loopbackNID()))
 	var err error
 	if n.NI, err = n.driver.Open(t.Context(), server(n.id.NID), n); err != nil {
 		t.Fatal(err)

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/lnetgo/lnetgo/internal/sockwire"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/wire"
 )
@@ -232,13 +233,13 @@ func (s *script) wantEOF() {
 // newServer returns a listening node on a high port of the loopback.
 func newServer(t testing.TB, d *tcp.Driver) *node {
 	t.Helper()
-	d.Port = freePort(t)
+	d.Port = testenv.FreePort(t)
 	return open(t, d, server(loopbackNID()))
 }
 
 // newDialer returns a node and the listener that it will dial.
 func newDialer(t testing.TB, d *tcp.Driver) (*node, *scriptedListener) {
 	t.Helper()
-	d.Port = freePort(t)
+	d.Port = testenv.FreePort(t)
 	return open(t, d, client(loopbackNID())), listen(t, loopbackNID(), d.Port)
 }

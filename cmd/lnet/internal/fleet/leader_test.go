@@ -2,25 +2,21 @@ package fleet
 
 import (
 	"context"
-	"net"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/lnetgo/lnetgo/bench"
+	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
 	"github.com/lnetgo/lnetgo/wire"
 )
 
 // Of five ranks, one never starts, and one dies in its first round.
 func TestFleetGoesOnWithoutDeadRanks(t *testing.T) {
-	free, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	free.Close()
+	port := testenv.FreePort(t)
 	nids, _ := wire.MustParseNIDList("10.0.0.[1-5]@tcp").Expand(5)
 	job := func(rank int) *Job {
-		return &Job{ID: "1.0", Rank: rank, Hosts: strings.Fields("a b c d e"), Port: free.Addr().(*net.TCPAddr).Port - 1, leader: "127.0.0.1"}
+		return &Job{ID: "1.0", Rank: rank, Hosts: strings.Fields("a b c d e"), Port: port - 1, leader: "127.0.0.1"}
 	}
 	runAs := func(rank int) Runner {
 		return func(_ context.Context, spec bench.Spec) ([]bench.Result, error) {
