@@ -165,9 +165,10 @@ func (s *realSite) testPuts(t *testing.T, from, to wire.NID, incoming bool, size
 					t.Fatal("the function never saw the message")
 				}
 			}
-			if name == "delay" {
+			switch name {
+			case "delay":
 				s.pass(t)
-			} else if name == "alter" {
+			case "alter":
 				data = other
 			}
 			s.releasing(func() {
