@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"math"
+	"runtime"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -171,6 +172,7 @@ func BenchmarkPeersGoSilent(b *testing.B) {
 			node, backend, ids := silentCrowd(b, peers, 8)
 			defer node.Close()
 			node.Tick()
+			runtime.GC() // Otherwise the garbage of the set-up is collected on the clock.
 			start := time.Now()
 			for _, id := range ids {
 				backend.handler.PathChanged(id, lnd.Silent, lnd.Result{Epoch: 1})
