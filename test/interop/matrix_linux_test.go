@@ -90,7 +90,12 @@ func TestMatrix(t *testing.T) {
 				if tuning.routed {
 					t.Run("Routed", site.testRouted)
 				}
-				if !t.Failed() { // A kernel that has crashed never finishes unloading.
+				switch {
+				case t.Failed(): // A kernel that has crashed never finishes unloading.
+				case r == "2.15.8" && !site.kernel.AwaitNoQueuePairs(t):
+					t.Log("the kernel cannot unload: it has kept a connection whose peer was killed during a send")
+					site.kernel.CheckSlabs(t, ownCopyWarning)
+				default:
 					site.kernel.Unload(t, ownCopyWarning)
 				}
 			})

@@ -150,7 +150,7 @@ func (k *Kernel) Unload(t testing.TB, expected ...string) {
 		}
 	}
 	remove("lnet_selftest") // It keeps LNet in use.
-	k.awaitNoQueuePairs(t)
+	k.AwaitNoQueuePairs(t)
 	k.Lnetctl(t, "lnet unconfigure")
 	for len(k.own) > 0 {
 		remove(k.own[len(k.own)-1])
@@ -173,17 +173,18 @@ func (k *Kernel) CheckSlabs(t testing.TB, expected ...string) {
 // a flush the two differ, and each later use of the region breaks its connection.
 func (k *Kernel) RenewO2IB(t testing.TB, nic string) {
 	t.Helper()
-	k.awaitNoQueuePairs(t)
+	k.AwaitNoQueuePairs(t)
 	k.Lnetctl(t, "net del --net o2ib")
 	k.Lnetctl(t, "set recovery_limit 0")
 	k.AddNet(t, "o2ib", nic)
 }
 
-// 2.15.8 can panic if an o2ib network stops before its connections have gone.
-func (k *Kernel) awaitNoQueuePairs(t testing.TB) {
+// AwaitNoQueuePairs reports whether the o2ib connections have gone within a minute or so.
+// 2.15.8 can panic if an o2ib network stops before then.
+func (k *Kernel) AwaitNoQueuePairs(t testing.TB) bool {
 	t.Helper()
-	k.Sh(t, `lnetctl set recovery_limit 1
-for i in $(seq 300); do rdma resource show qp | grep -q 'type RC' || break; sleep 0.2; done`)
+	return k.Try(t, "sh", "-c", `lnetctl set recovery_limit 1
+for i in $(seq 60); do rdma resource show qp | grep -q 'type RC' || exit 0; sleep 1; done; exit 1`).Status == 0
 }
 
 func moduleInfo(t testing.TB, module, key string) string {
