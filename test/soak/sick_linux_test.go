@@ -161,9 +161,19 @@ var (
 	rawConns []*rawConn
 )
 
+// dial tries twice. Once our address has its share of the peer table, the router answers a
+// message from a new PID by closing all of that PID's connections, the newest included.
 func (r sickRole) dial(nid wire.NID, pid wire.PID, kind sockwire.ConnType) *rawConn {
-	c := &rawConn{self: wire.ProcessID{NID: nid, PID: pid}, router: r.Router}
-	var err error
+	c, err := r.tryDial(nid, pid, kind)
+	if err != nil {
+		c, err = r.tryDial(nid, pid, kind)
+	}
+	check(err)
+	return c
+}
+
+func (r sickRole) tryDial(nid wire.NID, pid wire.PID, kind sockwire.ConnType) (c *rawConn, err error) {
+	c = &rawConn{self: wire.ProcessID{NID: nid, PID: pid}, router: r.Router}
 	for range 1000 { // A port may be in use, or in TIME_WAIT.
 		d := net.Dialer{LocalAddr: &net.TCPAddr{IP: nid.Addr().AsSlice(), Port: 100 + rand.N(880)}}
 		if c.Conn, err = d.Dial("tcp", netip.AddrPortFrom(r.Router.Addr(), tcp.DefaultPort).String()); err == nil {
@@ -181,9 +191,8 @@ func (r sickRole) dial(nid wire.NID, pid wire.PID, kind sockwire.ConnType) *rawC
 	_, err = c.Write(b)
 	check(err)
 	_, err = sockwire.ReadHello(c)
-	check(err)
 	rawConns = append(rawConns, c)
-	return c
+	return c, err
 }
 
 func (c *rawConn) put(to wire.NID, portal uint32, length int) wire.Header {
