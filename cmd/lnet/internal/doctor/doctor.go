@@ -22,6 +22,7 @@ import (
 	"github.com/lnetgo/lnetgo/config"
 	"github.com/lnetgo/lnetgo/internal/escape"
 	"github.com/lnetgo/lnetgo/internal/hostnet"
+	"github.com/lnetgo/lnetgo/internal/parallel"
 	"github.com/lnetgo/lnetgo/rdma"
 	"github.com/lnetgo/lnetgo/tcp"
 	"github.com/lnetgo/lnetgo/transport"
@@ -277,10 +278,6 @@ func (e *exam) retire(p *probe) { e.closing.Go(func() { _ = p.ni.Close() }) }
 // inParallel calls do for each item at once, so that they share one wait.
 func inParallel[T, R any](items []T, do func(T) R) []R {
 	results := make([]R, len(items))
-	var wg sync.WaitGroup
-	for i, item := range items {
-		wg.Go(func() { results[i] = do(item) })
-	}
-	wg.Wait()
+	parallel.Each(items, len(items), func(i int, item T) { results[i] = do(item) })
 	return results
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/rails"
 	"github.com/lnetgo/lnetgo/cmd/lnet/internal/targets"
 	"github.com/lnetgo/lnetgo/config"
+	"github.com/lnetgo/lnetgo/internal/parallel"
 	"github.com/lnetgo/lnetgo/ptlrpc"
 	"github.com/lnetgo/lnetgo/ptlrpc/rpcwire"
 	"github.com/lnetgo/lnetgo/transport"
@@ -216,17 +217,14 @@ func (m *mountExam) pingServers(ctx context.Context, mgs *server) {
 			byNIDs[fmt.Sprint(nids)], m.servers = s, append(m.servers, s)
 		}
 	}
-	slots := make(chan struct{}, pingsAtOnce)
+	atOnce := pingsAtOnce
 	if slices.ContainsFunc(m.servers, func(s *server) bool { return slices.ContainsFunc(s.nids, m.needsKernel) }) {
-		slots = make(chan struct{}, kernelPingsAtOnce)
+		atOnce = kernelPingsAtOnce
 	}
-	inParallel(m.servers, func(s *server) bool {
-		slots <- struct{}{}
+	parallel.Each(m.servers, atOnce, func(_ int, s *server) {
 		if ctx.Err() == nil {
 			m.ping(ctx, s, nil)
 		}
-		<-slots
-		return true
 	})
 }
 
