@@ -47,10 +47,10 @@ func (n *Node) resumeAside(resolved []portal.Resolved) {
 	if len(resolved) == 0 {
 		return
 	}
-	todo := convert(resolved, func(r portal.Resolved) action {
+	actions := convert(resolved, func(r portal.Resolved) action {
 		return action{callIndirectly, func() { r.Message.Owner.(*rxMessage).resume(r.Outcome) }}
 	})
-	n.background.Go(func() { n.perform(todo) })
+	n.background.Go(func() { n.perform(actions) })
 }
 
 func (s *section) waitLazily(r *rxMessage) {
