@@ -33,10 +33,15 @@ func fold(register uint32, data []byte, factors *[2]uint64, residue *[2 * foldSi
 
 // update is crc32.Update.
 func (c *ICRC) update(crc uint32, data []byte) uint32 {
-	if canFold && len(data) >= 4*foldSize {
+	switch {
+	case canFold && len(data) >= 4*foldSize:
 		whole := len(data) &^ (foldSize - 1)
 		fold(^crc, data[:whole], &foldFactors, &c.residue)
 		crc, data = ^uint32(0), append(c.residue[:foldSize], data[whole:]...)
+	case !canMultiply && len(data) >= 2*shiftSize:
+		whole := len(data) - len(data)%shiftSize
+		foldByShifts(^crc, data[:whole], &c.residue)
+		crc, data = ^uint32(0), append(c.residue[:shiftSize], data[whole:]...)
 	}
 	return crc32.Update(crc, crc32.IEEETable, data)
 }
