@@ -165,9 +165,16 @@ func (h *Header) Put(b []byte, payload int) int {
 func (h *Header) Encode(b, payload []byte) []byte {
 	b = b[:h.Size(len(payload))]
 	n := h.Put(b, len(payload))
-	n += copy(b[n:], payload)
+	n += CopyPayload(b[n:], payload)
 	clear(b[n:])
 	return b
+}
+
+// CopyPayload is copy. Without AVX, copy moves more than 2 KiB byte by
+// byte unless both sides are aligned, which a payload behind its headers seldom is.
+func CopyPayload(dst, payload []byte) int {
+	n := copy(dst, payload[:min(len(payload), MaxMTU/2)])
+	return n + copy(dst[n:], payload[n:])
 }
 
 func bitIf(set bool, bit byte) byte {

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"unsafe"
 
+	"github.com/lnetgo/lnetgo/internal/rocewire"
 	"github.com/lnetgo/lnetgo/rdma/internal/verbs"
 )
 
@@ -53,7 +54,7 @@ func (t *target) write(to verbs.Remote, length uint32, data []byte) bool {
 	if to.Key != t.remote.Key || offset > size || uint64(length) > size-offset {
 		return false
 	}
-	copy(t.bytes[offset:], data)
+	rocewire.CopyPayload(t.bytes[offset:], data)
 	return true
 }
 

@@ -186,7 +186,7 @@ func (q *QP) executeSend(payload []byte, first, last bool) uint8 {
 		q.endRecv(verbs.LocalLength, 0)
 		return rocewire.SyndromeInvalidRequest
 	default:
-		r.stored += copy(b.data[r.stored:], payload)
+		r.stored += rocewire.CopyPayload(b.data[r.stored:], payload)
 	}
 	if last {
 		q.endRecv(verbs.Success, r.stored)
