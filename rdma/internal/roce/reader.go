@@ -19,7 +19,7 @@ const (
 	// maxSpinRest is the most waits that go without spinning after a spin in vain.
 	maxSpinRest = 256
 	// fewPackets is the largest batch whose ACK may wait for the program's answer.
-	fewPackets = 8
+	fewPackets = 32
 
 	ecnBits = 3 // both are set on a packet that met congestion
 )
@@ -200,6 +200,10 @@ func (r *reader) sleep(c *cq) (woken bool) {
 		if c.woken() {
 			return true
 		}
+	}
+	// With one processor, setting the timer again wakes no thread, and costs less than its firing.
+	if !r.maySpin && r.standby.Stop() {
+		r.standbySet.Store(false)
 	}
 	r.link.Wait()
 	return false

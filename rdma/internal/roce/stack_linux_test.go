@@ -1,6 +1,7 @@
 package roce_test
 
 import (
+	"runtime"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -41,6 +42,14 @@ func newRig(t *testing.T) suite.Rig {
 
 func TestSuite(t *testing.T) {
 	if inside(t) != nil {
+		suite.Run(t, newRig)
+	}
+}
+
+// With one processor nothing spins, and the reader sleeps in another way.
+func TestSuiteOnOneProcessor(t *testing.T) {
+	if inside(t) != nil {
+		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 		suite.Run(t, newRig)
 	}
 }

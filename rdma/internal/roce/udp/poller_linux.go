@@ -2,6 +2,7 @@ package udp
 
 import (
 	"os"
+	"runtime"
 	"syscall"
 	"time"
 	"unsafe"
@@ -13,6 +14,7 @@ import (
 // would have a thread woken for every packet, even while a goroutine is reading
 // them already. So it sees only an epoll set, which a socket leaves once it has ended
 // a Wait, until the next. Even a disabled member costs the kernel a lock for each packet.
+// With one processor there is no other thread to wake, and the sockets stay in the set.
 type Poller struct {
 	fd     int
 	file   *os.File
@@ -20,6 +22,9 @@ type Poller struct {
 	check  func(uintptr) bool
 	events [16]unix.EpollEvent
 	fired  int // the sockets in events, which have left the set
+
+	stay    bool // the sockets never leave the set
+	checked bool // this Wait has found none of them readable
 }
 
 func newPoller() (*Poller, error) {
@@ -31,7 +36,7 @@ func newPoller() (*Poller, error) {
 		_ = unix.Close(fd)
 		return nil, os.NewSyscallError("fcntl", err)
 	}
-	p := &Poller{fd: fd, file: os.NewFile(uintptr(fd), "epoll")}
+	p := &Poller{fd: fd, file: os.NewFile(uintptr(fd), "epoll"), stay: runtime.GOMAXPROCS(0) == 1}
 	p.check = p.ready
 	if p.raw, err = p.file.SyscallConn(); err != nil {
 		_ = p.file.Close()
@@ -42,12 +47,20 @@ func newPoller() (*Poller, error) {
 
 // Watch adds a socket, until it is closed.
 func (p *Poller) Watch(fd int) error {
-	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.fd, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT, Fd: int32(fd)}))
+	event := unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)}
+	if !p.stay {
+		event.Events |= unix.EPOLLONESHOT
+	}
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.fd, unix.EPOLL_CTL_ADD, fd, &event))
 }
 
 func (p *Poller) ready(uintptr) bool {
+	if p.stay && p.checked {
+		return true // The caller's read tells as much as another check would.
+	}
+	p.checked = true
 	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.fd), uintptr(unsafe.Pointer(&p.events)), uintptr(len(p.events)), 0, 0, 0)
-	if errno == 0 {
+	if errno == 0 && !p.stay {
 		p.fired = int(n)
 	}
 	return n != 0
@@ -61,7 +74,7 @@ func (p *Poller) Wait() {
 			return
 		}
 	}
-	if p.raw.Read(p.check) != nil {
+	if p.checked = false; p.raw.Read(p.check) != nil {
 		_ = p.file.SetReadDeadline(time.Time{})
 	}
 	for _, e := range p.events[:p.fired] {
