@@ -19,7 +19,7 @@ const (
 	// quickReads is how many reads in a row may bypass the scheduler.
 	quickReads = 64
 	// bulkLowWater is how much of a large payload gathers before its reader wakes.
-	bulkLowWater = 256 << 10
+	bulkLowWater = 512 << 10
 )
 
 // readState is the part of a connection that gets bytes from its socket.

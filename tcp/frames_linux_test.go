@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"hash/crc32"
 	"io"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -113,12 +114,12 @@ func TestCloseWithUnreadInputDeliversAllThatWasSent(t *testing.T) {
 	rx := next(t, n.held, "a header")
 	s.put(5000) // stays in the socket
 	for range 4 {
-		n.start(s.id(), 100_000)
+		n.start(s.id(), 60_000)
 		n.wantSent()
 	}
 	go n.Close()
 	for range 4 {
-		s.wantPut(100_000)
+		s.wantPut(60_000)
 	}
 	s.wantEOF()
 	rx.Drop()
@@ -253,11 +254,12 @@ func TestAbortsKeepTheConnection(t *testing.T) {
 	for range count {
 		txs = append(txs, n.start(s.id(), wire.MTU-1))
 	}
+	s.wantPut(wire.MTU - 1)
 	n.wantSent()
 	for i := range txs {
 		n.Abort(s.id(), txs[count-1-i].ID)
 	}
-	arriving := 1
+	arriving := 0
 	for range count - 1 {
 		if r := n.result(); r.Status == lnd.OK || r.MayHaveArrived {
 			arriving++
@@ -270,8 +272,33 @@ func TestAbortsKeepTheConnection(t *testing.T) {
 	for range arriving {
 		s.wantPut(wire.MTU - 1)
 	}
-	if s.wantPut(7); arriving == count {
+	if s.wantPut(7); arriving == count-1 {
 		t.Error("no send was aborted")
+	}
+}
+
+// What has entered a socket may have arrived, and so cannot move to another path.
+func TestLittleWaitsInTheSocketOfAPeerThatDoesNotRead(t *testing.T) {
+	n := newServer(t, &tcp.Driver{})
+	s := dialIn(n, kernelHello(loopbackNID()))
+	const count, size = 64, 100_000
+	var txs []*lnd.Tx
+	for range count {
+		txs = append(txs, n.start(s.id(), size))
+	}
+	n.wantSent()
+	time.Sleep(200 * time.Millisecond) // The socket fills.
+	for _, tx := range slices.Backward(txs) {
+		n.Abort(s.id(), tx.ID)
+	}
+	written := size
+	for range count - 1 {
+		if n.result().Status == lnd.OK {
+			written += size
+		}
+	}
+	if written > wire.MTU {
+		t.Errorf("the two sockets took %d bytes", written)
 	}
 }
 

@@ -26,6 +26,10 @@ const (
 	keepaliveProbes          = 5
 )
 
+// maxUnsent bounds the bytes that wait in a socket for their first transmission. More
+// would only leave the processor's cache, and be beyond recall if the path fails.
+const maxUnsent = 256 << 10
+
 // stream is a *net.TCPConn or an *os.File.
 type stream interface {
 	io.ReadWriteCloser
@@ -144,9 +148,10 @@ func DescriptorLimit() int {
 // socket that has failed says so at its next read or write.
 func setOption(fd, level, option, value int) { _ = unix.SetsockoptInt(fd, level, option, value) }
 
-// Tune turns Nagle's algorithm off and TCP keepalive on.
+// Tune turns Nagle's algorithm off and TCP keepalive on, and keeps the send queue short.
 func (s *Socket) Tune() {
 	setOption(s.fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
+	setOption(s.fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, maxUnsent)
 	setOption(s.fd, unix.IPPROTO_TCP, keepaliveIdleOption, keepaliveIdleSeconds)
 	setOption(s.fd, unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, keepaliveIntervalSeconds)
 	setOption(s.fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT, keepaliveProbes)

@@ -6,10 +6,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxQuickBytes is the most that one call moves without telling the scheduler.
-// Telling it wakes its monitor thread, which costs more than a small transfer.
-const maxQuickBytes = 320 << 10
-
 // Vector lists the pieces of memory of one read or write. The zero value is empty.
 type Vector struct {
 	pieces []unix.Iovec
@@ -29,7 +25,7 @@ func (v *Vector) Add(b []byte) {
 // Send writes what fits of v, which is not empty. It returns unix.EAGAIN if nothing does.
 func (s *Socket) Send(v *Vector) (int, error) {
 	noteSend()
-	return s.transfer(unix.SYS_SENDTO, unix.SYS_SENDMSG, v, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT, v.bytes <= maxQuickBytes)
+	return s.transfer(unix.SYS_SENDTO, unix.SYS_SENDMSG, v, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT, true)
 }
 
 // Receive reads into v, which is not empty. It returns unix.EAGAIN if nothing
@@ -39,11 +35,13 @@ func (s *Socket) Receive(v *Vector, mode ReadMode) (int, error) {
 	if mode != Blocking {
 		flags = unix.MSG_DONTWAIT
 	}
-	n, err := s.transfer(unix.SYS_RECVFROM, unix.SYS_RECVMSG, v, flags, mode != Plain && v.bytes <= maxQuickBytes)
+	n, err := s.transfer(unix.SYS_RECVFROM, unix.SYS_RECVMSG, v, flags, mode != Plain)
 	noteReceive()
 	return n, err
 }
 
+// transfer does not tell the scheduler of a quick call. That would wake its monitor
+// thread, which then hands the processor to yet another thread during a long copy.
 func (s *Socket) transfer(plain, vectored uintptr, v *Vector, flags uintptr, quick bool) (int, error) {
 	var message unix.Msghdr
 	call, data, second, third := plain, unsafe.Pointer(v.pieces[0].Base), uintptr(v.bytes), flags
