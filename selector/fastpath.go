@@ -34,7 +34,7 @@ func (s *Selector) selectFast(r *Request, p *Path) bool {
 	}
 
 	s0, s1, s2, s3 := peer.states[0], peer.states[1], peer.states[2], peer.states[3]
-	statuses := s0.status.Load() | s1.status.Load() | s2.status.Load() | s3.status.Load()
+	var statuses uint32
 
 	// On the networks with the most credits, the NIs with the most credits at each end
 	// win. Credits are unpredictable, so they are compared without branches.
@@ -42,12 +42,13 @@ func (s *Selector) selectFast(r *Request, p *Path) bool {
 	most := int64(noCredits / 2)
 	for i := range v.groups {
 		q := &v.groups[i]
+		if peer.nets[0] != q.net && peer.nets[1] != q.net && peer.nets[2] != q.net && peer.nets[3] != q.net {
+			continue // The states of a routed peer stay out of the cache.
+		}
+		statuses |= s0.status.Load() | s1.status.Load() | s2.status.Load() | s3.status.Load()
 		c0, c1 := creditsIf(peer.nets[0] == q.net, s0), creditsIf(peer.nets[1] == q.net, s1)
 		c2, c3 := creditsIf(peer.nets[2] == q.net, s2), creditsIf(peer.nets[3] == q.net, s3)
 		nextCredits := max(c0, c1, c2, c3)
-		if nextCredits == noCredits {
-			continue
-		}
 		bestNexts := bit(c0 == nextCredits) | bit(c1 == nextCredits)<<1 | bit(c2 == nextCredits)<<2 | bit(c3 == nextCredits)<<3
 		l0, l1, l2, l3 := q.states[0], q.states[1], q.states[2], q.states[3]
 		statuses |= l0.status.Load() | l1.status.Load() | l2.status.Load() | l3.status.Load()

@@ -89,8 +89,7 @@ func (c *selection) shortSearchRoutes(p *Path) bool {
 type pairSet struct {
 	policy, load uint64 // as in a rank
 	locals       localSet
-	// nexts has the indexes of the next hop's NIs, for a source that no policy pairs. It is
-	// zero if the sources are on several networks.
+	// nexts has the indexes of the next hop's NIs. It is zero if the sources prefer different ones.
 	nexts uint64
 }
 
@@ -119,8 +118,10 @@ func (c *selection) rankPairs(nis []*PeerNI, best *pairSet) bool {
 			continue
 		}
 		sources := &c.sources
-		if sources.net != net.net {
+		if sources.net != net.net && c.view.hasPolicy {
 			c.rankSources(net)
+		} else if sources.net != net.net {
+			c.rankSourcesByCredits(net)
 		}
 		policy := key>>keyPeerNet<<shiftPeerNet | key>>keyPeerNI&noPlace<<shiftPeerNI | sources.policy
 		if sources.unpaired != 0 {
@@ -128,7 +129,7 @@ func (c *selection) rankPairs(nis []*PeerNI, best *pairSet) bool {
 		}
 		for set := sources.paired; set != 0; set &= set - 1 {
 			l := c.view.first(set)
-			if key, _, ok = rankNIs(nis, net.net, l.resolved().rules); !ok {
+			if key, nexts, ok = rankNIs(nis, net.net, l.resolved().rules); !ok {
 				return false
 			}
 			best.offer(policy, key&keyLackMask+lack(&l.own), l.bit(), nexts)
@@ -170,6 +171,19 @@ func (c *selection) rankSources(net *localNet) {
 	s.net, s.policy, s.paired, s.unpaired, s.lack = net.net, bestPolicy, paired, unpaired, least
 }
 
+// rankSourcesByCredits is rankSources for a node with no policy.
+func (c *selection) rankSourcesByCredits(net *localNet) {
+	least, best := uint64(math.MaxUint64), localSet(0)
+	for set := net.locals & c.locals; set != 0; set &= set - 1 {
+		if state := &c.view.first(set).own; state.status.Load() == 0 {
+			own := lack(state)
+			best, least = best&-bit(own >= least)|set&-set&-bit(own <= least), min(least, own)
+		}
+	}
+	s := &c.sources
+	s.net, s.policy, s.paired, s.unpaired, s.lack = net.net, 0, 0, best, least
+}
+
 // The fields of the key that orders a next hop's NIs. The lowest is the lack of credits.
 const (
 	keyUnpaired = 39
@@ -205,8 +219,8 @@ func (c *selection) pickFrom(pairs *pairSet, nis []*PeerNI, route *Route, p *Pat
 		return false
 	}
 	l, nexts := c.view.slots[nthBit(pairs.locals, c.pick(bits.OnesCount64(pairs.locals)))%MaxLocals], pairs.nexts
-	if rules := l.resolved().rules; nexts == 0 || len(rules) > 0 {
-		_, nexts, _ = rankNIs(nis, l.nid.Net(), rules)
+	if nexts == 0 {
+		_, nexts, _ = rankNIs(nis, l.nid.Net(), l.resolved().rules)
 	}
 	if nexts == 0 {
 		return false

@@ -24,7 +24,7 @@ type ties struct {
 
 func (t *ties) offer(index int, r rank) {
 	if t.count == 0 || r.beats(t.rank) {
-		*t = ties{rank: r}
+		t.rank, t.count, t.set = r, 0, [len(t.set)]uint64{}
 	} else if r != t.rank {
 		return
 	}
