@@ -53,6 +53,11 @@ func (c *Client) ConfiguredTargets(ctx context.Context, fsname string) ([]Config
 	if err != nil {
 		return nil, err
 	}
+	return c.readClientLog(ctx, fsname, opened)
+}
+
+// readClientLog reads the log that openClientLog has answered with.
+func (c *Client) readClientLog(ctx context.Context, fsname string, opened *Reply) ([]ConfiguredTarget, error) {
 	var position LogRequest
 	if err := opened.Unpack(0, &position); err != nil {
 		return nil, err

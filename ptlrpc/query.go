@@ -88,8 +88,12 @@ func (r *MGSReport) query(ctx context.Context, node *transport.Node, fsname stri
 	if r.RoundTrip = time.Since(start); fsname == "" {
 		return nil
 	}
-	if r.Targets, err = mgs.Targets(ctx, fsname); err == nil {
-		r.Configured, err = mgs.ConfiguredTargets(ctx, fsname)
+	opened, err := mgs.openClientLog(ctx, fsname)
+	if err != nil {
+		return err
+	}
+	if r.Targets, err = mgs.readTargets(ctx, fsname); err == nil {
+		r.Configured, err = mgs.readClientLog(ctx, fsname, opened)
 	}
 	return err
 }

@@ -87,6 +87,11 @@ func (c *Client) Targets(ctx context.Context, fsname string) ([]Target, error) {
 	if _, err := c.openClientLog(ctx, fsname); err != nil {
 		return nil, err
 	}
+	return c.readTargets(ctx, fsname)
+}
+
+// readTargets must follow a successful openClientLog.
+func (c *Client) readTargets(ctx context.Context, fsname string) ([]Target, error) {
 	const unitBits, units = 12, 16
 	request := ConfigRequest{From: 1, Type: ConfigTargets, NIDSize: largeNIDSize, UnitBits: unitBits, Units: units}
 	copy(request.Name[:], fsname+"-cliir")
