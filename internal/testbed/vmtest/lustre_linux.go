@@ -143,19 +143,13 @@ func (k *Kernel) UnloadSelftest(t testing.TB) {
 // CheckUnharmed does. Our own nodes must have ended.
 func (k *Kernel) Unload(t testing.TB, expected ...string) {
 	t.Helper()
-	remove := func(name string) {
-		if i := slices.Index(k.own, name); i >= 0 {
-			k.Run(t, "rmmod", name)
-			k.own = slices.Delete(k.own, i, i+1)
-		}
-	}
-	remove("lnet_selftest") // It keeps LNet in use.
+	k.UnloadSelftest(t) // It keeps LNet in use.
 	k.AwaitNoQueuePairs(t)
 	k.Lnetctl(t, "lnet unconfigure")
-	for len(k.own) > 0 {
-		remove(k.own[len(k.own)-1])
+	for _, name := range slices.Backward(k.own) {
+		k.Run(t, "rmmod", name)
 	}
-	k.loaded = nil
+	k.own, k.loaded = nil, nil
 	k.CheckSlabs(t, expected...)
 }
 
