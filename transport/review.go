@@ -43,7 +43,7 @@ func (m *message) answerProvesRoute() bool { return m.wantAnswer && !m.retry.Res
 // reviewRoute has the route of an overdue request probed. It returns when to look again.
 func (s *section) reviewRoute(m *message, now time.Duration) time.Duration {
 	n := s.node
-	if m.path.Route == nil {
+	if !n.peers.HasHadRoute() || m.path.Route == nil { // The first test spares a cache miss for each operation.
 		return wheel.Never
 	}
 	s.holdMessage(m)

@@ -147,6 +147,9 @@ func (t *Table) IsGatewayTo(p *Remote, net wire.Net) bool {
 	return slices.ContainsFunc(t.Selector.RoutesTo(net), func(r *selector.Route) bool { return p.Owns(r.Spec().Gateway) })
 }
 
+// HasHadRoute reports whether any message can have a route.
+func (t *Table) HasHadRoute() bool { return t.routing.Load() != nil }
+
 func (t *Table) hasUnreachableGateway() bool {
 	r := t.routing.Load()
 	return r != nil && r.unreachable.Load() > 0
