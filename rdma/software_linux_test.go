@@ -181,3 +181,18 @@ func TestSoftware(t *testing.T) {
 		r.explains(err, lnd.ErrInUse, "UDP port 4791", "rdma_rxe", "dev eth0")
 	})
 }
+
+func TestOnlyAutoChecksAnEthernetInterface(t *testing.T) {
+	host := nstest.Inside(t)
+	if host == nil {
+		return
+	}
+	host.Plug(t, host.Lab().Switch(t), "10.0.0.1/24")
+	if _, err := Check(t.Context(), "eth0"); err == nil {
+		t.Error("it has passed for an RDMA device")
+	}
+	results, err := Auto.Check(t.Context(), "eth0")
+	if err != nil || len(results) != 1 || results[0].Err() != nil || results[0].Verbs != UDP {
+		t.Errorf("got %+v, %v", results, err)
+	}
+}
