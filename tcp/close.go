@@ -200,6 +200,9 @@ func (s *session) startClose() {
 		s.complete(s.waiting.Pop(), s.dialProgress(lnd.Canceled))
 	}
 	for _, c := range s.conns {
+		if !s.ended { // TCP delivers the rest of a frame to a slow peer even after we have gone.
+			c.socket.AllowUnsent()
+		}
 		c.interruptReader()
 		c.interruptWriter()
 	}

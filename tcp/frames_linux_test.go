@@ -96,6 +96,39 @@ func TestZeroCopyRequestsAreAcknowledged(t *testing.T) {
 	n.Disconnect(control.id())
 }
 
+func TestZeroCopyAcknowledgementOvertakesTheQueueOfItsConnection(t *testing.T) {
+	n := newServer(t, &tcp.Driver{})
+	s := dialIn(n, kernelHello(loopbackNID()))
+	const count = 64
+	for range count {
+		n.start(s.id(), wire.MTU-1)
+	}
+	s.wantPut(wire.MTU - 1)
+	s.putWithCookie(20_000, 2)
+	n.awaitCounter("zc_acks_total", 1)
+	for ahead := 0; ; ahead++ {
+		if f, _ := s.read(); f == sockwire.ZCAck(2) {
+			break
+		} else if ahead == count/8 {
+			t.Fatal("the acknowledgement waits behind queued messages")
+		}
+	}
+	n.Disconnect(s.id())
+}
+
+func TestCloseLeavesAWholeFrameToAPeerThatHasPaused(t *testing.T) {
+	n := newServer(t, &tcp.Driver{})
+	s := dialIn(n, kernelHello(loopbackNID()))
+	const size = 700_000
+	n.start(s.id(), size)
+	time.Sleep(200 * time.Millisecond) // The socket fills.
+	n.Close()
+	if r := n.result(); r.Status == lnd.OK || r.MayHaveArrived {
+		s.wantPut(size)
+	}
+	s.wantEOF()
+}
+
 func TestCloseAcknowledgesAndDoesNotReset(t *testing.T) {
 	n := newServer(t, &tcp.Driver{})
 	s := dialIn(n, kernelHello(loopbackNID()))

@@ -53,6 +53,9 @@ func (c *conn) gather(sc *scratch) {
 	headerSize := c.outFormat.HeaderSize()
 	listed, used := 0, 0 // b[listed:used] is not in v yet.
 	for tx, skip := c.out.Front(), c.offset; tx != nil && len(b)-used >= headerSize+maxCopiedPayload; tx, skip = c.out.After(tx), 0 {
+		if c.noopWaits && skip == 0 {
+			break // A write that fills the socket seldom ends between two frames.
+		}
 		if skip < headerSize {
 			listed += skip
 			used += c.encode(b[used:], tx)

@@ -43,6 +43,7 @@ type output struct {
 	offset    int       // bytes of out's first frame that have left; if any, prefix is empty
 	done      lnd.Queue // written, and not yet reported
 	bytesDone int       // bytes that have gone from out in this round
+	noopWaits bool      // a NOOP waits for the end of out's first frame
 	full      bool      // the last write took less than it was offered
 	sendErr   error
 	trySend   func(uintptr) bool
@@ -211,6 +212,7 @@ func (c *conn) round(m writeMode) (stillOwned bool) {
 	if len(c.noops) > 0 && c.offset == 0 {
 		c.prefix, c.noops = append(c.prefix, c.noops...), c.noops[:0]
 	}
+	c.noopWaits = len(c.noops) > 0
 	c.watchOutput()
 	wait := m == waitAndReport && c.full && c.done.Len() == 0
 	if wait {

@@ -45,6 +45,7 @@ type Socket struct {
 	stream    // nil between Detach and Attach
 	Raw       syscall.RawConn
 	fd        int
+	sends     uint32 // It belongs to the writer.
 	onRelease []func()
 }
 
@@ -156,6 +157,11 @@ func (s *Socket) Tune() {
 	setOption(s.fd, unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, keepaliveIntervalSeconds)
 	setOption(s.fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT, keepaliveProbes)
 	setOption(s.fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1)
+}
+
+// AllowUnsent lets writes fill the whole send buffer again.
+func (s *Socket) AllowUnsent() {
+	setOption(s.fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, math.MaxInt32)
 }
 
 // SetTOS sets the type of service, or the traffic class, unless tos is zero.

@@ -6,6 +6,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// quickSends is how many writes in a row may bypass the scheduler, whose monitor
+// thread must be awake to preempt a writer that never waits.
+const quickSends = 64
+
 // Vector lists the pieces of memory of one read or write. The zero value is empty.
 type Vector struct {
 	pieces []unix.Iovec
@@ -25,7 +29,8 @@ func (v *Vector) Add(b []byte) {
 // Send writes what fits of v, which is not empty. It returns unix.EAGAIN if nothing does.
 func (s *Socket) Send(v *Vector) (int, error) {
 	noteSend()
-	return s.transfer(unix.SYS_SENDTO, unix.SYS_SENDMSG, v, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT, true)
+	s.sends++
+	return s.transfer(unix.SYS_SENDTO, unix.SYS_SENDMSG, v, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT, s.sends%quickSends != 0)
 }
 
 // Receive reads into v, which is not empty. It returns unix.EAGAIN if nothing
