@@ -99,11 +99,11 @@ func TestZeroCopyRequestsAreAcknowledged(t *testing.T) {
 func TestZeroCopyAcknowledgementOvertakesTheQueueOfItsConnection(t *testing.T) {
 	n := newServer(t, &tcp.Driver{})
 	s := dialIn(n, kernelHello(loopbackNID()))
-	const count = 64
+	const count, size = 256, 300_001
 	for range count {
-		n.start(s.id(), wire.MTU-1)
+		n.start(s.id(), size)
 	}
-	s.wantPut(wire.MTU - 1)
+	s.wantPut(size)
 	s.putWithCookie(20_000, 2)
 	n.awaitCounter("zc_acks_total", 1)
 	for ahead := 0; ; ahead++ {
@@ -112,6 +112,7 @@ func TestZeroCopyAcknowledgementOvertakesTheQueueOfItsConnection(t *testing.T) {
 		} else if ahead == count/8 {
 			t.Fatal("the acknowledgement waits behind queued messages")
 		}
+		time.Sleep(time.Millisecond) // The socket stays full.
 	}
 	n.Disconnect(s.id())
 }
