@@ -179,6 +179,7 @@ for net in $(lctl list_nids | cut -d@ -f2); do lnetctl net del --net $net; done
 }
 
 // TestReadsEachRelease judges a routed client's kernel, by debugfs and then by lnetctl.
+// A ping must also find the port that ko2iblnd was given.
 func TestReadsEachRelease(t *testing.T) {
 	vmtest.EachRelease(t, func(t *testing.T, release vmtest.Release) {
 		n := newNetwork(t)
@@ -188,7 +189,7 @@ func TestReadsEachRelease(t *testing.T) {
 		root(far.Launcher).serve(t, "--port 6988 --nid 10.1.0.2@tcp1 --route tcp=10.1.0.9@tcp1")
 		guest := vmtest.Boot(t, n.lab, "client")
 		guest.Plug(t, n.near, "10.0.0.1/24")
-		k := guest.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "accept_port=6988 networks=tcp7(eth0)"})
+		k := guest.LoadLNet(t, release, vmtest.ModuleOptions{"lnet": "accept_port=6988 networks=tcp7(eth0)", "ko2iblnd": "service=6987"})
 		u := root(k.Launcher)
 		const target = ample + "10.1.0.2@tcp1"
 		k.Lnetctl(t, "lnet unconfigure")
@@ -208,5 +209,12 @@ func TestReadsEachRelease(t *testing.T) {
 		if after := k.Lnetctl(t, "export --backup"); after != before {
 			t.Errorf("the kernel's configuration went from\n%s\nto\n%s", before, after)
 		}
+
+		onRoCE, ports := n.host(t, "roce", "10.0.0.8")
+		ports[0].SetMTU(t, 9000)
+		root(onRoCE.Launcher).serve(t, "--port 6987 --nid 10.0.0.8@o2ib")
+		k.SoftRoCE(t, "eth0")
+		k.Load(t, "ko2iblnd")
+		u.start(t, "ping -c 1 "+ample+"10.0.0.8@o2ib").Succeed(t)
 	})
 }

@@ -83,9 +83,14 @@ func read(ctx context.Context, root string, host config.Host) *LNet {
 
 // parameters returns a modprobe line with those of a loaded module that are set.
 func parameters(sysfs, module string, names ...string) string {
+	dir := filepath.Join(sysfs, "module", module)
+	if _, err := os.Stat(dir); err != nil {
+		// Lustre 2.16 gives this name to a ko2iblnd that is built for Linux's own RDMA stack.
+		dir = filepath.Join(sysfs, "module", "in_kernel_"+module)
+	}
 	var line string
 	for _, name := range names {
-		if value := hostnet.Attribute(sysfs, "module", module, "parameters", name); value != "" && value != "(null)" {
+		if value := hostnet.Attribute(dir, "parameters", name); value != "" && value != "(null)" {
 			line += fmt.Sprintf(` %s="%s"`, name, strings.NewReplacer("\n", ";", "\r", ";", `"`, "").Replace(value))
 		}
 	}
