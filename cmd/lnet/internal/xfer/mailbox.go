@@ -26,6 +26,7 @@ type mailbox struct {
 
 	mu     sync.Mutex
 	closed bool
+	left   *uint64 // the session of the sender that left last
 	ids    [mailSlots]transport.BufferID
 	slots  [mailSlots][maxMessageSize]byte
 }
@@ -55,9 +56,15 @@ func (b *mailbox) attach(slot int) (err error) {
 func (b *mailbox) arrived(e *transport.Event) {
 	m, err := decode(e.Data)
 	_ = b.attach(e.Tag.(int)) // it fails only once the node is closed
-	if err == nil && e.Err == nil {
-		b.deliver(m, e.Back())
+	if err != nil || e.Err != nil {
+		return
 	}
+	if m.version == version && m.kind == kindLeave {
+		b.mu.Lock()
+		b.left = new(m.session)
+		b.mu.Unlock()
+	}
+	b.deliver(m, e.Back())
 }
 
 func (b *mailbox) close() {
@@ -69,8 +76,14 @@ func (b *mailbox) close() {
 	}
 }
 
-// post sends m, and waits for nothing.
+// post sends m, and waits for nothing. It sends nothing after the ACK of a leave, since
+// the sender then exits, and a kernel router logs an error for what it cannot deliver.
 func (b *mailbox) post(to transport.Request, m message) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.left != nil && *b.left == m.session {
+		return
+	}
 	done := func(err error) {
 		if b.unsent.Add(-1); err != nil && b.failed != nil {
 			b.failed(err)

@@ -15,7 +15,7 @@ const DefaultTimeout = 30 * time.Second
 
 const (
 	tick = 100 * time.Millisecond
-	// partingTime bounds the last words of a side that was interrupted.
+	// partingTime bounds the last words of a side that was interrupted, or has failed.
 	partingTime = 500 * time.Millisecond
 )
 

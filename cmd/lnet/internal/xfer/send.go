@@ -327,12 +327,13 @@ func (s *sender) confirm(m message) error {
 
 // leave lets the receiver end at once, and tells it of any failure.
 func (s *sender) leave(ctx context.Context, failure error) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), partingTime)
-	defer cancel()
-	m := message{kind: kindLeave, session: s.session}
+	// A receiver that has just confirmed is alive, so its ACK is worth a longer wait.
+	m, patience := message{kind: kindLeave, session: s.session}, lingerTime
 	if failure != nil {
-		m.text = failure.Error()
+		m.text, patience = failure.Error(), partingTime
 	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
+	defer cancel()
 	r := envelope(s.to, m)
 	r.Ack = true
 	_, _ = s.node.Put(ctx, r) // else the receiver ends after a silence
