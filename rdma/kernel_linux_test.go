@@ -311,7 +311,7 @@ var unusualTraffic = []struct {
 			counters := r.pingedByKernel(nid, d, wire.NIDList{}, true)
 			equal(r, "queue_depth", counters["queue_depth"], depth)
 			equal(r, "it was rejected first", counters["refused_queue_depth_total"]+counters["refused_memory_total"] > 0, depth < 80)
-			r.sh(`for i in $(seq 100); do rdma resource show qp | grep -q ko2iblnd || exit 0; sleep 0.1; done
+			r.sh(`for i in $(seq 100); do rdma resource show qp | grep -q ko2ibl || exit 0; sleep 0.1; done
 rdma resource show qp; exit 1`) // It frees the connection.
 		}
 	}},

@@ -126,8 +126,9 @@ func sockets(t *testing.T, on testproc.Launcher) []string {
 // pairs. One that was closed and made again gets another name.
 func connections(t *testing.T, k *vmtest.Kernel) []string {
 	t.Helper()
+	// 2.16.1 calls its module in_kernel_ko2iblnd, which the kernel cuts short.
 	out := k.Sh(t, `ss -Htn state established dst 10.0.0.1 | awk '{ print "tcp", $3, $4 }'
-rdma resource show cm_id | awk '/state CONNECT .*ko2iblnd/ { print "qp", $6 }'`)
+rdma resource show cm_id | awk '/state CONNECT .*ko2ibl/ { print "qp", $6 }'`)
 	if !strings.Contains(out, "tcp ") || !strings.Contains(out, "qp ") {
 		t.Fatalf("%s lacks a connection of each kind:\n%s", k.Name, out)
 	}

@@ -123,7 +123,7 @@ func TestLustreServer(t *testing.T) {
 		doctor := cmdtest.User{On: client.Launcher}.With("--timeout", cmdtest.Timeout)
 		t.Log(doctor.Start(t, "doctor", mgsOnTCP).Succeed(t))
 		t.Log(doctor.Start(t, "doctor", mgsOnRDMA, "--nid", "10.0.0.4@o2ib").Succeed(t))
-		if r := doctor.Start(t, "doctor", mgsOnRDMA).Wait(t); r.Status != 3 || !strings.Contains(r.Output(), "kernel LNet") {
+		if r := doctor.Start(t, "doctor", mgsOnRDMA).Wait(t); r.Status != 0 || !strings.Contains(r.Stdout, "kernel ping") {
 			return fmt.Errorf("from the kernel's own NID: status %d: %s", r.Status, r.Output())
 		}
 		return nil

@@ -124,6 +124,8 @@ func TestKernel(t *testing.T) {
 			own.AddNet(t, "o2ib1", "eth0")
 			own.Lnetctl(t, "discover "+overTCP)
 			own.Lnetctl(t, "ping "+overRDMA)
+			// A kernel's first dial can fail, and doctor rightly warns of the health that this costs.
+			awaitState(t, own.Launcher, "lnetctl peer show -v 2 --nid "+overTCP, `(?s)(health value: 1000.*){3}`)
 			const state = "lnetctl peer show --nid 10.0.0.1@tcp1; rdma resource show cm_id; lctl --net tcp1 conn_list | grep 12345-10.0.0.1@"
 			before := k.Sh(t, state)
 			inGuest.doctor(t, ample+overTCP).want(t, 0, "note nid-owned, note nid-owned", `kernel LNet already owns 10.0.0.1@tcp1`, `^skip rail: `+overRDMA, `^ok dial-back`)
