@@ -23,6 +23,7 @@ func BenchmarkRoCE(b *testing.B) {
 	far.AddAddress(b, "10.0.0.2/24")
 	near.SetMTU(b, 9000)
 	far.SetMTU(b, 9000)
+	setCongestion(b, client, server)
 
 	const bulk = "--size 1M --depth 8"
 	ours := func(m measure, verbs, work string) func(*testing.B) float64 {

@@ -38,6 +38,7 @@ func BenchmarkForward(b *testing.B) {
 		own.AddAddress(b, fmt.Sprintf("10.%d.0.%d/24", i, 1+i))
 		routers.AddAddress(b, fmt.Sprintf("10.%d.0.9/24", i))
 	}
+	setCongestion(b, client, router, server)
 	config := filepath.Join(b.TempDir(), "haproxy.cfg")
 	if err := os.WriteFile(config, []byte(haproxyConfig), 0o644); err != nil {
 		b.Fatal(err)

@@ -20,6 +20,7 @@ func BenchmarkSend(b *testing.B) {
 	lnet := testenv.Build(b, "./cmd/lnet")
 	testenv.NeedTool(b, "socat")
 	client, server := nstest.Pair(b)
+	setCongestion(b, client, server)
 	file, err := os.Create(filepath.Join(b.TempDir(), "data"))
 	if err != nil {
 		b.Fatal(err)

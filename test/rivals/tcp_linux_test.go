@@ -21,6 +21,7 @@ func BenchmarkTCP(b *testing.B) {
 		testenv.NeedTool(b, tool)
 	}
 	client, server := nstest.Pair(b)
+	setCongestion(b, client, server)
 
 	ours := func(m measure, both, work string) func(*testing.B) float64 {
 		return func(b *testing.B) float64 {
