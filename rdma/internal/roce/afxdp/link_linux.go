@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"path/filepath"
+	"runtime"
 
 	"golang.org/x/sys/unix"
 
@@ -36,6 +37,7 @@ type Link struct {
 	filter  *filter
 	sockets []*socket
 	sender  sender
+	busy    *busyPoller // or nil
 
 	// Receive has these to itself.
 	first  int // the socket to read first
@@ -92,6 +94,9 @@ func (l *Link) open() (err error) {
 	}
 	l.sender.init(l.sockets[0], c.rxChunks*chunkSize)
 	l.config.Counters.ZeroCopy.Store(l.sockets[0].zeroCopy())
+	if runtime.GOMAXPROCS(0) > 1 && isVeth(l.Socket(), nic.Name) {
+		l.busy, _ = openBusyPoller(nic.Index) // it only saves time
+	}
 	return nil
 }
 
@@ -118,16 +123,29 @@ func explain(nic hostnet.Interface, err error) error {
 // Receive implements packet.Link.
 func (l *Link) Receive() ([]packet.Datagram, bool) {
 	passed, more := l.Link.Receive()
-	l.batch = l.batch[:0]
-	l.first = (l.first + 1) % len(l.sockets)
-	for i := range l.sockets {
-		more = l.receiveFrom(l.sockets[(l.first+i)%len(l.sockets)]) || more
+	more = l.receiveFrames() || more
+	if l.busy != nil {
+		if len(l.batch)+len(passed) == 0 && l.busy.worthwhile {
+			l.busy.poll()
+			more = l.receiveFrames() || more
+		}
+		l.busy.watch(l.batch)
 	}
 	if len(l.batch) > 0 {
 		l.config.Counters.BypassReceived.Add(uint64(len(l.batch)))
 	}
 	l.batch = append(l.batch, passed...)
 	return l.batch, more
+}
+
+// receiveFrames starts a new batch, and reports whether a socket has more.
+func (l *Link) receiveFrames() (more bool) {
+	l.batch = l.batch[:0]
+	l.first = (l.first + 1) % len(l.sockets)
+	for i := range l.sockets {
+		more = l.receiveFrom(l.sockets[(l.first+i)%len(l.sockets)]) || more
+	}
+	return more
 }
 
 // receiveFrom adds to the batch, and reports whether s has more. The chunks that
@@ -208,6 +226,9 @@ func (l *Link) Dropped() uint64 {
 func (l *Link) Close() (err error) {
 	if l.filter != nil {
 		err = l.filter.close()
+	}
+	if l.busy != nil {
+		err = errors.Join(err, l.busy.close())
 	}
 	for _, s := range l.sockets {
 		err = errors.Join(err, s.close())
