@@ -1,6 +1,7 @@
 package afxdp
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"os"
@@ -32,7 +33,7 @@ type busyPoller struct {
 	wait    struct{ signals, _, timeout uint64 } // struct io_uring_getevents_arg
 
 	due        int  // bytes of the latest RDMA write; a guess when several peers write
-	worthwhile bool // packets are arriving, and many more will
+	worthwhile bool // a write is arriving, and much of it is due
 }
 
 func isVeth(socket int, name string) bool {
@@ -43,8 +44,8 @@ func isVeth(socket int, name string) bool {
 // openBusyPoller needs Linux 6.13.
 func openBusyPoller(index int) (*busyPoller, error) {
 	ids, err := napiIDs(index)
-	if err != nil {
-		return nil, err
+	if len(ids) == 0 {
+		return nil, cmp.Or(err, errors.New("the interface has no NAPI"))
 	}
 	var params [15]uint64 // struct io_uring_params
 	fd, _, errno := unix.Syscall(unix.SYS_IO_URING_SETUP, 1, uintptr(unsafe.Pointer(&params)), 0)
@@ -108,22 +109,23 @@ func (p *busyPoller) register(op uint8, param uint32) error {
 	return nil
 }
 
-// watch follows the writes in a batch. An empty one ends the polling, since its sender may have stalled.
+// watch follows the writes in a batch. One without any ends the polling, since the writer may have stalled or died.
 func (p *busyPoller) watch(batch []packet.Datagram) {
+	writing := false
 	for i := range batch {
 		var h rocewire.Header
 		payload, err := h.Decode(batch[i].Data, len(batch[i].Data))
 		switch {
 		case err != nil:
 		case h.Opcode == rocewire.WriteFirst:
-			p.due = int(h.Length) - len(payload)
+			p.due, writing = int(h.Length)-len(payload), true
 		case h.Opcode == rocewire.WriteMiddle:
-			p.due -= len(payload)
+			p.due, writing = p.due-len(payload), true
 		case h.Opcode == rocewire.WriteLast:
 			p.due = 0
 		}
 	}
-	p.worthwhile = len(batch) > 0 && p.due >= busyPollAhead
+	p.worthwhile = writing && p.due >= busyPollAhead
 }
 
 // poll waits for a completion, of which there is never one, until the timeout.

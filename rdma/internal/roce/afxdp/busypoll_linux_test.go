@@ -30,6 +30,7 @@ func TestBusyPollingOnlyWhileMuchOfAWriteIsDue(t *testing.T) {
 		{"the start of a short write", [][]byte{first(64 << 10), middle}, false},
 		{"the start of a long write", [][]byte{last, first(66 << 10)}, true},
 		{"a pause", nil, false},
+		{"a message during the pause", [][]byte{writePacket(rocewire.SendOnly, 0)}, false},
 		{"the end of the pause", [][]byte{middle, nil}, true},
 		{"enough to leave little", [][]byte{middle}, false},
 		{"a write whose middle was lost", [][]byte{first(1 << 20), last}, false},
@@ -74,7 +75,7 @@ func TestReceiveRunsTheQueueOfAVeth(t *testing.T) {
 		if err == nil {
 			t.Fatal("the link does not poll")
 		}
-		testenv.Missing(t, "needs Linux 6.13 with io_uring: %v", err)
+		testenv.Missing(t, "Linux 6.13 with io_uring: %v", err)
 	}
 	host.Sh(t, "cd /sys/class/net/eth0; echo 3600000000000 >gro_flush_timeout; echo 1000000 >napi_defer_hard_irqs")
 	conn, err := peer.Dial(t.Context(), "udp", "10.0.0.1:4791")
@@ -99,6 +100,9 @@ func TestReceiveRunsTheQueueOfAVeth(t *testing.T) {
 	}
 	send(rocewire.WriteFirst)
 	receive(rocewire.WriteFirst, func() {})
+	if !link.(*Link).busy.worthwhile {
+		t.Error("the start of a long write did not begin the polling")
+	}
 	send(rocewire.WriteMiddle)
 	receive(rocewire.WriteMiddle, func() { link.(*Link).busy.worthwhile = true })
 }

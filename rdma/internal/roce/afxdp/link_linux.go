@@ -94,7 +94,7 @@ func (l *Link) open() (err error) {
 	}
 	l.sender.init(l.sockets[0], c.rxChunks*chunkSize)
 	l.config.Counters.ZeroCopy.Store(l.sockets[0].zeroCopy())
-	if runtime.GOMAXPROCS(0) > 1 && isVeth(l.Socket(), nic.Name) {
+	if runtime.GOMAXPROCS(0) > 1 && !l.filter.generic && isVeth(l.Socket(), nic.Name) {
 		l.busy, _ = openBusyPoller(nic.Index) // it only saves time
 	}
 	return nil
