@@ -20,6 +20,8 @@ const (
 
 	// afterOnes is the CRC of the eight leading bytes.
 	afterOnes = 0x2144df1c
+	// emptyRegister is the CRC that package crc32 turns into a register of zeros.
+	emptyRegister = 0xffffffff
 	// foldSize is the block of the vector code.
 	foldSize = 128
 
@@ -41,10 +43,11 @@ type Envelope struct {
 // holds the masked headers, which on the stack would escape to the heap.
 type ICRC struct {
 	head    [headersEnd + maxCopied]byte
-	residue [2 * foldSize]byte
+	residue [3 * foldSize]byte
 }
 
-func (c *ICRC) sum(e *Envelope, packet []byte) uint32 {
+// sumHead returns the CRC up to the byte end of a packet, which is at most maxCopied past the base header.
+func (c *ICRC) sumHead(e *Envelope, packet []byte, end int) uint32 {
 	const ones = 4 // The CRC's initial value cancels the first four of the eight.
 	be.PutUint32(c.head[headersEnd-maskedSize-ones:], 0xffffffff)
 	h := (*[maskedSize]byte)(c.head[headersEnd-maskedSize:])
@@ -57,20 +60,32 @@ func (c *ICRC) sum(e *Envelope, packet []byte) uint32 {
 	*(*[BTHSize]byte)(h[28:]) = [BTHSize]byte(packet)
 	h[32] = 0xff
 
-	// Package crc32 is several times faster on whole blocks. Zeros leave an empty register
-	// as it is, so the head begins with as many as make both it and the rest whole.
-	rest := packet[BTHSize : len(packet)-ICRCSize]
-	copied := len(rest) % blockSize
-	if len(rest) <= maxCopied {
-		copied = len(rest)
+	// Package crc32 is several times faster on whole blocks. Zeros leave an empty
+	// register as it is, so the head begins with as many as make it whole.
+	copied := copy(c.head[headersEnd:], packet[BTHSize:end])
+	return crc32.Update(emptyRegister, crc32.IEEETable, c.head[copied%blockSize:headersEnd+copied])
+}
+
+func (c *ICRC) sum(e *Envelope, packet []byte) uint32 {
+	end := len(packet) - ICRCSize
+	if end-BTHSize <= maxCopied {
+		return c.sumHead(e, packet, end)
 	}
-	copy(c.head[headersEnd:], rest[:copied])
-	const emptyRegister = 0xffffffff
-	crc := crc32.Update(emptyRegister, crc32.IEEETable, c.head[copied%blockSize:headersEnd+copied])
-	if copied == len(rest) {
-		return crc
+	blocks := BTHSize + (end-BTHSize)%blockSize
+	return c.update(c.sumHead(e, packet, blocks), nil, packet[blocks:end])
+}
+
+// Encode is [Header.Encode] and then Seal, but reads a long payload only once.
+func (c *ICRC) Encode(e *Envelope, h *Header, b, payload []byte) []byte {
+	if len(payload) <= maxCopied || len(payload)%blockSize != 0 {
+		b = h.Encode(b, payload)
+		c.Seal(e, b)
+		return b
 	}
-	return c.update(crc, rest[copied:])
+	b = b[:h.Size(len(payload))]
+	n := h.Put(b, len(payload))
+	binary.LittleEndian.PutUint32(b[n+len(payload):], c.update(c.sumHead(e, b, n), b[n:], payload))
+	return b
 }
 
 // Seal writes the ICRC at the end of an encoded packet.

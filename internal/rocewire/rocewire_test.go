@@ -161,8 +161,31 @@ func TestUpdateAgreesWithPackageCRC32(t *testing.T) {
 	_, _ = random.Read(data)
 	for size := range MaxPacket {
 		crc, part := uint32(random.Uint64()), data[size%8:][:size]
-		if got, want := icrc.update(crc, part), crc32.Update(crc, crc32.IEEETable, part); got != want {
+		want := crc32.Update(crc, crc32.IEEETable, part)
+		if got := icrc.update(crc, nil, part); got != want {
 			t.Fatalf("%d bytes give %#x, want %#x", size, got, want)
+		}
+		margin := make([]byte, 1+size%67)
+		dst := make([]byte, size+2*len(margin))
+		if got := icrc.update(crc, dst[len(margin):], part); got != want || !bytes.Equal(dst, slices.Concat(margin, part, margin)) {
+			t.Fatalf("%d bytes are copied wrongly, or then give %#x for %#x", size, got, want)
+		}
+	}
+}
+
+func TestEncodeInOnePassAgreesWithTwo(t *testing.T) {
+	var icrc ICRC
+	e := &Envelope{Src: [4]byte{192, 0, 2, 1}, Dst: [4]byte{192, 0, 2, 2}, SrcPort: 0xc123, ID: 7, Flags: DontFragment}
+	payload := make([]byte, MaxMTU)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(payload)
+	for _, op := range []Opcode{WriteFirst, WriteMiddle, Acknowledge, Datagram} {
+		h := &Header{Opcode: op, PSN: 5, Addr: 1 << 40, Key: 9, MSN: 3, QKey: CMQKey}
+		for size := range MaxMTU + 1 {
+			want := h.Encode(make([]byte, MaxPacket), payload[:size])
+			icrc.Seal(e, want)
+			if got := icrc.Encode(e, h, bytes.Repeat([]byte{0xaa}, MaxPacket), payload[:size]); !bytes.Equal(got, want) {
+				t.Fatalf("opcode %#x with %d bytes is\n%x, want\n%x", op, size, got, want)
+			}
 		}
 	}
 }
@@ -191,6 +214,12 @@ func BenchmarkICRC(b *testing.B) {
 	b.Run("Seal", func(b *testing.B) {
 		for b.Loop() {
 			icrc.Seal(&Envelope{}, packet)
+		}
+	})
+	b.Run("Encode", func(b *testing.B) {
+		h, payload := &Header{Opcode: WriteMiddle}, make([]byte, MaxMTU)
+		for b.Loop() {
+			icrc.Encode(&Envelope{}, h, packet, payload)
 		}
 	})
 	b.Run("crc32", func(b *testing.B) {

@@ -16,7 +16,7 @@ const shiftSize = 40
 // foldByShifts is fold for whole blocks of shiftSize bytes. The CRC's polynomial divides
 // x^300 + x^155 + x^117 + x^89 + 1, so a bit of the data may be replaced by the same bit
 // 145, 183, 211 and 300 places later. This is the method of Sam Russell's "Chorba".
-func foldByShifts(register uint32, data []byte, residue *[2 * foldSize]byte) {
+func foldByShifts(register uint32, data []byte, residue *[3 * foldSize]byte) {
 	le := binary.LittleEndian
 	a, b, c, d, e := uint64(register), uint64(0), uint64(0), uint64(0), uint64(0)
 	for ; len(data) > shiftSize; data = data[shiftSize:] {

@@ -189,8 +189,7 @@ func (p *path) Add(h *rocewire.Header, payload []byte, alone bool) (joined bool)
 	s.free = s.free[:len(s.free)-1]
 	size := headers + h.Size(len(payload))
 	frame := s.socket.memory.Bytes()[s.frameStart(slot, size):][:size]
-	encoded := h.Encode(frame[headers:], payload)
-	s.icrc.Seal(&p.envelope, encoded)
+	encoded := s.icrc.Encode(&p.envelope, h, frame[headers:], payload)
 	copy(frame, p.header[:])
 	be.PutUint16(frame[ipStart+2:], uint16(headers-ipStart+len(encoded)))
 	be.PutUint16(frame[ipStart+10:], checksum(frame[ipStart:udpStart]))

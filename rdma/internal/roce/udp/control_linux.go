@@ -73,8 +73,7 @@ func (l *Link) SendControl(to netip.Addr, h *rocewire.Header, payload []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.envelope.Dst = to.As4()
-	packet := h.Encode(c.buffer[:], payload)
-	c.icrc.Seal(&c.envelope, packet)
+	packet := c.icrc.Encode(&c.envelope, h, c.buffer[:], payload)
 	// A send can fail with the ICMP error of an earlier one, to any peer.
 	for range 3 {
 		if unix.Sendto(c.fd, packet, 0, &unix.SockaddrInet4{Addr: to.As4(), Port: rocewire.Port}) == nil {

@@ -131,7 +131,7 @@ func (p *path) Add(h *rocewire.Header, payload []byte, alone bool) (joined bool)
 		b.count++
 	}
 	p.envelope.ID = uint16(r.packets)
-	b.icrc.Seal(&p.envelope, h.Encode(b.buffer[b.used:], payload))
+	b.icrc.Encode(&p.envelope, h, b.buffer[b.used:], payload)
 	r.size, r.packets, r.open = r.size+size, r.packets+1, !alone && size == r.segment
 	b.used += size
 	return joined
