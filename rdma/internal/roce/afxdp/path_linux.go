@@ -199,6 +199,8 @@ func (p *path) Add(h *rocewire.Header, payload []byte, alone bool) (joined bool)
 	return false
 }
 
+func (p *path) Segments(int) int { return 1 }
+
 func (p *path) Flush() (unsent int) {
 	if p.route == byRing {
 		p.link.sender.kick()

@@ -83,6 +83,8 @@ type Datagram struct {
 type Path interface {
 	Add(h *rocewire.Header, payload []byte, alone bool) (joined bool)
 	Flush() (unsent int)
+	// Segments returns how many packets with that much payload can join in one send.
+	Segments(payload int) int
 	// Port returns the source port, which is from 0xc000 up.
 	Port() uint16
 	Close() error

@@ -57,6 +57,8 @@ type Terms struct {
 	// JoinACKs lets an ACK end a segmented send, which saves a trip through the kernel.
 	// It suits only a peer that takes UDP checksums, and soon resends if the ACK is lost.
 	JoinACKs bool
+	// Segments is how many packets of the full MTU one send of the Output holds.
+	Segments int
 }
 
 // A state is how far a queue pair has come.

@@ -34,6 +34,7 @@ type requester struct {
 	next  int64 // the packet to send now; a resend moves it back
 	sent  int64 // the first that has never left
 	end   int64 // the first that no request has
+	asked int64 // the packet after the last that asked for an ACK
 
 	window       window
 	timer        resendTimer
@@ -121,18 +122,17 @@ func (q *QP) addRequests(now time.Duration, out Output) (count int) {
 		return 0
 	}
 	r.pausedUntil = 0
-	limit := min(r.end, r.acked+int64(r.window.size))
-	if r.probing {
-		limit = min(limit, r.acked+1)
-	}
-	ackEvery := int64(max(1, r.window.size/4))
-	for r.current = max(r.current, r.head); r.next < limit; r.next++ {
+	r.current = max(r.current, r.head)
+	limit, ackEvery := q.sendLimit(), int64(r.window.size/4)
+	for ; r.next < limit; r.next++ {
 		for r.at(r.current).end <= r.next {
 			r.current++
 		}
 		w := r.at(r.current)
 		h, payload := q.packetOf(w, r.next)
-		h.AckReq = r.next+1 == w.end || r.next+1 == limit || (r.next+1)%ackEvery == 0
+		if after := r.next + 1; after == w.end || after == limit || after-r.asked >= ackEvery {
+			h.AckReq, r.asked = true, after
+		}
 		again := r.next < r.sent
 		if again {
 			q.counters.Resent.Add(1)
@@ -148,6 +148,31 @@ func (q *QP) addRequests(now time.Duration, out Output) (count int) {
 		r.resendAt = now + q.resendTime()
 	}
 	return count
+}
+
+// sendLimit returns the first packet that may not leave yet. A segmented send costs the
+// kernel much the same however short it is. So where a wide window ends within one, that
+// send waits for the next ACK, which the rest of the window will bring.
+func (q *QP) sendLimit() int64 {
+	r, segments := &q.req, int64(q.terms.Segments)
+	limit := r.acked + int64(r.window.size)
+	switch {
+	case r.probing:
+		return min(r.end, r.acked+1)
+	case limit >= r.end:
+		return r.end
+	case segments <= 1 || 4*segments > int64(r.window.size) || r.segmentation.off():
+		return limit
+	}
+	i := r.current
+	for r.at(i).end <= limit {
+		i++
+	}
+	start := r.at(i).first
+	if r.at(i).write {
+		start += 2 // The first packet is longer, so only one other can share its send.
+	}
+	return limit - max(0, limit-start)%segments
 }
 
 var opcodes = [2][2][2]rocewire.Opcode{ // by write, first and last
@@ -171,14 +196,14 @@ func (q *QP) packetOf(w *request, packet int64) (*rocewire.Header, []byte) {
 
 // takeBack undoes the sending of the last count packets, which never left.
 func (r *requester) takeBack(count int, sentBefore int64) {
-	r.next, r.current = r.next-int64(count), r.head
+	r.next, r.current, r.asked = r.next-int64(count), r.head, r.acked
 	r.sent = max(sentBefore, r.next)
 	r.timer.dropSample()
 }
 
 // goBack makes the oldest unacknowledged packet the next to be sent.
 func (r *requester) goBack() {
-	r.next, r.current, r.resendAt = r.acked, r.head, 0
+	r.next, r.current, r.asked, r.resendAt = r.acked, r.head, r.acked, 0
 	r.timer.dropSample() // an ACK could be of either copy
 }
 

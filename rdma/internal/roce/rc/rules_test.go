@@ -142,6 +142,37 @@ func TestWindow(t *testing.T) {
 	e.wantPackets(start, n+1, 16)
 }
 
+func TestWideWindowEndsWithAWholeSend(t *testing.T) {
+	terms := testTerms()
+	terms.Segments = 15
+	e := newEnd(t, terms)
+	e.postWrite(300 * testMTU)
+	e.postWrite(100 * testMTU)
+	e.wantPackets(start, 0, 32) // This window is too narrow to spare any packet.
+	for _, step := range []struct{ acked, first, count int }{
+		{32, 32, 60}, {92, 92, 120}, {98, 0, 0}, {99, 212, 15},
+		{173, 227, 74}, // The second write begins at 300.
+		{188, 301, 1}, {189, 302, 15}, {272, 317, 83},
+	} {
+		e.take(start, answer(ack, step.acked-1))
+		e.wantPackets(start, step.first, step.count)
+	}
+}
+
+// Without such ACKs, a long stall in this host's queue would end in a timeout.
+func TestACKsAreAskedForWhileSendsAreCutShort(t *testing.T) {
+	e := newEnd(t, testTerms())
+	e.room = 3
+	e.postWrite(initialWindow * testMTU)
+	var out []sentPacket
+	for range 3 {
+		out = append(out, e.transmit(start)...)
+	}
+	if first := slices.IndexFunc(out, func(p sentPacket) bool { return p.AckReq }); first != initialWindow/4-1 {
+		t.Errorf("of %d packets, number %d is the first to ask for an ACK", len(out), first)
+	}
+}
+
 func TestSlowPeerCostsOnePacket(t *testing.T) {
 	e := newEnd(t, testTerms())
 	e.postWrite(20 * testMTU)

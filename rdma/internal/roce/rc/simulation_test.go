@@ -54,6 +54,7 @@ func newSimulation(t testing.TB, seed uint64, messages int, f func(*rand.Rand) f
 	s := &simulation{faults: f(random), random: random, now: time.Second}
 	terms := testTerms()
 	terms.MTU, terms.JoinACKs = 256<<random.IntN(5), seed%2 == 0
+	terms.Segments = []int{1, 3, 15}[seed%3]
 	terms.SendPSN, terms.RecvPSN = rocewire.Mask24-random.Uint32N(40), rocewire.Mask24-random.Uint32N(40)
 	for i := range s.sides {
 		d := &side{end: newEnd(t, terms)}

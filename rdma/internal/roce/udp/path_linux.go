@@ -110,6 +110,13 @@ func (p *path) aim(to netip.Addr) {
 
 func (p *path) Port() uint16 { return p.envelope.SrcPort }
 
+func (p *path) Segments(payload int) int {
+	if p.cannotSegment.Load() {
+		return 1
+	}
+	return min(maxSegments, maxDatagram/(rocewire.BTHSize+payload+rocewire.ICRCSize))
+}
+
 func (p *path) Close() error { return unix.Close(p.fd) }
 
 func (p *path) Add(h *rocewire.Header, payload []byte, alone bool) (joined bool) {
