@@ -229,7 +229,7 @@ func (c *conn) startQP() {
 	c.device.adapter.counters.pathMTU.Store(uint32(request.MTU))
 	c.qp.start(rc.Terms{
 		PeerQP: peer.QPN, SendPSN: peer.PSN, RecvPSN: ours.PSN, MTU: request.MTU,
-		JoinACKs: c.cm.PeerIsOurs(), Segments: c.qp.path.Segments(request.MTU),
+		JoinACKs: c.cm.PeerIsOurs(), Segments: c.qp.path.Start(request.MTU),
 		// A timeout that suits an adapter would fail a process that is only busy.
 		Retries: request.Retries, AckTimeout: max(request.Timeout, ackTimeout).Duration(), RNRRetries: peer.RNRRetries,
 	}, c.requested)

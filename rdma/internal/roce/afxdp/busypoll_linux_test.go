@@ -1,12 +1,10 @@
 package afxdp
 
 import (
-	"net/netip"
 	"runtime"
 	"testing"
 	"time"
 
-	"github.com/lnetgo/lnetgo/internal/hostnet"
 	"github.com/lnetgo/lnetgo/internal/rocewire"
 	"github.com/lnetgo/lnetgo/internal/testbed/nstest"
 	"github.com/lnetgo/lnetgo/internal/testbed/testenv"
@@ -51,38 +49,16 @@ func TestReceiveRunsTheQueueOfAVeth(t *testing.T) {
 	if host == nil {
 		return
 	}
-	peer := host.Lab().Host(t, "peer")
-	near, far := nstest.Cable(t, host, peer)
-	near.AddAddress(t, "10.0.0.1/24")
-	far.AddAddress(t, "10.0.0.2/24")
-	// The peer must not ask for our address, since that would be the first packet.
-	peer.IP(t, "neighbour add 10.0.0.1 dev eth0 lladdr "+hostnet.Attribute(hostnet.Sysfs, "class/net/eth0/address"))
-	peer.Sysctl(t, "net.ipv6.conf.eth0.disable_ipv6", "1")
-
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2))
-	list, err := hostnet.Interfaces()
-	if err != nil {
-		t.Fatal(err)
-	}
-	nic, _ := list.Named("eth0")
-	link, err := Open(packet.Config{Addr: netip.MustParseAddr("10.0.0.1"), Interface: nic, Counters: new(packet.Counters)})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer func() { _ = link.Close() }()
-	if link.(*Link).busy == nil {
-		_, err := openBusyPoller(nic.Index)
+	link, conn := openOnVeth(t, host, 1500)
+	if link.busy == nil {
+		_, err := openBusyPoller(link.config.Interface.Index)
 		if err == nil {
 			t.Fatal("the link does not poll")
 		}
 		testenv.Missing(t, "Linux 6.13 with io_uring: %v", err)
 	}
 	host.Sh(t, "cd /sys/class/net/eth0; echo 3600000000000 >gro_flush_timeout; echo 1000000 >napi_defer_hard_irqs")
-	conn, err := peer.Dial(t.Context(), "udp", "10.0.0.1:4791")
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer func() { _ = conn.Close() }()
 	send := func(op rocewire.Opcode) {
 		if _, err := conn.Write(writePacket(op, 1<<20)); err != nil {
 			t.Fatal(err)
@@ -100,9 +76,9 @@ func TestReceiveRunsTheQueueOfAVeth(t *testing.T) {
 	}
 	send(rocewire.WriteFirst)
 	receive(rocewire.WriteFirst, func() {})
-	if !link.(*Link).busy.worthwhile {
+	if !link.busy.worthwhile {
 		t.Error("the start of a long write did not begin the polling")
 	}
 	send(rocewire.WriteMiddle)
-	receive(rocewire.WriteMiddle, func() { link.(*Link).busy.worthwhile = true })
+	receive(rocewire.WriteMiddle, func() { link.busy.worthwhile = true })
 }

@@ -7,6 +7,7 @@ import (
 	"net"
 	"path/filepath"
 	"runtime"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -18,8 +19,9 @@ import (
 )
 
 const (
-	maxFrame     = headers + rocewire.MaxPacket
-	receiveBatch = 64
+	maxFrame = headers + rocewire.MaxPacket
+	// receiveBatch is small, so that an ACK does not wait for the frames behind its request.
+	receiveBatch = 16
 	// rxChunks is how many chunks each queue receives into. It is halved on a card with manyQueues.
 	rxChunks   = 4096
 	manyQueues = 8
@@ -38,6 +40,8 @@ type Link struct {
 	sockets []*socket
 	sender  sender
 	busy    *busyPoller // or nil
+
+	shortFrames atomic.Bool // a connection has had a path MTU of less than half a chunk
 
 	// Receive has these to itself.
 	first  int // the socket to read first
@@ -151,13 +155,16 @@ func (l *Link) receiveFrames() (more bool) {
 // receiveFrom adds to the batch, and reports whether s has more. The chunks that
 // it takes go back to the kernel only in its next call, when they have been read.
 func (l *Link) receiveFrom(s *socket) (more bool) {
+	end := s.rx.producer.Load()
+	if l.shortFrames.Load() || int(end-s.rx.next) > s.inUse/2 {
+		s.useChunks(len(s.fill.entries))
+	}
 	if s.fill.producer.Load() != s.fill.next {
 		s.fill.producer.Store(s.fill.next)
 	}
 	if s.fill.needsWakeUp() {
 		s.kick(unix.SYS_RECVFROM)
 	}
-	end := s.rx.producer.Load()
 	if s.rx.next == end {
 		return false
 	}

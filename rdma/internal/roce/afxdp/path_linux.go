@@ -199,7 +199,12 @@ func (p *path) Add(h *rocewire.Header, payload []byte, alone bool) (joined bool)
 	return false
 }
 
-func (p *path) Segments(int) int { return 1 }
+func (p *path) Start(mtu int) (segments int) {
+	if mtu < chunkSize/2 {
+		p.link.shortFrames.Store(true)
+	}
+	return 1
+}
 
 func (p *path) Flush() (unsent int) {
 	if p.route == byRing {

@@ -12,8 +12,12 @@ import (
 	"github.com/lnetgo/lnetgo/internal/mem"
 )
 
-// chunkSize is the unit of a socket's memory. A longer frame takes two chunks.
-const chunkSize = 4096
+const (
+	// chunkSize is the unit of a socket's memory. A longer frame takes two chunks.
+	chunkSize = 4096
+	// spareChunks hold the messages that arrive among the transfers.
+	spareChunks = 128
+)
 
 // A ring is shared with the kernel. One side produces entries and the other consumes them.
 type ring[T any] struct {
@@ -51,6 +55,7 @@ type socket struct {
 	memory     *mem.Pages
 	fill, done ring[uint64]
 	rx, tx     ring[unix.XDPDesc]
+	inUse      int // how many of the chunks to receive into have been given to the kernel
 }
 
 // The numbers of chunks are powers of two.
@@ -77,9 +82,7 @@ func openSocket(c socketConfig) (_ *socket, err error) {
 	if err = s.openRings(c); err != nil {
 		return nil, err
 	}
-	for i := range c.rxChunks {
-		*s.fill.advance() = uint64(i * chunkSize)
-	}
+	s.useChunks(c.firstChunks())
 	s.fill.producer.Store(s.fill.next)
 	_ = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, c.txChunks*chunkSize) // it bounds copies in flight
 
@@ -87,9 +90,31 @@ func openSocket(c socketConfig) (_ *socket, err error) {
 	for try := 0; ; try++ {
 		err = unix.Bind(s.fd, &unix.SockaddrXDP{Flags: c.flags | unix.XDP_USE_NEED_WAKEUP, Ifindex: uint32(c.index), QueueID: uint32(c.queue)})
 		if err != unix.EBUSY || try == 200 {
-			return s, os.NewSyscallError("bind", err)
+			break
 		}
 		time.Sleep(10 * time.Millisecond)
+	}
+	if s.zeroCopy() { // the host's own traffic needs chunks too
+		s.useChunks(c.rxChunks)
+		s.fill.producer.Store(s.fill.next)
+	}
+	return s, os.NewSyscallError("bind", err)
+}
+
+// firstChunks returns how many chunks to receive into at first. The kernel takes them in turn,
+// so the fewer there are, the likelier each is to be in the cache. Long frames bring 2 KiB
+// for each chunk, so the link's capacity takes only a quarter of the chunks.
+func (c socketConfig) firstChunks() int {
+	if c.flags&unix.XDP_USE_SG == 0 {
+		return c.rxChunks
+	}
+	return c.rxChunks/4 + spareChunks
+}
+
+// useChunks adds to the fill ring until count chunks are in use. The caller publishes them.
+func (s *socket) useChunks(count int) {
+	for ; s.inUse < count; s.inUse++ {
+		*s.fill.advance() = uint64(s.inUse * chunkSize)
 	}
 }
 

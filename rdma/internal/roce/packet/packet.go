@@ -83,8 +83,9 @@ type Datagram struct {
 type Path interface {
 	Add(h *rocewire.Header, payload []byte, alone bool) (joined bool)
 	Flush() (unsent int)
-	// Segments returns how many packets with that much payload can join in one send.
-	Segments(payload int) int
+	// Start takes the path MTU once the two ends have agreed on it, and returns how many
+	// full packets can join in one send.
+	Start(mtu int) (segments int)
 	// Port returns the source port, which is from 0xc000 up.
 	Port() uint16
 	Close() error

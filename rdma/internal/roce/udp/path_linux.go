@@ -110,11 +110,11 @@ func (p *path) aim(to netip.Addr) {
 
 func (p *path) Port() uint16 { return p.envelope.SrcPort }
 
-func (p *path) Segments(payload int) int {
+func (p *path) Start(mtu int) (segments int) {
 	if p.cannotSegment.Load() {
 		return 1
 	}
-	return min(maxSegments, maxDatagram/(rocewire.BTHSize+payload+rocewire.ICRCSize))
+	return min(maxSegments, maxDatagram/(rocewire.BTHSize+mtu+rocewire.ICRCSize))
 }
 
 func (p *path) Close() error { return unix.Close(p.fd) }
