@@ -14,8 +14,19 @@ var (
 	canFold512 = canFold && cpu.X86.HasAVX512F
 )
 
-// foldFactors move 16 bytes on by foldSize bytes, and by twice that.
-var foldFactors = [2][2]uint64{factorsFor(foldSize), factorsFor(2 * foldSize)}
+// factors are what the vector code multiplies by. It knows their order.
+type factors struct {
+	// Each pair moves 16 bytes on by that many bytes.
+	by256, by128, by64, by32, by16 [2]uint64
+	// These reduce the last 12 bytes to a register, by Barrett's method. The quotient is
+	// x^64 divided by the polynomial.
+	by4, quotient, polynomial, _ uint64
+}
+
+var foldFactors = factors{
+	by256: factorsFor(256), by128: factorsFor(128), by64: factorsFor(64), by32: factorsFor(32), by16: factorsFor(16),
+	by4: uint64(powerOfX(64)) << 1, quotient: 0x1f7011641, polynomial: crc32.IEEE<<1 | 1,
+}
 
 // factorsFor returns a factor for each half of the 16 bytes.
 func factorsFor(distance int) [2]uint64 {
@@ -38,28 +49,35 @@ func hasVPCLMULQDQ() bool
 // copies data to dst, unless that is nil.
 //
 //go:noescape
-func fold(register uint32, dst *byte, data []byte, factors *[2][2]uint64, residue *[3 * foldSize]byte)
+func fold(register uint32, dst *byte, data []byte, by *factors, residue *[3 * foldSize]byte)
 
-// fold512 is fold with AVX-512, for blocks of twice the size.
+// fold512 returns where head and data take an empty CRC register. The data is whole
+// blocks of twice foldSize. It also copies data to dst, unless that is nil.
 //
 //go:noescape
-func fold512(register uint32, dst *byte, data []byte, factors *[2][2]uint64, residue *[3 * foldSize]byte)
+func fold512(head *[foldSize]byte, dst *byte, data []byte, by *factors) (register uint32)
 
-// update is crc32.Update. It also copies data to dst, unless that is nil.
-func (c *ICRC) update(crc uint32, dst, data []byte) uint32 {
+// sumLong returns the CRC of a masked head, with at most foldSize bytes after its zeros,
+// and then of data. It also copies data to dst, unless that is nil.
+func (c *ICRC) sumLong(head, dst, data []byte) uint32 {
 	if canFold && len(data) >= 4*foldSize {
 		whole, to := len(data)&^(2*foldSize-1), (*byte)(nil)
+		rest := data[whole:]
 		if dst != nil {
 			to = &dst[:len(data):len(dst)][0]
-			copy(dst[whole:], data[whole:])
+			copy(dst[whole:], rest)
 		}
-		if canFold512 {
-			fold512(^crc, to, data[:whole], &foldFactors, &c.residue)
-		} else {
-			fold(^crc, to, data[:whole], &foldFactors, &c.residue)
+		if !canFold512 {
+			fold(^sumHead(head), to, data[:whole], &foldFactors, &c.residue)
+			return crc32.Update(emptyRegister, crc32.IEEETable, append(c.residue[:foldSize], rest...))
 		}
-		return crc32.Update(emptyRegister, crc32.IEEETable, append(c.residue[:foldSize], data[whole:]...))
+		crc := ^fold512((*[foldSize]byte)(head[len(head)-foldSize:]), to, data[:whole], &foldFactors)
+		if len(rest) == 0 {
+			return crc
+		}
+		return crc32.Update(crc, crc32.IEEETable, rest)
 	}
+	crc := sumHead(head)
 	if dst != nil {
 		data = dst[:CopyPayload(dst, data)]
 	}

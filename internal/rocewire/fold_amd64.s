@@ -1,3 +1,4 @@
+#include "go_asm.h"
 #include "textflag.h"
 
 // FOLD moves the bytes in a register on by what Y0 says, and adds those that are there.
@@ -28,15 +29,15 @@
 	ADDQ  $(4*size), DI; \
 taken:
 
-// func fold(register uint32, dst *byte, data []byte, factors *[2][2]uint64, residue *[3 * foldSize]byte)
+// func fold(register uint32, dst *byte, data []byte, by *factors, residue *[3 * foldSize]byte)
 TEXT ·fold(SB), NOSPLIT, $0-56
 	MOVL           register+0(FP), AX
 	MOVQ           dst+8(FP), DI
 	MOVQ           data_base+16(FP), SI
 	MOVQ           data_len+24(FP), CX
-	MOVQ           factors+40(FP), BX
+	MOVQ           by+40(FP), BX
 	MOVQ           residue+48(FP), DX
-	VBROADCASTI128 (BX), Y0
+	VBROADCASTI128 factors_by128(BX), Y0
 	TAKE(VMOVDQU, 32, Y1, Y2, Y3, Y4, first)
 	VMOVD          AX, X5
 	VPXOR          Y5, Y1, Y1
@@ -58,22 +59,21 @@ next:
 	VZEROUPPER
 	RET
 
-// func fold512(register uint32, dst *byte, data []byte, factors *[2][2]uint64, residue *[3 * foldSize]byte)
-TEXT ·fold512(SB), NOSPLIT, $0-56
-	MOVL            register+0(FP), AX
+// func fold512(head *[foldSize]byte, dst *byte, data []byte, by *factors) (register uint32)
+TEXT ·fold512(SB), NOSPLIT, $0-52
+	MOVQ            head+0(FP), AX
 	MOVQ            dst+8(FP), DI
 	MOVQ            data_base+16(FP), SI
 	MOVQ            data_len+24(FP), CX
-	MOVQ            factors+40(FP), BX
-	MOVQ            residue+48(FP), DX
-	VBROADCASTI32X4 16(BX), Z0
-	TAKE(VMOVDQU64, 64, Z1, Z2, Z3, Z4, first)
-	VMOVD           AX, X5
-	VPXORQ          Z5, Z1, Z1
-	SUBQ            $256, CX
+	MOVQ            by+40(FP), BX
+	VBROADCASTI32X4 factors_by256(BX), Z0
+	VPXOR           X1, X1, X1
+	VPXOR           X2, X2, X2
+	VMOVDQU64       (AX), Z3
+	VMOVDQU64       64(AX), Z4
 
 next:
-	TAKE(VMOVDQU64, 64, Z6, Z7, Z8, Z9, later)
+	TAKE(VMOVDQU64, 64, Z6, Z7, Z8, Z9, taken)
 	FOLD512(Z6, Z1)
 	FOLD512(Z7, Z2)
 	FOLD512(Z8, Z3)
@@ -81,11 +81,38 @@ next:
 	SUBQ $256, CX
 	JG   next
 
-	VBROADCASTI32X4 (BX), Z0
+	// Each step moves the first half onto the second, until X1 has all that is left.
+	VBROADCASTI32X4 factors_by128(BX), Z0
 	FOLD512(Z3, Z1)
 	FOLD512(Z4, Z2)
-	VMOVDQU64       Z1, (DX)
-	VMOVDQU64       Z2, 64(DX)
+	VBROADCASTI32X4 factors_by64(BX), Z0
+	FOLD512(Z2, Z1)
+	VBROADCASTI128  factors_by32(BX), Y0
+	VEXTRACTI64X4   $1, Z1, Y2
+	FOLD(Y2, Y1)
+	VBROADCASTI128  factors_by16(BX), Y0
+	VEXTRACTI128    $1, Y1, X2
+	FOLD(Y2, Y1)
+
+	// These two steps leave 12 bytes, and then 8. X3 selects the first 4.
+	VPCLMULQDQ $0x10, X0, X1, X2
+	VPSRLDQ    $8, X1, X1
+	VPXOR      X2, X1, X1
+	MOVL       $0xffffffff, AX
+	VMOVD      AX, X3
+	VPAND      X3, X1, X2
+	VPCLMULQDQ $0x00, factors_by4(BX), X2, X2
+	VPSRLDQ    $4, X1, X1
+	VPXOR      X2, X1, X1
+
+	// The register is the remainder of those 8.
+	VPAND      X3, X1, X2
+	VPCLMULQDQ $0x00, factors_quotient(BX), X2, X2
+	VPAND      X3, X2, X2
+	VPCLMULQDQ $0x00, factors_polynomial(BX), X2, X2
+	VPXOR      X2, X1, X1
+	VPEXTRD    $1, X1, AX
+	MOVL       AX, register+48(FP)
 	VZEROUPPER
 	RET
 

@@ -26,8 +26,10 @@ const (
 	foldSize = 128
 
 	maskedSize = IPv4Size + UDPSize + BTHSize
-	// Package crc32 multiplies in blocks of blockSize, from headersEnd bytes up.
-	blockSize, headersEnd = 16, 64
+	// Package crc32 multiplies in blocks of blockSize, from fewestBytes up.
+	blockSize, fewestBytes = 16, 64
+	// headersEnd leaves room for zeros ahead of the headers, which make a whole block of them.
+	headersEnd = foldSize
 	// maxCopied is the most that is copied behind the headers, to save a second call.
 	maxCopied = 256
 )
@@ -46,8 +48,9 @@ type ICRC struct {
 	residue [3 * foldSize]byte
 }
 
-// sumHead returns the CRC up to the byte end of a packet, which is at most maxCopied past the base header.
-func (c *ICRC) sumHead(e *Envelope, packet []byte, end int) uint32 {
+// maskHead returns what the CRC covers up to the byte end of a packet, which is at most maxCopied
+// past the base header. Zeros come first, since they leave an empty register as it is.
+func (c *ICRC) maskHead(e *Envelope, packet []byte, end int) []byte {
 	const ones = 4 // The CRC's initial value cancels the first four of the eight.
 	be.PutUint32(c.head[headersEnd-maskedSize-ones:], 0xffffffff)
 	h := (*[maskedSize]byte)(c.head[headersEnd-maskedSize:])
@@ -59,20 +62,21 @@ func (c *ICRC) sumHead(e *Envelope, packet []byte, end int) uint32 {
 	be.PutUint32(h[24:], uint32(UDPSize+len(packet))<<16|0xffff)
 	*(*[BTHSize]byte)(h[28:]) = [BTHSize]byte(packet)
 	h[32] = 0xff
+	return c.head[:headersEnd+copy(c.head[headersEnd:], packet[BTHSize:end])]
+}
 
-	// Package crc32 is several times faster on whole blocks. Zeros leave an empty
-	// register as it is, so the head begins with as many as make it whole.
-	copied := copy(c.head[headersEnd:], packet[BTHSize:end])
-	return crc32.Update(emptyRegister, crc32.IEEETable, c.head[copied%blockSize:headersEnd+copied])
+// sumHead keeps as many of the zeros as make whole blocks, on which package crc32 is several times faster.
+func sumHead(head []byte) uint32 {
+	return crc32.Update(emptyRegister, crc32.IEEETable, head[headersEnd-fewestBytes+len(head)%blockSize:])
 }
 
 func (c *ICRC) sum(e *Envelope, packet []byte) uint32 {
 	end := len(packet) - ICRCSize
 	if end-BTHSize <= maxCopied {
-		return c.sumHead(e, packet, end)
+		return sumHead(c.maskHead(e, packet, end))
 	}
 	blocks := BTHSize + (end-BTHSize)%blockSize
-	return c.update(c.sumHead(e, packet, blocks), nil, packet[blocks:end])
+	return c.sumLong(c.maskHead(e, packet, blocks), nil, packet[blocks:end])
 }
 
 // Encode is [Header.Encode] and then Seal, but reads a long payload only once.
@@ -84,7 +88,7 @@ func (c *ICRC) Encode(e *Envelope, h *Header, b, payload []byte) []byte {
 	}
 	b = b[:h.Size(len(payload))]
 	n := h.Put(b, len(payload))
-	binary.LittleEndian.PutUint32(b[n+len(payload):], c.update(c.sumHead(e, b, n), b[n:], payload))
+	binary.LittleEndian.PutUint32(b[n+len(payload):], c.sumLong(c.maskHead(e, b, n), b[n:], payload))
 	return b
 }
 

@@ -155,19 +155,20 @@ func TestRecoverIDCatchesEverySingleBitError(t *testing.T) {
 	}
 }
 
-func TestUpdateAgreesWithPackageCRC32(t *testing.T) {
+func TestSumAgreesWithPackageCRC32(t *testing.T) {
 	var icrc ICRC
 	random, data := rand.NewChaCha8([32]byte{}), make([]byte, MaxPacket+7)
 	_, _ = random.Read(data)
 	for size := range MaxPacket {
-		crc, part := uint32(random.Uint64()), data[size%8:][:size]
-		want := crc32.Update(crc, crc32.IEEETable, part)
-		if got := icrc.update(crc, nil, part); got != want {
+		head, part := make([]byte, headersEnd+size%61), data[size%8:][:size]
+		_, _ = random.Read(head[headersEnd-maskedSize:])
+		want := crc32.Update(emptyRegister, crc32.IEEETable, slices.Concat(head, part))
+		if got := icrc.sumLong(head, nil, part); got != want {
 			t.Fatalf("%d bytes give %#x, want %#x", size, got, want)
 		}
 		margin := make([]byte, 1+size%67)
 		dst := make([]byte, size+2*len(margin))
-		if got := icrc.update(crc, dst[len(margin):], part); got != want || !bytes.Equal(dst, slices.Concat(margin, part, margin)) {
+		if got := icrc.sumLong(head, dst[len(margin):], part); got != want || !bytes.Equal(dst, slices.Concat(margin, part, margin)) {
 			t.Fatalf("%d bytes are copied wrongly, or then give %#x for %#x", size, got, want)
 		}
 	}
