@@ -10,7 +10,7 @@ import (
 // registers, or with AVX-512 in a single one, so that each step waits for the last.
 // Four wide registers are about twice as fast, and leave time to copy the data.
 var (
-	canFold    = cpu.X86.HasAVX2 && hasVPCLMULQDQ()
+	canFold    = canMultiply && cpu.X86.HasAVX2 && hasVPCLMULQDQ()
 	canFold512 = canFold && cpu.X86.HasAVX512F
 )
 
@@ -65,8 +65,9 @@ func (c *ICRC) sumLong(head, dst, data []byte) uint32 {
 		rest := data[whole:]
 		if dst != nil {
 			to = &dst[:len(data):len(dst)][0]
-			copy(dst[whole:], rest)
+			rest = dst[whole:][:copy(dst[whole:], rest)]
 		}
+		noteRead(data)
 		if !canFold512 {
 			fold(^sumHead(head), to, data[:whole], &foldFactors, &c.residue)
 			return crc32.Update(emptyRegister, crc32.IEEETable, append(c.residue[:foldSize], rest...))

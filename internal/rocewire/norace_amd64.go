@@ -1,0 +1,5 @@
+//go:build !race
+
+package rocewire
+
+func noteRead([]byte) {}
