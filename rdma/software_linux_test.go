@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -90,6 +91,27 @@ func openSmall(netip.Addr) (verbs.Stack, error) {
 	}}), nil
 }
 
+// mtuLink reports the MTU with which each of its paths starts.
+type mtuLink struct {
+	packet.Link
+	started *atomic.Int64
+}
+
+type mtuPath struct {
+	packet.Path
+	started *atomic.Int64
+}
+
+func (l mtuLink) NewPath(to netip.Addr, class uint8) (packet.Path, error) {
+	path, err := l.Link.NewPath(to, class)
+	return mtuPath{path, l.started}, err
+}
+
+func (p mtuPath) Start(mtu int) int {
+	p.started.Store(int64(mtu))
+	return p.Path.Start(mtu)
+}
+
 func TestSoftware(t *testing.T) {
 	host, ports := onEthernet(t, 9000)
 	if host == nil {
@@ -118,6 +140,16 @@ func TestSoftware(t *testing.T) {
 			equal(r, "most packets passed the kernel by", bypassed > 1024, kind == XDP)
 		})
 	}
+	run("TheLinkIsToldThePathMTU", func(r *rig) {
+		var started atomic.Int64
+		open := func(c packet.Config) (packet.Link, error) {
+			link, err := udp.Open(c)
+			return mtuLink{link, &started}, err
+		}
+		stack := func(netip.Addr) (verbs.Stack, error) { return roce.New(roce.Options{Driver: "udp", Open: open}), nil }
+		flood(r, 1, r.openWith(&Driver{openStack: stack}, nidA), r.open(nidB))
+		equal(r, "the MTU", started.Load(), 4096)
+	})
 	run("OneSinkAtATime", func(r *rig) {
 		a, b, c := r.openWith(&Driver{openStack: openSmall}, nidA), r.open(nidB), r.open(nidC)
 		flood(r, 4, a, b, c)

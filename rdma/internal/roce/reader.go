@@ -231,7 +231,7 @@ func (r *reader) read(c *cq) (packets int, more bool) {
 	r.adapter.counters.received.Add(uint64(packets))
 	for _, q := range r.touched {
 		q.mu.Lock()
-		if q.cq == c && q.completed && packets <= fewPackets && r.deferred == nil && q.rc.OwesOnlyACK() {
+		if q.cq == c && q.completed && packets <= fewPackets && !more && r.deferred == nil && q.rc.OwesOnlyACK() {
 			r.deferred = q
 		} else {
 			q.transmit(at)

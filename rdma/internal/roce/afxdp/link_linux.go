@@ -41,7 +41,8 @@ type Link struct {
 	sender  sender
 	busy    *busyPoller // or nil
 
-	shortFrames atomic.Bool // a connection has had a path MTU of less than half a chunk
+	paths     atomic.Int32 // those that are open and send by the ring
+	needsMore atomic.Bool  // the first chunks may not hold what peers can send
 
 	// Receive has these to itself.
 	first  int // the socket to read first
@@ -155,8 +156,7 @@ func (l *Link) receiveFrames() (more bool) {
 // receiveFrom adds to the batch, and reports whether s has more. The chunks that
 // it takes go back to the kernel only in its next call, when they have been read.
 func (l *Link) receiveFrom(s *socket) (more bool) {
-	end := s.rx.producer.Load()
-	if l.shortFrames.Load() || int(end-s.rx.next) > s.inUse/2 {
+	if l.needsMore.Load() {
 		s.useChunks(len(s.fill.entries))
 	}
 	if s.fill.producer.Load() != s.fill.next {
@@ -165,6 +165,7 @@ func (l *Link) receiveFrom(s *socket) (more bool) {
 	if s.fill.needsWakeUp() {
 		s.kick(unix.SYS_RECVFROM)
 	}
+	end := s.rx.producer.Load()
 	if s.rx.next == end {
 		return false
 	}

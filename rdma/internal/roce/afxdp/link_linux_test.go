@@ -47,63 +47,78 @@ func openOnVeth(t *testing.T, host *nstest.Host, mtu int) (*Link, net.Conn) {
 	return link.(*Link), conn
 }
 
-// sendThenReceive sends count packets while nobody reads, and then wants them all.
-func sendThenReceive(t *testing.T, link *Link, conn net.Conn, count, payload int) {
-	t.Helper()
-	link.Receive() // as a reader does before it sleeps
-	for i := range count {
-		if _, err := conn.Write(make([]byte, rocewire.BTHSize+payload+rocewire.ICRCSize)); err != nil {
-			t.Fatal(err)
-		}
-		// A busy host may put off the veth's work, and its queue is short.
-		if i%64 == 0 {
-			time.Sleep(time.Millisecond)
-		}
+func connect(t *testing.T, link *Link, mtu int) packet.Path {
+	path, err := link.NewPath(netip.MustParseAddr("10.0.0.2"), 0)
+	if err != nil {
+		t.Fatal(err)
 	}
-	got := 0
-	for end := time.Now().Add(20 * time.Second); got < count && link.Dropped() == 0 && time.Now().Before(end); {
-		batch, _ := link.Receive()
-		got += len(batch)
-	}
-	if got != count {
-		t.Fatalf("%d of %d packets of %d bytes arrived, and %d were dropped", got, count, payload, link.Dropped())
-	}
+	path.Start(mtu)
+	link.Receive() // as the reader does after the handshake
+	return path
 }
 
-func TestCapacityCanWaitAtEachPathMTU(t *testing.T) {
-	for name, mtu := range map[string]struct{ link, path int }{
-		"1024 on 1500": {1500, 1024}, "1024 on 9000": {9000, 1024}, "2048 on 9000": {9000, 2048}, "4096 on 9000": {9000, 4096},
+// All that peers may send arrives while nobody reads.
+func TestWhatIsInvitedCanWait(t *testing.T) {
+	const capacity = 2 << 20
+	for name, test := range map[string]struct{ linkMTU, pathMTU, connections, fullPackets, messages int }{
+		"SmallLink":      {1500, 1024, 1, capacity / 1024, 0},
+		"SmallPath":      {9000, 1024, 1, capacity / 1024, 0},
+		"MiddlingPath":   {9000, 2048, 1, capacity / 2048, 256},
+		"LargePath":      {9000, 4096, 1, capacity / 4096, 256},
+		"SmallTransfers": {9000, 4096, 2, capacity / 4096, 512},
+		"ManyPeers":      {9000, 4096, 16, 0, 2048},
 	} {
 		t.Run(name, func(t *testing.T) {
 			host := nstest.Inside(t)
 			if host == nil {
 				return
 			}
-			link, conn := openOnVeth(t, host, mtu.link)
-			path, err := link.NewPath(netip.MustParseAddr("10.0.0.2"), 0)
-			if err != nil {
-				t.Fatal(err)
+			link, conn := openOnVeth(t, host, test.linkMTU)
+			if link.Capacity() != capacity {
+				t.Fatalf("the capacity is %d", link.Capacity())
 			}
-			defer func() { _ = path.Close() }()
-			path.Start(mtu.path)
-			sendThenReceive(t, link, conn, link.Capacity()/mtu.path, mtu.path)
+			for range test.connections {
+				path := connect(t, link, test.pathMTU)
+				defer func() { _ = path.Close() }()
+			}
+			count := test.fullPackets + test.messages
+			for i := range count {
+				payload := test.pathMTU
+				if i >= test.fullPackets {
+					payload = 64
+				}
+				if _, err := conn.Write(make([]byte, rocewire.BTHSize+payload+rocewire.ICRCSize)); err != nil {
+					t.Fatal(err)
+				}
+				// A busy host may put off the veth's work, and its queue is short.
+				if i%64 == 0 {
+					time.Sleep(time.Millisecond)
+				}
+			}
+			got := 0
+			for end := time.Now().Add(20 * time.Second); got < count && link.Dropped() == 0 && time.Now().Before(end); {
+				batch, _ := link.Receive()
+				got += len(batch)
+			}
+			if got != count {
+				t.Errorf("%d of %d packets arrived, and %d were dropped", got, count, link.Dropped())
+			}
 		})
 	}
 }
 
-func TestAllChunksAreUsedOnceFramesPileUp(t *testing.T) {
+func TestOneConnectionAtATimeUsesFewChunks(t *testing.T) {
 	host := nstest.Inside(t)
 	if host == nil {
 		return
 	}
-	link, conn := openOnVeth(t, host, 9000)
-	s := link.sockets[0]
-	first := s.inUse
-	if sendThenReceive(t, link, conn, 128, 4096); s.inUse != first || first >= len(s.rx.entries) {
-		t.Fatalf("%d chunks were in use at first, and %d after one window", first, s.inUse)
+	link, _ := openOnVeth(t, host, 9000)
+	for range 3 {
+		_ = connect(t, link, 4096).Close()
 	}
-	sendThenReceive(t, link, conn, first, 64)
-	sendThenReceive(t, link, conn, len(s.rx.entries), 64)
+	if used := link.sockets[0].inUse; used > rxChunks/3 {
+		t.Errorf("%d of %d chunks are in use", used, rxChunks)
+	}
 }
 
 // Frames of one to three parts lie in chunks of any order, and all of a batch are read together.

@@ -123,7 +123,11 @@ func (l *Link) NewPath(to netip.Addr, class uint8) (packet.Path, error) {
 	from := l.config.Addr
 	way, err := hostnet.RouteFrom(from, to)
 	if err != nil || way.Local || way.Index != l.config.Interface.Index {
+		l.needsMore.Store(true) // the peer's packets may still come this way
 		return socket, nil
+	}
+	if l.paths.Add(1) > 1 {
+		l.needsMore.Store(true)
 	}
 	p := &path{
 		Path: socket, link: l, nextHop: cmp.Or(way.Gateway, to).As4(),
@@ -201,7 +205,7 @@ func (p *path) Add(h *rocewire.Header, payload []byte, alone bool) (joined bool)
 
 func (p *path) Start(mtu int) (segments int) {
 	if mtu < chunkSize/2 {
-		p.link.shortFrames.Store(true)
+		p.link.needsMore.Store(true)
 	}
 	return 1
 }
@@ -216,6 +220,11 @@ func (p *path) Flush() (unsent int) {
 	unsent = p.unsent + p.Path.Flush()
 	p.route, p.sent, p.unsent = undecided, 0, 0
 	return unsent
+}
+
+func (p *path) Close() error {
+	p.link.paths.Add(-1)
+	return p.Path.Close()
 }
 
 // checksum is that of an IPv4 header.

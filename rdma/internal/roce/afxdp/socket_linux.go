@@ -15,8 +15,8 @@ import (
 const (
 	// chunkSize is the unit of a socket's memory. A longer frame takes two chunks.
 	chunkSize = 4096
-	// spareChunks hold the messages that arrive among the transfers.
-	spareChunks = 128
+	// spareChunks hold the messages beside one connection's transfers, even if it has 256 credits.
+	spareChunks = 256
 )
 
 // A ring is shared with the kernel. One side produces entries and the other consumes them.
@@ -101,9 +101,9 @@ func openSocket(c socketConfig) (_ *socket, err error) {
 	return s, os.NewSyscallError("bind", err)
 }
 
-// firstChunks returns how many chunks to receive into at first. The kernel takes them in turn,
-// so the fewer there are, the likelier each is to be in the cache. Long frames bring 2 KiB
-// for each chunk, so the link's capacity takes only a quarter of the chunks.
+// firstChunks returns how many chunks to receive into while there is one connection with long
+// frames. The kernel takes them in turn, so the fewer there are, the likelier each is to be in
+// the cache. Such frames bring 2 KiB a chunk, so the link's capacity takes a quarter of them.
 func (c socketConfig) firstChunks() int {
 	if c.flags&unix.XDP_USE_SG == 0 {
 		return c.rxChunks

@@ -232,7 +232,9 @@ func FuzzQP(f *testing.F) {
 	f.Add([]byte("\x00\x00\x00\x09\x01\x00\x00\x01\x03\x04\x00\x00\x04\x00\x1f\x00\x05\x20\x00\x00"))
 	f.Add([]byte("\x00\x01\x00\xff\x04\x01\x60\x00\x03\x06\x00\x02\x03\x08\x01\x02\x04\x02\x2c\x00\x05\xff\x00\x00"))
 	f.Fuzz(func(t *testing.T, script []byte) {
-		e, now := newEnd(t, testTerms()), time.Second
+		terms := testTerms()
+		terms.Segments = 1 + len(script)%4*2
+		e, now := newEnd(t, terms), time.Second
 		var posted [2]uint64 // sends and receives
 		for step := range slices.Chunk(script[:len(script)&^3], 4) {
 			a, b, c := step[1], step[2], step[3]

@@ -52,3 +52,30 @@ func TestWhichDatagramsHaveAChecksum(t *testing.T) {
 		}
 	}
 }
+
+func TestStartSaysHowManyPacketsJoin(t *testing.T) {
+	if nstest.Inside(t) == nil {
+		return
+	}
+	addr := netip.MustParseAddr("127.0.0.1")
+	link, err := Open(packet.Config{Addr: addr, Counters: new(packet.Counters)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer link.Close()
+	path, err := link.NewPath(addr, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer path.Close()
+	for mtu := 256; mtu <= rocewire.MaxMTU; mtu *= 2 {
+		add := func() bool { return path.Add(&rocewire.Header{Opcode: rocewire.WriteMiddle}, make([]byte, mtu), false) }
+		want, joined := path.Start(mtu), 1
+		for add(); add(); {
+			joined++
+		}
+		if path.Flush(); joined != want {
+			t.Errorf("%d packets of %d bytes joined, and Start said %d", joined, mtu, want)
+		}
+	}
+}
