@@ -2,10 +2,8 @@
 
 package rocewire
 
-import (
-	"runtime"
-	"unsafe"
-)
-
-// noteRead shows the race detector what the vector code reads.
-func noteRead(data []byte) { runtime.RaceReadRange(unsafe.Pointer(unsafe.SliceData(data)), len(data)) }
+// noteRead reads data where the race detector sees it, which it does not in the vector code.
+func noteRead(data []byte) {
+	var scratch [MaxPacket]byte
+	copy(scratch[:], data)
+}
