@@ -64,9 +64,10 @@ func TestBlockedHandler(t *testing.T) {
 	})
 	subtest(t, "PayloadOutlivesItsConnection", func(r *rig) {
 		a, b := r.open(nidA), r.open(nidB)
-		gate, read := make(chan struct{}), make(chan []byte, 2)
+		gate, asked, read := make(chan struct{}), make(chan struct{}, 2), make(chan []byte, 2)
 		a.answerWith(func(rx lnd.Rx) {
 			payload, _ := rx.(lnd.BufferedRx).Payload()
+			asked <- struct{}{}
 			<-gate
 			read <- bytes.Clone(payload)
 			rx.Drop()
@@ -75,6 +76,7 @@ func TestBlockedHandler(t *testing.T) {
 			b.put(nidA, pattern(100))
 			r.succeeds(b.sent())
 		}
+		<-asked // A send completes before its arrival is handled.
 		_ = b.ni.Close()
 		a.lost()
 		close(gate)
