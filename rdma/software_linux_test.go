@@ -84,11 +84,15 @@ type smallLink struct{ packet.Link }
 
 func (smallLink) Capacity() int { return 156 << 10 }
 
-func openSmall(netip.Addr) (verbs.Stack, error) {
-	return roce.New(roce.Options{Driver: "udp", Open: func(c packet.Config) (packet.Link, error) {
+// wrappingUDP returns a driver on UDP sockets whose links pass through wrap.
+func wrappingUDP(wrap func(packet.Link) packet.Link) *Driver {
+	open := func(c packet.Config) (packet.Link, error) {
 		link, err := udp.Open(c)
-		return smallLink{link}, err
-	}}), nil
+		return wrap(link), err
+	}
+	return &Driver{openStack: func(netip.Addr) (verbs.Stack, error) {
+		return roce.New(roce.Options{Driver: "udp", Open: open}), nil
+	}}
 }
 
 // mtuLink reports the MTU with which each of its paths starts.
@@ -142,16 +146,13 @@ func TestSoftware(t *testing.T) {
 	}
 	run("TheLinkIsToldThePathMTU", func(r *rig) {
 		var started atomic.Int64
-		open := func(c packet.Config) (packet.Link, error) {
-			link, err := udp.Open(c)
-			return mtuLink{link, &started}, err
-		}
-		stack := func(netip.Addr) (verbs.Stack, error) { return roce.New(roce.Options{Driver: "udp", Open: open}), nil }
-		flood(r, 1, r.openWith(&Driver{openStack: stack}, nidA), r.open(nidB))
+		driver := wrappingUDP(func(l packet.Link) packet.Link { return mtuLink{l, &started} })
+		flood(r, 1, r.openWith(driver, nidA), r.open(nidB))
 		equal(r, "the MTU", started.Load(), 4096)
 	})
 	run("OneSinkAtATime", func(r *rig) {
-		a, b, c := r.openWith(&Driver{openStack: openSmall}, nidA), r.open(nidB), r.open(nidC)
+		small := wrappingUDP(func(l packet.Link) packet.Link { return smallLink{l} })
+		a, b, c := r.openWith(small, nidA), r.open(nidB), r.open(nidC)
 		flood(r, 4, a, b, c)
 		equal(r, "sinks have waited", a.counter("sink_waits_total") > 0, true)
 
