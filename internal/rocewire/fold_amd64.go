@@ -14,12 +14,12 @@ var (
 	canFold512 = canFold && cpu.X86.HasAVX512F
 )
 
-// factors are what the vector code multiplies by. It knows their order.
+// factors are what the vector code multiplies by.
 type factors struct {
 	// Each pair moves 16 bytes on by that many bytes.
 	by256, by128, by64, by32, by16 [2]uint64
 	// These reduce the last 12 bytes to a register, by Barrett's method. The quotient is
-	// x^64 divided by the polynomial.
+	// x^64 divided by the polynomial. The code loads 16 bytes at a time, so padding follows.
 	by4, quotient, polynomial, _ uint64
 }
 
