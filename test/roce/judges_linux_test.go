@@ -58,8 +58,11 @@ func checkWithTshark(t *testing.T, file string, mtu int) (packets int) {
 		"infiniband.bth.opcode", "infiniband.bth.m", "infiniband.bth.p_key", "infiniband.aeth.syndrome", "infiniband.mad.attributeid",
 		"infiniband.cm.req.serviceid.dport", "infiniband.cm.req.pppmtu", "ip.dsfield",
 	}
-	// The heuristics would take o2iblnd's messages for those of other protocols.
-	args := []string{"-r", file, "-o", "ip.check_checksum:TRUE", "--disable-protocol", "rpcordma", "--disable-protocol", "lnet", "-T", "fields"}
+	// The heuristics would take o2iblnd's messages for those of other protocols, and some data for Ethernet.
+	args := []string{
+		"-r", file, "-o", "ip.check_checksum:TRUE", "-T", "fields",
+		"--disable-protocol", "rpcordma", "--disable-protocol", "lnet", "--disable-heuristic", "eth_over_ib",
+	}
 	for _, f := range fields {
 		args = append(args, "-e", f)
 	}
