@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"runtime"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -49,15 +50,23 @@ func onEthernet(t *testing.T, mtu int) (*nstest.Host, map[wire.NID]*nstest.Port)
 }
 
 func TestSoftwareConformance(t *testing.T) {
-	for _, test := range []struct {
-		verbs Verbs
-		mtu   int
-	}{{Auto, 1500}, {XDP, 9000}} {
-		t.Run(test.verbs.String(), func(t *testing.T) {
+	for name, test := range map[string]struct {
+		verbs      Verbs
+		mtu        int
+		processors int // 0 for all
+	}{
+		"auto": {Auto, 1500, 0},
+		"xdp":  {XDP, 9000, 0},
+		// With one processor nothing polls, so a lost wake-up of any socket would show.
+		"xdpOnOneProcessor": {XDP, 9000, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
 			host, ports := onEthernet(t, test.mtu)
 			if host == nil {
 				return
 			}
+			before := runtime.GOMAXPROCS(test.processors)
+			t.Cleanup(func() { runtime.GOMAXPROCS(before) })
 			lndtest.Run(t, lndtest.Backend{
 				SurvivesGoexit: true, ReportsOpened: true, NIDs: suiteNIDs, NewDriver: func(*testing.T) lnd.Driver { return &Driver{Verbs: test.verbs} },
 				SetLink: func(t *testing.T, nid wire.NID, up bool) {
